@@ -26,11 +26,21 @@ def store(path: PathLike, name: str, version: int, content: Any, *, private: boo
 
 def format_of(path: PathLike) -> str | None:
     """The name that `store` was given, if this is such a file."""
+    header = _header(path)
+    return header.format.removeprefix("hedgerow ") if header else None
+
+
+def version_of(path: PathLike) -> int:
+    """1 for a file that is not such a file, which `retrieve` then refuses."""
+    header = _header(path)
+    return max(header.version, 1) if header else 1
+
+
+def _header(path: PathLike) -> _Header | None:
     try:
-        header = msgspec.json.decode(Path(path).read_bytes(), type=_Header)
+        return msgspec.json.decode(Path(path).read_bytes(), type=_Header)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    return header.format.removeprefix("hedgerow ")
 
 
 def retrieve(path: PathLike, name: str, version: int, kind: type[Content]) -> Content:

@@ -29,7 +29,7 @@ TRIALS = """
     --l1 2 | --l2 2 | --increasing x | --decreasing x | --solver lbfgs | --max-iter 9
     --stratify + --event e | --clusters 3 | --starts 2 | --no-scale | --batch-size 9
     --kernel rbf | --cost 2 | --gamma 2 + --kernel rbf | --components 9 + --kernel rbf | --tube 0.3
-    --hidden 9 | --activation tanh
+    --hidden 9 | --activation tanh | --entry t + --event e
 """
 PLAIN = "drop categorical validation weight person min-leaf seed"
 TREES = f"{PLAIN} task balance-classes depth bins column-share"
@@ -46,7 +46,7 @@ TAKES = {
     "--model extra-trees": f"{TREES} trees criterion id epsilon",
     "--model tree": f"{TREES} criterion id epsilon",
     "--model forest --strategy local": f"{TREES} trees criterion combine keep-trees",
-    "--model linear": f"{LINEAR} event stratify l1 solver id epsilon",
+    "--model linear": f"{LINEAR} event entry stratify l1 solver id epsilon",
     "--model svm": f"{PLAIN} balance-classes max-iter kernel cost gamma components tube",
     "--model mlp": f"{PLAIN} l2 max-iter learning-rate batch-size hidden activation patience",
     "--model kmeans": f"{PLAIN} max-iter batch-size clusters starts no-scale epsilon",

@@ -8,6 +8,7 @@ from hedgerow.crypto.agreement import EphemeralKey
 from hedgerow.crypto.keys import new_signing_key, sign
 from hedgerow.errors import HedgerowError
 from hedgerow.federation import handshake
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.handshake import KeyShare, KeyShares, neighbours
 from tests.helpers import run_protocol
 
@@ -56,7 +57,7 @@ def test_sites_share_a_key_that_is_new_at_each_step_and_in_each_run():
 def forging(sites):
     """Introduces the sites, but puts in a key share of the coordinator's own for one of them."""
     shares, share = sites.gather(KeyShare), EphemeralKey().share
-    shares["site1"] = KeyShare(share, sign(new_signing_key(), "key share", share))
+    shares["site1"] = KeyShare(share, sign(new_signing_key(), "key share", share), Floor())
     sites.broadcast(KeyShares(shares))
     sites.relay()
 

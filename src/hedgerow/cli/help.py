@@ -16,7 +16,7 @@ _OPTIONS = {
     "Boosting, forests and trees": "--trees --depth --bins --column-share --strategy",
     "Boosting": "--loss --subsample --trees-per-round --increasing --decreasing",
     "Forests and trees": "--criterion --combine --keep-trees",
-    "Linear models": "--solver --offset --stratify",
+    "Linear models": "--solver --offset --stratify --entry",
     "k-means": "--clusters --starts --scale",
     "SVMs": "--kernel --cost --gamma --components --tube",
     "Perceptrons": "--hidden --activation",

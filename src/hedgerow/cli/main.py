@@ -6,6 +6,7 @@ Commands import the rest of Hedgerow only when they run, so that `--help` is ins
 import io
 import logging
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -78,6 +79,7 @@ def _hedgerow(
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name that the terminal lacks is no failure
     try:

@@ -25,6 +25,9 @@ class Columns:
 
     label: Annotated[str | None, _column("What to predict.")] = None
     event: Annotated[str | None, _column("For survival: true if the event was seen.")] = None
+    entry: Annotated[str | None, _column("For Cox: the time at which a row came under study.")] = (
+        None
+    )
     weight: Annotated[str | None, _column("Each row's weight.")] = None
     offset: Annotated[str | None, _column("Added to a linear model's score.")] = None
     person: Annotated[

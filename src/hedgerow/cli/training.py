@@ -71,6 +71,7 @@ def _report(run: Run, model: AnyModel | VerticalModel, *, is_inferred: bool, as_
                 "sites": run.sites,
                 "task": task,
                 **result.details,
+                "notes": [*result.details.get("notes", ()), *run.notes],
                 **(record.privacy.details if record.privacy else {}),
                 "validation": record.validation,
                 **({"by_site": sites} if sites else {}),

@@ -4,12 +4,19 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from hedgerow.crypto.agreement import derive
+
 SigningKey = ec.EllipticCurvePrivateKey
 VerifyingKey = ec.EllipticCurvePublicKey
 
 
 def new_signing_key() -> SigningKey:
     return ec.generate_private_key(ec.SECP256R1())
+
+
+def site_secret(key: SigningKey) -> bytes:
+    """A secret that lasts as long as the key, and tells nothing of it."""
+    return derive(key.private_numbers().private_value.to_bytes(32), "site secret")
 
 
 def sign(key: SigningKey, purpose: str, message: bytes) -> bytes:

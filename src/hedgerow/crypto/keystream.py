@@ -29,6 +29,12 @@ class Keystream:
         """Go to the part of the stream that 12 bytes name. Each part has 64 GB; use it once."""
         self._aes.reset_nonce(label[:12] + bytes(4))
 
+    def skip(self, n_bytes: int) -> None:
+        """Go to this many bytes from the start of the stream."""
+        blocks, rest = divmod(n_bytes, 16)
+        self._aes.reset_nonce(blocks.to_bytes(16))
+        self._aes.update(bytes(rest))
+
     def draw(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.uint64) -> NDArray[Any]:
         """Uniform integers over the whole range of `dtype`."""
         values = np.empty(shape, dtype)

@@ -41,7 +41,7 @@ def in_memory(table: Table) -> Table:
     """For work that would otherwise read the files again and again."""
     columns = {name: table.stored(name) for name in table.names}
     plain = {n: Column(c.kind, c.values, c.levels) for n, c in columns.items() if _is_deferred(c)}
-    return Table(columns | plain, table.n_rows)
+    return table.with_columns(plain)
 
 
 class Store:

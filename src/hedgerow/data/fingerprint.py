@@ -1,6 +1,6 @@
-"""Random draws that depend on a row's content, and so not on the site that holds it.
+"""Hashes of rows' content, and uniform values from any hashes.
 
-They come from the model's seed. They are not secret, and never serve as masks or noise.
+Content hashes are not secret. They round gradients alike at any site, and never choose rows.
 """
 
 import hashlib

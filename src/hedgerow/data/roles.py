@@ -1,7 +1,7 @@
 """Which column plays which part in a job, and which rows are held back."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any, Literal, cast, get_args
 
 import msgspec
 import numpy as np
@@ -9,15 +9,15 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import KIND_WORDS
-from hedgerow.data.fingerprint import fingerprints, hash_texts, salt, uniform
+from hedgerow.data.fingerprint import fingerprints
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError
 
 NO_LABEL = ""
-EQUAL_ROWS = (
-    "A share or a fold keeps rows with equal features together; to split those, "
-    "name a column of row ids as the person."
-)
+Role = Literal[
+    "label", "event", "weight", "person", "validation", "offset", "entry", "id", "groups"
+]
+Named = list[tuple[Role, str]]  # columns, each with the role that a job gives it
 
 
 class Fold(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,11 +27,6 @@ class Fold(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     count: Annotated[int, Meta(ge=2, le=100_000)]
     seed: int = 0
     by_site: bool = False
-
-    def rows(self, units: NDArray[np.uint64], site_number: int) -> NDArray[np.bool_]:
-        if self.by_site:
-            return np.full(len(units), site_number % self.count == self.index)
-        return np.floor(uniform(units, salt("fold", self.seed)) * self.count) == self.index
 
 
 class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -45,11 +40,16 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()  # features to read as text, even if they look like numbers
     offset: str | msgspec.UnsetType = msgspec.UNSET  # added to a linear model's score
+    entry: str | msgspec.UnsetType = msgspec.UNSET  # for survival, when a row came under study
+
+    @property
+    def named(self) -> Named:
+        roles = (role for role in get_args(Role) if role not in ("id", "groups"))
+        return named_roles(**{role: getattr(self, role) for role in roles})
 
     @property
     def special(self) -> list[str]:
-        named = (self.label, self.event, self.weight, self.person, self.validation, self.offset)
-        return [name for name in named if isinstance(name, str) and name != NO_LABEL]
+        return [name for _, name in self.named]
 
     @property
     def text_columns(self) -> list[str]:
@@ -66,30 +66,30 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise DataError(f"The weight column {self.weight!r} has negative values.")
         return weights
 
-    def units(self, table: Table, row_hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """A hash for each row, shared by rows that must fall on the same side of any split."""
-        if self.person is None:
-            return row_hashes
-        people = table[self.person].as_text()
-        hashes = np.append(hash_texts(map(fold, people.levels)), np.uint64(0))
-        return np.where(people.missing(), row_hashes, hashes[people.values.astype(np.intp)])
+    @property
+    def validation_share(self) -> float | None:
+        return None if isinstance(self.validation, str) else self.validation
 
-    def held_back(self, table: Table, units: NDArray[np.uint64], seed: int) -> NDArray[np.bool_]:
-        if self.validation is None:
-            return np.zeros(table.n_rows, bool)
+    def flagged(self, table: Table) -> NDArray[np.bool_]:
+        """The rows that a validation column holds back, if there is one."""
         if isinstance(self.validation, str):
             return flags(table, self.validation, "validation")
-        return uniform(units, salt("validation", seed)) < self.validation
-
-    def require_rows(self, training: int, validation: int) -> None:
-        if not training:
-            raise DataError("No rows are left to train on: all are held back or have zero weight.")
-        if self.validation is not None and not validation:
-            raise DataError(f"No rows were held back for validation. {EQUAL_ROWS}")
+        return np.zeros(table.n_rows, bool)
 
     def row_hashes(self, table: Table) -> NDArray[np.uint64]:
-        # The label stays out: among equal rows, a draw would otherwise pick out one class.
+        """For rounding gradients, which must not depend on the site that holds a row."""
         return fingerprints(table, self.features(table.names))
+
+
+def named_roles(**columns: Any) -> Named:
+    """From each role's column or columns. Whatever is not a name, such as a share, is left out."""
+    listed = {role: its if isinstance(its, tuple) else (its,) for role, its in columns.items()}
+    return [
+        (cast(Role, role), name)
+        for role, names in listed.items()
+        for name in names
+        if isinstance(name, str) and name != NO_LABEL
+    ]
 
 
 def without(columns: Sequence[str], unwanted: Sequence[str]) -> list[str]:

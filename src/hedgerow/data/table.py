@@ -148,7 +148,10 @@ class Table:
     n_rows: int
 
     def __init__(
-        self, columns: Mapping[str, Column | Unreadable], n_rows: int | None = None
+        self,
+        columns: Mapping[str, Column | Unreadable],
+        n_rows: int | None = None,
+        units: NDArray[np.uint64] | None = None,
     ) -> None:
         """`n_rows` is needed only if there is no readable column to measure."""
         lengths = {c.n_rows for c in columns.values() if isinstance(c, Column)}
@@ -158,7 +161,7 @@ class Table:
             raise DataError("The columns differ in length. Give each one a value for every row.")
         self.names = list(columns)
         self.n_rows = lengths.pop() if lengths else 0
-        self._columns = dict(columns)
+        self._columns, self._units = dict(columns), units
         self._spellings = {fold(name): name for name in columns}
         if len(self._spellings) < len(columns):
             name = next(name for name in columns if self._spellings[fold(name)] != name)
@@ -179,6 +182,15 @@ class Table:
             raise column.error(f"Column {self._spellings[fold(name)]!r}")
         return column
 
+    @property
+    def units(self) -> NDArray[np.uint64]:
+        """Each row's secret word for random draws, which the site adds as it admits a job."""
+        assert self._units is not None, "the table has not been through `draws.with_units`"
+        return self._units
+
+    def with_units(self, units: NDArray[np.uint64]) -> "Table":
+        return Table(self._columns, self.n_rows, units)
+
     def stored(self, name: str) -> Column | Unreadable:
         """A column that is known to be here, whether or not it could be read."""
         return self._columns[self._spellings[fold(name)]]
@@ -195,18 +207,22 @@ class Table:
         for store, places in in_files.items():
             numbers = np.arange(*rows.indices(self.n_rows)) if isinstance(rows, slice) else rows
             taken.update(zip(places, store.take(list(places.values()), numbers), strict=True))
-        return Table({n: taken.get(n) or c.take(rows) for n, c in self._columns.items()}, n_rows)
+        columns = {n: taken.get(n) or c.take(rows) for n, c in self._columns.items()}
+        return Table(columns, n_rows, None if self._units is None else self._units[rows])
 
     def without(self, *names: str) -> "Table":
         """Names that the table does not have are ignored."""
         dropped = set(map(fold, names))
         kept = {name: c for name, c in self._columns.items() if fold(name) not in dropped}
-        return Table(kept, self.n_rows)
+        return Table(kept, self.n_rows, self._units)
 
     def with_column(self, name: str, column: Column | Unreadable) -> "Table":
         """Add a column at the end, or replace the one of that name in place."""
-        columns = self._columns | {self._spellings.get(fold(name), name): column}
-        return Table(columns, self.n_rows if self.names else None)
+        return self.with_columns({name: column})
+
+    def with_columns(self, columns: Mapping[str, Column | Unreadable]) -> "Table":
+        named = {self._spellings.get(fold(name), name): its for name, its in columns.items()}
+        return Table(self._columns | named, self.n_rows if self.names else None, self._units)
 
     def _absence(self, name: str) -> DataError:
         nearest = difflib.get_close_matches(fold(name), self._spellings, n=3)

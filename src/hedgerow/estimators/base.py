@@ -67,6 +67,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         sample_weight: Any = None,
         *,
         event: Any = None,
+        entry: Any = None,
         offset: Any = None,
         person: Any = None,
         validation: Any = None,
@@ -78,11 +79,12 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
     ) -> Self:
         """Train on a federation or on one table.
 
-        `y`, `sample_weight`, `event`, `offset`, `person` and `validation` each name a column or,
-        beside one table, may be its values. `progress` gets the rounds done and the rounds in all.
+        `y`, `sample_weight`, `event`, `entry`, `offset`, `person` and `validation` each name a
+        column or, beside one table, may be its values. `progress` gets the rounds done and the
+        rounds in all.
         """
         sites, job = self._job(
-            X, y, sample_weight, event, offset, person, validation, drop, label_site
+            X, y, sample_weight, event, offset, person, validation, drop, label_site, entry
         )
         run = sites.run(job, checkpoint=checkpoint, resume=resume, progress=progress)
         if isinstance(job, VerticalJob):
@@ -91,10 +93,17 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
             self._adopt(run.result, has_names(X))
             if run.result.target and run.result.target.classes and not self.privacy_:
                 self.classes_ = own_classes(run.result.target, X, y)
+        self._run_notes = run.notes
         self.cost_ = {"seconds": run.seconds, "bytes_sent": run.bytes_sent, "rounds": run.rounds}
         if checkpoint is not None:
             Path(checkpoint).unlink(missing_ok=True)
         return self
+
+    @property
+    def notes_(self) -> list[str]:
+        """What to know of the fit, such as columns left out and values merged."""
+        kept = getattr(self._fitted(), "notes", ())
+        return list(dict.fromkeys([*kept, *getattr(self, "_run_notes", ())]))
 
     def evaluate(self, X: Any, y: Any = None, *, event: Any = None) -> Metrics:
         """Metrics over all the rows of a federation or a table. Unless `y` is given, the label
@@ -144,6 +153,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         validation: Any = None,
         drop: str | Sequence[str] = (),
         label_site: str | None = None,
+        entry: Any = None,
     ) -> tuple[Federation, TrainingJob]:
         start = self._start()
         validation = self._validation(validation)
@@ -155,7 +165,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
             if texts := column_names(self.categorical_features, X):
                 X = as_table(source, texts)
         columns = {"label": y, "weight": sample_weight, "event": event, "person": person}
-        columns |= {} if offset is None else {"offset": offset}
+        columns |= {k: v for k, v in {"offset": offset, "entry": entry}.items() if v is not None}
         sites, roles = sites_and_roles(
             source if is_on_cluster(source) else X,
             columns | {"validation": validation},

@@ -18,16 +18,11 @@ class ClassicalEstimator(Estimator[ClassicalModel], Generic[OwnHead]):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Self:
         super().fit(X, y, sample_weight, **options)
-        for note in self.notes_:
+        for note in getattr(self.model_, "notes", ()):  # the run has already given its own
             warnings.warn(note, stacklevel=2)
         return self
 
     fit.__doc__ = Estimator.fit.__doc__
-
-    @property
-    def notes_(self) -> list[str]:
-        """What to know of the fit, such as columns that were left out."""
-        return list(getattr(self._fitted(), "notes", ()))
 
     @property
     def n_iter_(self) -> int:

@@ -1,17 +1,21 @@
 """All that a protocol may do: the coordinator's side of the channel, and a site's."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hedgerow.crypto.agreement import Courier, derive
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.errors import ProtocolError
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message, decode, encode, require
+from hedgerow.federation.observer import Event, Observer, Step
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES, Pipe
-from hedgerow.federation.secure_sum import Form, MaskedSum, Masks
+from hedgerow.federation.secure_sum import Form, MaskedSum, Masks, form_of
 from hedgerow.federation.wire import USUAL_LIMIT, Wire
 
 M = TypeVar("M", bound=Message)
+_MOST_HIDDEN_SUMS = 10_000  # before one conclusion
 _OVERHEAD = 1 << 16  # room for framing, or for an Abort, in a message of known size
 
 
@@ -27,8 +31,25 @@ class Announced(Message):
     box: memoryview
 
 
-class CoordinatorChannel:
-    def __init__(self, pipes: Mapping[str, Pipe]) -> None:
+class HiddenSum(MaskedSum):
+    """A contribution or a total under one more mask, which only the sites can remove."""
+
+
+class _Channel:
+    floor = Floor()  # until the handshake has settled it
+
+    def __init__(self, observer: Observer | None) -> None:
+        self.notes: list[str] = []  # for the user, on what disclosure control has changed
+        self._observer = observer
+
+    def _observe(self, step: Step, content: Any, peer: str | None = None) -> None:
+        if self._observer is not None:
+            self._observer(Event(step, content, peer))
+
+
+class CoordinatorChannel(_Channel):
+    def __init__(self, pipes: Mapping[str, Pipe], observer: Observer | None = None) -> None:
+        super().__init__(observer)
         self.wires = {name: Wire(pipe, f"Site {name!r}") for name, pipe in pipes.items()}
         self.names = list(pipes)
         self.rounds = 0
@@ -47,18 +68,19 @@ class CoordinatorChannel:
 
     def broadcast(self, message: Message) -> None:
         """Instruct all sites alike. Their masks cancel only if they all heard the same."""
-        for name in self.names:
-            self.tell(name, message)
+        self._observe("sent", message)
+        self._asked = True
+        for wire in self.wires.values():
+            wire.send(message)
 
     def tell(self, name: str, message: Message) -> None:
         """Send to one site, which reads it with `receive_own`."""
+        self._observe("sent", message, name)
         self._asked = True
         self.wires[name].send(message)
 
     def hear(self, name: str, kind: type[M], limit: int = USUAL_LIMIT) -> M:
-        self.rounds += self._asked
-        self._asked = False
-        return self.wires[name].receive((kind,), limit)[0]
+        return self._hear(name, (kind,), limit)
 
     def gather(self, kind: type[M], limit: int = USUAL_LIMIT) -> dict[str, M]:
         return {name: self.hear(name, kind, limit) for name in self.names}
@@ -66,16 +88,25 @@ class CoordinatorChannel:
     def total(self, *forms: Form) -> list[Any]:
         """The totals of what every site passed to `contribute` in these forms."""
         sums = self.gather(MaskedSum, _OVERHEAD + sum(form.n_bytes for form in forms))
-        for name, masked in sums.items():
-            try:
-                require(len(masked.parts) == len(forms), "a sum has the wrong number of parts")
-                for form, planes in zip(forms, masked.parts, strict=True):
-                    form.check(planes)
-            except ProtocolError as error:
-                raise ProtocolError(f"Site {name!r}: {error}") from None
-        return [
-            form.add([masked.parts[i] for masked in sums.values()]) for i, form in enumerate(forms)
-        ]
+        totals = _added(forms, sums)
+        self._observe("total", totals)
+        return totals
+
+    def carry_hidden_total(self) -> None:
+        """Carry one `hidden_total` among the sites."""
+        self._return_total(self.gather(HiddenSum, MAX_MESSAGE_BYTES))
+
+    def conclusion(self, kind: type[M]) -> M:
+        """Carry hidden totals until the sites `conclude`, and return what they all say."""
+        for _ in range(_MOST_HIDDEN_SUMS):
+            heard = {n: self._hear(n, (HiddenSum, kind), MAX_MESSAGE_BYTES) for n in self.names}
+            if all(isinstance(message, HiddenSum) for message in heard.values()):
+                self._return_total(heard)
+                continue
+            first, *others = map(encode, heard.values())
+            require(all(its == first for its in others), "the sites came to different conclusions")
+            return heard[self.names[0]]
+        raise ProtocolError("The sites have taken more sums than any conclusion needs.")
 
     def relay(self, limit: int = USUAL_LIMIT) -> None:
         """Carry one `exchange` among the sites."""
@@ -91,11 +122,41 @@ class CoordinatorChannel:
                 if name != sender:
                     self.tell(name, announced)
 
+    def _hear(self, name: str, kinds: tuple[type[Message], ...], limit: int) -> Any:
+        self.rounds += self._asked
+        self._asked = False
+        message = self.wires[name].receive(kinds, limit)[0]
+        self._observe("received", message, name)
+        return message
 
-class SiteChannel:
+    def _return_total(self, sums: Mapping[str, HiddenSum]) -> None:
+        forms = [form_of(planes) for planes in sums[self.names[0]].parts]
+        totals = zip(forms, _added(forms, sums), strict=True)
+        self.broadcast(HiddenSum([form.mask(total, [], 1) for form, total in totals]))
+
+
+def _added(forms: Sequence[Form], sums: Mapping[str, MaskedSum]) -> list[Any]:
+    for name, masked in sums.items():
+        try:
+            _check(forms, masked)
+        except ProtocolError as error:
+            raise ProtocolError(f"Site {name!r}: {error}") from None
+    return [form.add([its.parts[i] for its in sums.values()]) for i, form in enumerate(forms)]
+
+
+def _check(forms: Sequence[Form], masked: MaskedSum) -> None:
+    require(len(masked.parts) == len(forms), "a sum has the wrong number of parts")
+    for form, planes in zip(forms, masked.parts, strict=True):
+        form.check(planes)
+
+
+class SiteChannel(_Channel):
     """Can only `send` and `receive` until the handshake has filled in its keys."""
 
-    def __init__(self, pipe: Pipe, name: str) -> None:
+    coordinates = False  # whether this site's owner is also the coordinator
+
+    def __init__(self, pipe: Pipe, name: str, observer: Observer | None = None) -> None:
+        super().__init__(observer)
         self.wire = Wire(pipe, "The coordinator")
         self.name = name
         self.names = [name]
@@ -113,25 +174,47 @@ class SiteChannel:
 
     def send(self, message: Message) -> None:
         """Tell the coordinator something in the clear."""
+        self._observe("sent", message)
         self.wire.send(message)
 
     def receive(self, *kinds: type[M], limit: int = USUAL_LIMIT) -> M:
         """Read a broadcast."""
         message, body = self.wire.receive(kinds, limit)
         self._transcript.update(body)
+        self._observe("received", message)
         return message
 
     def receive_own(self, kind: type[M], limit: int = USUAL_LIMIT) -> M:
         """Read a message meant for this site alone."""
-        return self.wire.receive((kind,), limit)[0]
+        message = self.wire.receive((kind,), limit)[0]
+        self._observe("received", message)
+        return message
 
     def contribute(self, *parts: tuple[Form, Any]) -> None:
         """Add values to a secure sum."""
-        context = self._fresh_context()
-        for _, stream in self.masks:
-            stream.jump(context)
-        n_sites = len(self.names)
-        self.send(MaskedSum([form.mask(values, self.masks, n_sites) for form, values in parts]))
+        self.send(MaskedSum(self._masked(parts)))
+
+    def hidden_total(self, *parts: tuple[Form, Any]) -> list[Any]:
+        """A secure sum whose totals the sites learn, and the coordinator does not.
+
+        The coordinator is in `carry_hidden_total` or `conclusion`.
+        """
+        key, forms = self.common_key(), [form for form, _ in parts]
+        pad = [(1, Keystream(key))] if self.name == self.names[0] else []
+        self.send(HiddenSum(self._masked(parts, pad)))
+        padded = self.receive(HiddenSum, limit=_OVERHEAD + sum(form.n_bytes for form in forms))
+        _check(forms, padded)
+        unpad = [(-1, Keystream(key))]
+        totals = [
+            form.add([planes, form.mask(form.zeros(), unpad, 1)])
+            for form, planes in zip(forms, padded.parts, strict=True)
+        ]
+        self._observe("total", totals)
+        return totals
+
+    def conclude(self, message: Message) -> None:
+        """Tell the coordinator what all sites have worked out from their hidden totals."""
+        self.send(message)
 
     def once(self, values: Any) -> Any:
         """Marks values that count once for a site, even if it works in several shards."""
@@ -147,7 +230,9 @@ class SiteChannel:
 
     def common_key(self) -> bytes:
         """A fresh key that every site gets at this step, and the coordinator does not."""
-        return derive(self.sites_secret, "common", self._fresh_context())
+        key = derive(self.sites_secret, "common", self._fresh_context())
+        self._observe("key", key)
+        return key
 
     def exchange(
         self,
@@ -165,7 +250,7 @@ class SiteChannel:
         incoming = self.receive_own(Relayed, limit).boxes
         require(set(incoming) == set(senders), "relayed messages came from the wrong sites")
         return {
-            peer: decode(self._courier(peer, self.name).open(box), kind)
+            peer: self._opened(peer, self._courier(peer, self.name).open(box), kind)
             for peer, box in incoming.items()
         }
 
@@ -175,11 +260,24 @@ class SiteChannel:
         couriers = {name: Courier(derive(key, "announce", name.encode())) for name in self.names}
         self.send(Announced(memoryview(couriers.pop(self.name).seal(encode(message)))))
         return {
-            peer: decode(
-                courier.open(self.receive_own(Announced, MAX_MESSAGE_BYTES).box), type(message)
+            peer: self._opened(
+                peer,
+                courier.open(self.receive_own(Announced, MAX_MESSAGE_BYTES).box),
+                type(message),
             )
             for peer, courier in couriers.items()
         }
+
+    def _opened(self, peer: str, body: bytes, kind: type[M]) -> M:
+        message = decode(body, kind)
+        self._observe("received", message, peer)
+        return message
+
+    def _masked(self, parts: Sequence[tuple[Form, Any]], pad: Masks = ()) -> list[list[Any]]:
+        context = self._fresh_context()
+        for _, stream in self.masks:
+            stream.jump(context)
+        return [form.mask(values, [*self.masks, *pad], len(self.names)) for form, values in parts]
 
     def _fresh_context(self) -> bytes:
         self._draws += 1

@@ -1,4 +1,4 @@
-"""Fresh keys for one run: a secret for each pair of sites, and one common to all sites."""
+"""The start of a run: its floor, a secret for each pair of sites, and one common to all sites."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -9,12 +9,14 @@ from hedgerow.crypto.keys import SigningKey, VerifyingKey, is_signed, sign
 from hedgerow.crypto.keystream import Keystream, fresh_key
 from hedgerow.errors import ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message, require
 
 
 class KeyShare(Message):
     share: bytes
     signature: bytes
+    floor: Floor  # a coordinator that alters one tells the sites different things
 
 
 class KeyShares(Message):
@@ -26,17 +28,24 @@ class SitesSecret(Message):
 
 
 def introduce_sites(sites: CoordinatorChannel) -> None:
-    sites.broadcast(KeyShares(sites.gather(KeyShare)))
+    shares = sites.gather(KeyShare)
+    sites.floor = Floor.strictest(its.floor for its in shares.values())
+    sites.broadcast(KeyShares(shares))
     sites.relay()
 
 
 def meet_sites(channel: SiteChannel, key: SigningKey, roster: Mapping[str, VerifyingKey]) -> None:
-    """`roster` has the keys of this run's sites, as this site knows them for itself."""
+    """`roster` has the keys of this run's sites, as this site knows them for itself.
+
+    The channel comes with this site's own floor, and leaves with the run's.
+    """
     job = channel.heard
     mine = EphemeralKey()
-    channel.send(KeyShare(mine.share, sign(key, "key share", job + mine.share)))
+    channel.send(KeyShare(mine.share, sign(key, "key share", job + mine.share), channel.floor))
     shares = channel.receive(KeyShares).by_site
     require(list(shares) == list(roster), "key shares came from the wrong sites")
+    require(shares[channel.name].floor == channel.floor, "this site's floor was altered")
+    channel.floor = Floor.strictest(its.floor for its in shares.values())
     context = channel.heard
 
     @cache

@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
+import msgspec
+
+from hedgerow.data.roles import Named
 from hedgerow.data.table import Table
 from hedgerow.federation.messages import Message
 from hedgerow.privacy.ledger import Ledger
@@ -37,6 +40,13 @@ class Demands:
 
 class Job(Message, kw_only=True):
     """A description of work. It is data: each site checks it and runs its own code."""
+
+    subset: str | msgspec.UnsetType = msgspec.UNSET  # a name in the sites' study
+
+    @property
+    def named(self) -> Named:
+        """The columns that the job gives a role."""
+        return []
 
     def demands(self, columns: Sequence[str]) -> Demands:
         """Of a site that has these columns."""
@@ -81,6 +91,14 @@ class Hooks:
     def roster_shrank(self) -> bool:
         """Whether the restored state was reached with a site that has since left."""
         return False
+
+    @property
+    def is_from_version_1(self) -> bool:
+        """Whether the state to restore was reached before sites drew rows in secret."""
+        return False
+
+    def start_again(self, reason: str) -> None:
+        """Give up the state to restore, and tell the user why."""
 
     def restore(self, kind: type[State]) -> State | None:
         """What an interrupted run last passed to `save`."""

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_MESSAGE_BYTES = 1 << 30
 
 

@@ -54,6 +54,9 @@ class Residues:
         """An array for values, which `mask` takes without converting."""
         return np.empty(self.shape, np.uint32 if width_of(self.bits) == 32 else np.int64)
 
+    def zeros(self) -> NDArray[np.int64]:
+        return np.zeros(self.shape, np.int64)
+
     def mask(self, values: Any, masks: Masks, n_sites: int) -> Planes:
         words = np.asarray(values).reshape(self._size)
         if len(self._planes) == 1:
@@ -110,6 +113,9 @@ class Reals:
     def n_bytes(self) -> int:
         return self.count * _REAL_BYTES
 
+    def zeros(self) -> list[int]:
+        return [0] * self.count
+
     def mask(self, values: Any, masks: Masks, n_sites: int) -> Planes:
         words = [int(value * 2**_FRACTION_BITS) for value in values]
         for sign, stream in masks:
@@ -132,6 +138,14 @@ class Reals:
 
 
 Form = Residues | Reals
+
+
+def form_of(planes: Planes) -> Form:
+    """For a party that adds contributions without knowing what they count."""
+    require(0 < len(planes) <= 2, "a sum has the wrong width")
+    if planes[0].ndim == 2:
+        return Reals(len(planes[0]))
+    return Residues((planes[0].size,), min(64, 8 * sum(plane.itemsize for plane in planes)))
 
 
 def exact_sum(values: ArrayLike, what: str) -> Fraction:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from hedgerow.data.fingerprint import fingerprints
-from hedgerow.data.roles import EQUAL_ROWS, NO_LABEL, Fold, Roles
+from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles
 from hedgerow.data.table import Table
-from hedgerow.errors import DataError
+from hedgerow.disclosure.draws import split_jointly
+from hedgerow.disclosure.floor import counted, require_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
+from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, exact_sum
 from hedgerow.horizontal.agreeing.grid import answer_search, search
 from hedgerow.horizontal.warp import WARPED_BITS, warped
@@ -31,6 +32,10 @@ class EvaluationJob(Job, kw_only=True):
         if (target := self.model.target) is None:
             return Roles(label=NO_LABEL, person=self.person)
         return Roles(label=target.name, event=target.event, person=self.person)
+
+    @property
+    def named(self) -> Named:
+        return self.roles.named
 
     @property
     def columns(self) -> list[str]:
@@ -64,6 +69,10 @@ class ClassicalEvaluationJob(EvaluationJob, kw_only=True):
         return [*super().columns, *self.model.head.other_columns]
 
 
+class Admitted(Message):
+    """There are enough rows to evaluate on."""
+
+
 def evaluation_job(
     model: Model | ClassicalModel, test_fold: Fold | None = None, person: str | None = None
 ) -> EvaluationJob:
@@ -73,21 +82,23 @@ def evaluation_job(
 
 
 def coordinate(job: EvaluationJob, sites: CoordinatorChannel, hooks: Hooks) -> Metrics:
+    sites.conclusion(Admitted)
     return measure(sites, job.model.loss)
 
 
 def serve(job: EvaluationJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
     if job.test_fold:
-        units = job.roles.units(table, fingerprints(table, job.feature_names))
-        table = table.take(job.test_fold.rows(units, coordinator.names.index(coordinator.name)))
+        table = table.take(split_jointly(table, coordinator, None, 0, job.test_fold).tests)
+    (rows,) = coordinator.hidden_total(counted(coordinator, table.n_rows))
+    require_rows(coordinator.floor, rows, "A fold" if job.test_fold else "The evaluated set")
+    coordinator.conclude(Admitted())
     share_measures(coordinator, job.model, table)
 
 
 def measure(sites: CoordinatorChannel, loss: Loss) -> Metrics:
     names = list(metrics.row_metrics(loss))
     rows, *sums = sites.total(Reals(1 + len(names)))[0]
-    if not rows:
-        raise DataError(f"There are no rows to evaluate on. {EQUAL_ROWS}")
+    require(rows > 0, "the sites' sums do not add up")
     results = {name: float(total / rows) for name, total in zip(names, sums, strict=True)}
     if "mean_squared_distance" in results:
         results = {"inertia": float(sums[0])} | results

@@ -9,13 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import fingerprints
-from hedgerow.data.roles import Fold, Roles
+from hedgerow.data.roles import Fold, Named, Roles
 from hedgerow.data.table import Table, fold
+from hedgerow.disclosure.draws import Split, split_jointly, split_rows
+from hedgerow.disclosure.floor import effective_rows, require_sets, weight_sums
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.job import Demands, Job
-from hedgerow.federation.messages import require
-from hedgerow.federation.secure_sum import Integers, Residues
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.job import Demands, Hooks, Job, State
+from hedgerow.federation.messages import Message, require
+from hedgerow.federation.secure_sum import Integers, Reals, Residues
 from hedgerow.models.classical.head import ClassicalSettings
 from hedgerow.models.settings import AnySettings
 from hedgerow.models.target import Target, WantedTask
@@ -41,6 +44,10 @@ class RowsJob(Job, kw_only=True):
         if len(set(map(fold, self.roles.special))) < len(self.roles.special):
             raise SettingError("One column cannot have two roles, such as label and weight.")
 
+    @property
+    def named(self) -> Named:
+        return self.roles.named
+
     def demands(self, columns: Sequence[str]) -> Demands:
         return Demands(
             "train",
@@ -61,26 +68,62 @@ class Census(msgspec.Struct, frozen=True):
     checksum: int  # of the rows' content, to notice tables that change before a job resumes
 
 
+class Counted(Message):
+    census: Census
+
+
 @dataclass(frozen=True)
 class SiteRows:
-    """A site's rows, and the part that each plays."""
+    """A site's rows, and the part that each plays. Draws of rows come from `table.units`."""
 
     table: Table
-    hashes: NDArray[np.uint64]
+    hashes: NDArray[np.uint64]  # of each row's features, for rounding
     weights: NDArray[np.float64]
     trains: NDArray[np.bool_]
     validates: NDArray[np.bool_]
 
     @classmethod
-    def select(cls, job: RowsJob, table: Table, site_number: int) -> "SiteRows":
+    def agree(cls, job: RowsJob, table: Table, coordinator: SiteChannel) -> "SiteRows":
+        """The sites' side of `take_census`. Both sets of rows must reach the floor."""
+        split = split_jointly(
+            table, coordinator, job.roles.validation_share, job.settings.random_state, job.test_fold
+        )
+        rows, floor = cls._of(job, table, split), coordinator.floor
+        special = fingerprints(table, job.roles.special)
+        content = (rows.hashes | np.uint64(1)) * (special + np.uint64(1))
+        sides = [rows.trains, rows.validates]
+        weights = [its for side in sides for its in weight_sums(coordinator, rows.weights[side])]
+        counts, checksum, weights = coordinator.hidden_total(
+            (Integers((2,)), [side.sum() for side in sides]),
+            (Residues((), 32), (content >> 32).sum()),
+            (Reals(4), weights),
+        )
+        require_sets(job.roles, floor, *effective_rows(weights[::2], weights[1::2]))
+        if counts[0] > MAX_ROWS:
+            raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
+        coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
+        return rows
+
+    @classmethod
+    def alone(cls, job: RowsJob, table: Table, floor: Floor, site_number: int = 0) -> "SiteRows":
+        """For a site whose own rows must reach the floor."""
+        split = split_rows(
+            table,
+            floor,
+            share=job.roles.validation_share,
+            seed=job.settings.random_state,
+            test_fold=job.test_fold,
+            site_number=site_number,
+        )
+        return cls._of(job, table, split)
+
+    @classmethod
+    def _of(cls, job: RowsJob, table: Table, split: Split) -> "SiteRows":
         if table.n_rows > MAX_ROWS:
             raise DataError(f"It has more rows than the limit of {MAX_ROWS:,}. Use a sample.")
-        hashes, weights = job.roles.row_hashes(table), job.roles.weights(table)
-        units = job.roles.units(table, hashes)
-        counts = weights > 0
-        if job.test_fold:
-            counts &= ~job.test_fold.rows(units, site_number)
-        held_back = job.roles.held_back(table, units, job.settings.random_state)
+        weights, held_back = job.roles.weights(table), job.roles.flagged(table) | split.validates
+        counts = (weights > 0) & ~split.tests
+        hashes = job.roles.row_hashes(table)
         return cls(table, hashes, weights, counts & ~held_back, counts & held_back)
 
     def labels_and_weights(self, target: Target) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -97,17 +140,18 @@ class SiteRows:
         return self.table if self.trains.all() else self.table.take(self.trains)
 
 
-def take_census(job: RowsJob, sites: CoordinatorChannel) -> Census:
-    counts, checksum = sites.total(Integers((2,)), Residues((), 32))
-    census = Census(int(counts[0]), int(counts[1]), int(checksum))
-    require(min(census.rows, census.validation_rows) >= 0, "the sites' sums do not add up")
-    job.roles.require_rows(census.rows, census.validation_rows)
-    if census.rows > MAX_ROWS:
-        raise DataError(f"There are {census.rows:,} rows, and the limit is {MAX_ROWS:,}.")
+def take_census(sites: CoordinatorChannel) -> Census:
+    census = sites.conclusion(Counted).census
+    require(0 < census.rows <= MAX_ROWS and census.validation_rows >= 0, "a bad count of rows")
     return census
 
 
-def answer_census(job: RowsJob, rows: SiteRows, coordinator: SiteChannel) -> None:
-    content = (rows.hashes | np.uint64(1)) * (fingerprints(rows.table, job.roles.special) + 1)
-    counts = [rows.trains.sum(), rows.validates.sum()]
-    coordinator.contribute((Integers((2,)), counts), (Residues((), 32), (content >> 32).sum()))
+def restored(
+    job: RowsJob, sites: CoordinatorChannel, hooks: Hooks, kind: type[State]
+) -> State | None:
+    """An interrupted run's state, if its progress can be used."""
+    if hooks.is_from_version_1 and job.roles.validation_share:
+        hooks.start_again("It held back other rows than the sites now do.")
+    elif hooks.is_from_version_1 and sites.floor.binds:
+        hooks.start_again("Its bins and categories may have fewer rows than the sites' floor.")
+    return hooks.restore(kind)

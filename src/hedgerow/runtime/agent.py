@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
+from hedgerow.crypto.keys import site_secret
 from hedgerow.errors import ConnectionLostError, HedgerowError, ProtocolError, SettingError
 from hedgerow.federation.pipe import Pipe
 from hedgerow.models.fitted import AnyModel
@@ -64,6 +65,7 @@ def open_site(
         _keeper(folder),
         FolderVault(folder, policy, usual_ledger(setup.key)),
         roster.coordinating_site,
+        site_secret(identity.key),
     )
     return site, roster, identity
 

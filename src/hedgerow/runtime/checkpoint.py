@@ -1,5 +1,6 @@
 """A job's latest state: always in memory, and on disk often enough to lose little."""
 
+import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +11,10 @@ import msgspec
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.job import Hooks, Job, State
 from hedgerow.files import PathLike
-from hedgerow.stored import retrieve, store
+from hedgerow.stored import retrieve, store, version_of
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+FORMAT_VERSION = 2  # the same fields as 1, whose rows were drawn and binned in other ways
 _WORK_PER_WRITE = 30  # writing takes at most about this small a part of the time
 
 
@@ -40,6 +42,7 @@ class Checkpoint(Hooks):
         self._state: Any = None
         self._written: Any = None
         self._next_write = 0.0
+        self._version = FORMAT_VERSION
 
     @property
     def has_state(self) -> bool:
@@ -49,13 +52,23 @@ class Checkpoint(Hooks):
     def roster_shrank(self) -> bool:
         return self.sites != self._state_sites
 
+    @property
+    def is_from_version_1(self) -> bool:
+        return self._version == 1
+
+    def start_again(self, reason: str) -> None:
+        log.warning("%s is from an earlier Hedgerow. %s The job starts again.", self._path, reason)
+        self._state = self._written = None
+        self._version = FORMAT_VERSION
+
     def resume(self) -> None:
         """Take up the file's state. With no file, the job simply starts."""
         if self._path is None:
             raise SettingError("Resuming needs the path of a checkpoint.")
         if not self._path.exists():
             return
-        stored = retrieve(self._path, "checkpoint", FORMAT_VERSION, _Stored)
+        self._version = min(version_of(self._path), FORMAT_VERSION)
+        stored = retrieve(self._path, "checkpoint", self._version, _Stored)
         if not self._is_this_job(stored.job) or not set(stored.sites) <= set(self.sites):
             raise SettingError(
                 f"{self._path} is from a job with other settings or sites. "
@@ -74,7 +87,7 @@ class Checkpoint(Hooks):
 
     def save(self, state: Any) -> None:
         is_due = self.roster_shrank or time.monotonic() >= self._next_write
-        self._state, self._state_sites = state, self.sites
+        self._state, self._state_sites, self._version = state, self.sites, FORMAT_VERSION
         if is_due:
             self.flush()
 

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,8 +13,9 @@ from hedgerow.errors import ConnectionLostError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.handshake import introduce_sites
 from hedgerow.federation.job import Vault
+from hedgerow.federation.observer import Observer
 from hedgerow.federation.pipe import Pipe
-from hedgerow.federation.wire import public_reason
+from hedgerow.federation.wire import printable, public_reason
 from hedgerow.files import PathLike
 from hedgerow.runtime import dry_run
 from hedgerow.runtime.checkpoint import Checkpoint
@@ -40,6 +42,7 @@ class Run:
     rounds: int = 0
     bytes_from: Counter[str] = field(default_factory=Counter)  # by site, as the coordinator
     bytes_to: Counter[str] = field(default_factory=Counter)  # counts them: relayed ones in both
+    notes: list[str] = field(default_factory=list)  # on what disclosure control has changed
 
 
 class Federation:
@@ -49,6 +52,7 @@ class Federation:
         self.names = list(names)
         self.id_columns: tuple[str, ...] = ()  # if there are any, the federation is vertical
         self.vaults: dict[str, Vault] = {}  # of the sites that this process or its children run
+        self.observer: Observer | None = None  # of the coordinator
 
     def __repr__(self) -> str:
         return f"<Federation of {', '.join(self.names)}>"
@@ -99,8 +103,12 @@ class Federation:
         while True:
             try:
                 with self.connect(state.sites, job) as pipes:
-                    self._attempt(job, CoordinatorChannel(pipes), state, run)
+                    sites = CoordinatorChannel(pipes, self.observer)
+                    self._attempt(job, sites, state, run)
                 run.sites = state.sites
+                if len(run.sites) > 1 or sites.floor.binds:
+                    for note in run.notes:
+                        warnings.warn(note, stacklevel=3)
                 return run
             except BaseException as error:
                 state.flush()
@@ -133,6 +141,8 @@ class Federation:
             for name, done in sites.gather(Done).items():
                 if done.model_hash != digest:
                     raise ProtocolError(f"Site {name!r} ended with another model.")
+                sites.notes += map(printable, done.notes)
+            run.notes = list(dict.fromkeys(sites.notes))
         except BaseException as error:
             for wire in sites.wires.values():
                 wire.abort(error)

@@ -63,6 +63,8 @@ def training_job(
     given = {name: value for name, value in values.items() if value is not None}
     if roles.offset and model != "linear":
         raise SettingError("An offset applies only to the model 'linear'.")
+    if roles.entry and (model != "linear" or task != "survival"):
+        raise SettingError("An entry time applies only to Cox regression.")
     if label_site is not None and not id_columns:
         raise SettingError("label_site applies only to sites that are matched by an id.")
     protocol = take_protocol(model, given, bool(id_columns), aliases)

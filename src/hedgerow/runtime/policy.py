@@ -10,6 +10,7 @@ import msgspec
 from hedgerow.data.preparation import Condition, Preparation
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import PolicyError, SettingError
+from hedgerow.federation.floor import USUAL_FLOOR
 from hedgerow.federation.job import Action, Demands, VerticalStrategy
 from hedgerow.files import PathLike
 from hedgerow.models.settings import ModelName, Strategy, checked
@@ -17,6 +18,7 @@ from hedgerow.privacy.budget import Epsilon, Limits
 from hedgerow.privacy.randomising import Rule, check_rules
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+Quota = Annotated[int, msgspec.Meta(ge=0)]
 MIN_SURVIVORS = 3
 
 
@@ -29,7 +31,11 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     strategies: tuple[Strategy | VerticalStrategy, ...] = ("joint", "sealed")
     forbidden_columns: tuple[str, ...] = ()
     min_sites: Count | None = None  # None: three for horizontal jobs, two for vertical ones
-    min_leaf: Count = 20
+    min_leaf: Count = USUAL_FLOOR
+    max_fits: Quota = 200  # exact horizontal releases, in the site's lifetime
+    max_vertical_jobs: Quota = 20
+    max_scores_per_person: Quota = 5  # in 30 days
+    allow_coordinating_site: bool = False
     allow_dropouts: bool = False
     allow_site_folds: bool = False
     max_scored_rows: Annotated[int, msgspec.Meta(ge=0)] | None = None

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 
-from hedgerow.federation.job import Job
+from hedgerow.data.table import Table
+from hedgerow.disclosure.draws import with_units
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.job import Job, Vault
 from hedgerow.federation.messages import Message, Token, encode
 from hedgerow.horizontal import evaluation, statistics
 from hedgerow.horizontal.agreeing import columns
@@ -93,6 +96,22 @@ class Willing(Message):
 
 class Done(Message):
     model_hash: str | None
+    notes: Annotated[tuple[str, ...], msgspec.Meta(max_length=1000)] = ()
+
+
+def serve_rows(
+    job: Job,
+    table: Table,
+    coordinator: SiteChannel,
+    vault: Vault,
+    secret: bytes,
+    first_row: int = 0,
+) -> Any:
+    """A site's side of an admitted job, on its whole table or on the shard from `first_row`."""
+    people, ids = ([n for role, n in job.named if role == its] for its in ("person", "id"))
+    keys = [name for name in people if name in table] or ids
+    table = with_units(table, secret, coordinator.name, keys, first_row)
+    return PROTOCOLS[type(job)].serve(job, table, coordinator, vault)
 
 
 def job_hash(job: Job) -> str:
@@ -109,5 +128,5 @@ def describe(job: Job) -> dict[str, Any]:
     return {"type": type(job).__name__} | {
         name: model_hash(value) or msgspec.to_builtins(value)
         for name, value in fields.items()
-        if value is not None
+        if value is not None and value is not msgspec.UNSET
     }

@@ -12,6 +12,7 @@ from hedgerow.crypto.keys import new_signing_key
 from hedgerow.data.roles import Roles
 from hedgerow.data.table import Column, Table
 from hedgerow.errors import ConnectionLostError, HedgerowError
+from hedgerow.federation.observer import View
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES, Pipe
 from hedgerow.files import PathLike
 from hedgerow.horizontal.boosting.plan import BoostingJob
@@ -74,6 +75,16 @@ class Simulation(Federation):
             vault = FolderVault(Path(folder, name), policy) if folder else MemoryVault(policy)
             self.sites[name] = Site(name, keys[name], roster, table, policy, vault=vault)
             self.vaults[name] = vault
+
+    @contextmanager
+    def observe(self, site: str | None = None) -> Iterator[View]:
+        """Record what a site, or by default the coordinator, sees of the jobs in this block."""
+        party, view = self if site is None else self.sites[site], View()
+        party.observer = view
+        try:
+            yield view
+        finally:
+            party.observer = None
 
     @contextmanager
     def connect(self, names: Sequence[str], job: AnyJob) -> Iterator[Mapping[str, Pipe]]:

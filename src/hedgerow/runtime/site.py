@@ -6,11 +6,14 @@ from typing import Any
 
 from hedgerow.crypto.keys import SigningKey, VerifyingKey
 from hedgerow.data.table import Table
+from hedgerow.disclosure.draws import SIMULATED_SECRET
 from hedgerow.errors import DataError, PolicyError, RemotePolicyError
 from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.federation.handshake import meet_sites
 from hedgerow.federation.job import Demands, Vault
 from hedgerow.federation.messages import encode, require
+from hedgerow.federation.observer import Observer
 from hedgerow.federation.pipe import Pipe
 from hedgerow.federation.wire import public_reason
 from hedgerow.models.fitted import AnyModel
@@ -18,13 +21,13 @@ from hedgerow.runtime import dry_run
 from hedgerow.runtime.cluster.table import ClusterTable, SpreadTable
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.protocols import (
-    PROTOCOLS,
     AnyJob,
     Done,
     Invitation,
     describe,
     job_hash,
     model_hash,
+    serve_rows,
 )
 from hedgerow.runtime.vault import MemoryVault
 from hedgerow.vertical.twoparty.job import TwoPartyJob
@@ -49,11 +52,14 @@ class Site:
     keep: Callable[[AnyModel], None] = ignore  # gets the site's copy of a horizontal model
     vault: Vault = field(default_factory=MemoryVault)
     coordinating_site: str | None = None  # the roster's coordinator, if it is also a site
+    secret: bytes = SIMULATED_SECRET  # keys this site's draws of rows
+    observer: Observer | None = None
     _approved: object = field(default=None, init=False)  # an unfinished job, and its sites
 
     def serve(self, pipe: Pipe) -> None:
         """Do one job. On any failure, tell the coordinator what may be told, and raise."""
-        channel = SiteChannel(pipe, self.name)
+        channel = SiteChannel(pipe, self.name, self.observer)
+        channel.coordinates = self.coordinating_site == self.name
         wire, started = channel.wire, None
         try:
             invitation = channel.receive(Invitation, limit=_INVITATION_LIMIT)
@@ -63,14 +69,15 @@ class Site:
             if invitation.is_dry_run:
                 channel.send(dry_run.answer(job, table, self.name, self.vault))
                 return
+            channel.floor = self._floor(job.demands(table.names))
             meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
             if isinstance(table, SpreadTable):
-                result = table.serve(job, channel)
+                result = table.serve(job, channel, self.secret)
             else:
-                result = PROTOCOLS[type(job)].serve(job, table, channel, self.vault)
+                result = serve_rows(job, table, channel, self.vault, self.secret)
             if isinstance(result, AnyModel):
                 self.keep(result)
-            done = Done(model_hash(result))
+            done = Done(model_hash(result), tuple(channel.notes))
             channel.send(done)
         except BaseException as error:
             if isinstance(error, Exception):  # an interrupted site just leaves, and is waited for
@@ -84,6 +91,11 @@ class Site:
         self.record(
             "finished", started, model_hash=done.model_hash, sent=wire.sent, received=wire.received
         )
+
+    def _floor(self, demands: Demands) -> Floor:
+        if self.policy:
+            return Floor(self.policy.min_leaf, binds=True)
+        return Floor(min(demands.smallest_leaf or USUAL_FLOOR, USUAL_FLOOR))
 
     def _record_invitation(self, invitation: Invitation) -> None:
         description = describe(invitation.job)

@@ -12,9 +12,12 @@ from typing import Annotated
 
 import msgspec
 
-from hedgerow.crypto.keys import is_signed, sign
+from hedgerow.crypto.keys import is_signed, sign, site_secret
 from hedgerow.data.roles import Roles
+from hedgerow.disclosure.draws import with_units
+from hedgerow.disclosure.floor import require_sets
 from hedgerow.errors import DataError, SettingError
+from hedgerow.federation.floor import Floor
 from hedgerow.files import PathLike
 from hedgerow.horizontal.forest.local import LocalForestJob, fault_of
 from hedgerow.horizontal.forest.local_growing import grow_grove
@@ -90,8 +93,11 @@ def write(
     table = LoadedTable(source, policy, answers)(job.text_columns())
     if policy:
         policy.check(job.demands(table.names), roster.names, roster.names)
-    rows = SiteRows.select(job, table, site_number=0)
-    job.roles.require_rows(int(rows.trains.sum()), int(rows.validates.sum()))
+    floor = Floor(policy.min_leaf, binds=True) if policy else Floor()
+    people = [job.roles.person] if job.roles.person else []
+    table = with_units(table, site_secret(identity.key), identity.name, people)
+    rows = SiteRows.alone(job, table, floor)
+    require_sets(job.roles, floor, rows.trains.sum(), rows.validates.sum())
     contents = Contents(
         follows=chain.head or None,
         roles=job.roles,

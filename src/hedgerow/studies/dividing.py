@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hedgerow.data.batches import in_memory
 from hedgerow.data.roles import Roles, require_complete
 from hedgerow.data.table import Column, Table
+from hedgerow.disclosure.draws import SIMULATED_SECRET, with_units
 from hedgerow.errors import DataError, SettingError
 from hedgerow.runtime.sources import check_site_count
 
@@ -89,7 +90,7 @@ def people(table: Table, person: str | None) -> Indices:
     rows = np.arange(table.n_rows)
     if person is None:
         return rows
-    units = Roles(label=person, person=person).units(table, rows.astype(np.uint64))
+    units = with_units(table, SIMULATED_SECRET, "", [person]).units
     return np.unique(units, return_inverse=True)[1]
 
 

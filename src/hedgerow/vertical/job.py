@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from hedgerow.data.roles import Roles, without
+from hedgerow.data.roles import Named, Roles, named_roles, without
 from hedgerow.data.table import Kind, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.job import Demands, Job, Vault
@@ -40,6 +40,10 @@ class VerticalJob(Job, kw_only=True):
             raise SettingError("One column cannot have two roles, such as label and weight.")
         if not without([self.roles.label], self.id_columns):
             raise SettingError("The label cannot also be the id.")
+
+    @property
+    def named(self) -> Named:
+        return [*named_roles(id=self.id_columns), *self.roles.named]
 
     @property
     def n_bins(self) -> int:

@@ -6,10 +6,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import fingerprints
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
+from hedgerow.disclosure.draws import split_rows
+from hedgerow.disclosure.floor import require_sets
 from hedgerow.errors import DataError
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message
 from hedgerow.models.target import Target, class_weights, classes_from, infer_task
 from hedgerow.models.vertical.sealed import Label
@@ -61,7 +63,7 @@ class Labels:
         self.weights, self.validation_weights = weights * ~held_back, weights * held_back
         trained = self.weights[self.weights > 0]
         rows, validation_rows = len(trained), int(np.count_nonzero(self.validation_weights))
-        roles.require_rows(rows, validation_rows)
+        require_sets(roles, Floor(), rows, validation_rows)
 
         loss, has_link = recipe.loss(target), recipe.moves_scores and target.task != "regression"
         values = loss.targets(labels).astype(float)
@@ -116,10 +118,8 @@ def own_target(job: VerticalJob, table: Table) -> Target:
 
 
 def rows_held_back(job: VerticalJob, table: Table) -> NDArray[np.bool_]:
-    if job.roles.validation is None:
-        return np.zeros(table.n_rows, bool)
-    units = job.roles.units(table, fingerprints(table, job.id_columns))
-    return job.roles.held_back(table, units, job.settings.random_state)
+    share, seed = job.roles.validation_share, job.settings.random_state
+    return job.roles.flagged(table) | split_rows(table, Floor(), share=share, seed=seed).validates
 
 
 def balanced(

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.ids import Ids, canonical_ids
+from hedgerow.data.roles import Named, named_roles
 from hedgerow.data.table import Table
 from hedgerow.data.write import write_table
 from hedgerow.errors import DataError
@@ -42,6 +43,10 @@ class JointScoringJob(Job, kw_only=True):
     form: Form
     outline: Any = None  # at the coordinator only
     part: Any = None  # filled in by each site
+
+    @property
+    def named(self) -> Named:
+        return named_roles(id=self.id_columns)
 
     @property
     def result_name(self) -> str:

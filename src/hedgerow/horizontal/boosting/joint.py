@@ -28,7 +28,7 @@ from hedgerow.horizontal.boosting.rounds import (
     Player,
 )
 from hedgerow.horizontal.evaluation import measure, share_measures
-from hedgerow.horizontal.job import Census, SiteRows, answer_census, take_census
+from hedgerow.horizontal.job import Census, SiteRows, restored, take_census
 from hedgerow.models.model import Model, Record
 from hedgerow.models.stopping import Judge
 from hedgerow.models.tree import Tree
@@ -92,10 +92,10 @@ def lead(
     hooks: Hooks,
     make_conductor: Callable[[CoordinatorChannel, Plan, Census], Conductor],
 ) -> Model:
-    state = hooks.restore(Progress)
+    state = restored(job, sites, hooks, Progress)
     kinds = agree_on_columns(sites, job.roles.drop)
     sites.broadcast(Begin(resumes=state is not None))
-    census = take_census(job, sites)
+    census = take_census(sites)
     if state is None:
         plan = planning.draw_up_plan(job, kinds, sites)
     else:
@@ -134,8 +134,7 @@ def follow(
 ) -> Model:
     kinds = share_columns(coordinator, table, job.roles.drop)
     resumes = coordinator.receive(Begin).resumes
-    rows = SiteRows.select(job, table, coordinator.names.index(coordinator.name))
-    answer_census(job, rows, coordinator)
+    rows = SiteRows.agree(job, table, coordinator)
     if not resumes:
         planning.help_with_plan(job, kinds, rows, coordinator)
     player = make_player(coordinator, planning.receive_plan(job, table, coordinator), rows)

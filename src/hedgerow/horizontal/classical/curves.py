@@ -10,6 +10,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up
+from hedgerow.data.roles import Named, named_roles
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -38,6 +39,10 @@ class KaplanMeierJob(Job, kw_only=True):
     def __post_init__(self) -> None:
         if len(set(map(fold, self.columns))) < len(self.columns):
             raise SettingError("The time, the event and the groups must be different columns.")
+
+    @property
+    def named(self) -> Named:
+        return named_roles(label=self.time, event=self.event, groups=self.by)
 
     @property
     def columns(self) -> list[str]:

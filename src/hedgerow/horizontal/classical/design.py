@@ -24,7 +24,7 @@ from hedgerow.horizontal.classical.job import REMEDY, Agreement, ClassicalJob
 from hedgerow.horizontal.classical.label_sums import label_sums, require_crowds
 from hedgerow.horizontal.classical.survey import Enquiry, Respondent, Search, draft_design
 from hedgerow.horizontal.classical.tails import AskClipped, SearchTails, answer_tails, tame
-from hedgerow.horizontal.job import CHANGED_TABLE, Census, SiteRows, answer_census, take_census
+from hedgerow.horizontal.job import CHANGED_TABLE, Census, SiteRows, take_census
 from hedgerow.models.classical import screening
 from hedgerow.models.classical.design import Design, packed
 from hedgerow.models.classical.drafting import Moments
@@ -81,7 +81,7 @@ def agree_on_design(
         kind_of(kinds, name)
     if not job.roles.features(list(kinds)):
         raise DataError("No columns are left to learn from.")
-    census = take_census(job, sites)
+    census = take_census(sites)
     if census.rows < (minimum := job.settings.min_samples_leaf):
         raise DataError(f"There are fewer than {minimum} rows to train on. {REMEDY}")
     if earlier is None:
@@ -105,8 +105,7 @@ def share_design(
     resumes = coordinator.receive(Start).resumes
     coordinator.send(describe(table, job.roles.drop))
     table = packed(table, job.roles.features(table.names))
-    rows = SiteRows.select(job, table, coordinator.names.index(coordinator.name))
-    answer_census(job, rows, coordinator)
+    rows = SiteRows.agree(job, table, coordinator)
     respondent = None if resumes else Respondent.begin(job, rows, coordinator)
     numbers: set[str] = set()
     for _ in range(_MOST_QUESTIONS):

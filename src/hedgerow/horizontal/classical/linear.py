@@ -31,7 +31,7 @@ from hedgerow.horizontal.classical.job import (
 )
 from hedgerow.horizontal.classical.label_sums import offsets_of
 from hedgerow.horizontal.classical.sums import float_part
-from hedgerow.horizontal.job import SiteRows
+from hedgerow.horizontal.job import SiteRows, restored
 from hedgerow.models.classical.blas import one_blas_thread
 from hedgerow.models.classical.estimation import Estimation
 from hedgerow.models.classical.likelihood import Likelihood, Sums
@@ -85,7 +85,7 @@ class _Watched:
 
 @one_blas_thread()
 def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> ClassicalModel:
-    state = hooks.restore(Progress)
+    state = restored(job, sites, hooks, Progress)
     if state:
         require_every_site(hooks, "A regression")
     earlier = state.agreement if state else None

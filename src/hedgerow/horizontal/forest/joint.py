@@ -16,7 +16,7 @@ from hedgerow.horizontal.agreeing.columns import agree_on_columns, share_columns
 from hedgerow.horizontal.evaluation import measure, share_measures
 from hedgerow.horizontal.forest.blind import BlindStand, carry_digest, pool_digest, tend
 from hedgerow.horizontal.forest.plan import ForestPlan, draw_up_plan, help_with_plan, receive_plan
-from hedgerow.horizontal.job import Census, RowsJob, SiteRows, answer_census, take_census
+from hedgerow.horizontal.job import Census, RowsJob, SiteRows, restored, take_census
 from hedgerow.models.forest.planting import plant
 from hedgerow.models.forest.stand import Stand
 from hedgerow.models.model import Model, Record
@@ -57,7 +57,7 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 def coordinate(job: ForestJob, sites: CoordinatorChannel, hooks: Hooks) -> Model:
-    state = hooks.restore(Progress)
+    state = restored(job, sites, hooks, Progress)
     if state and hooks.roster_shrank:
         raise DataError(
             "A joint forest cannot go on without a site, since its sums with and without the "
@@ -65,7 +65,7 @@ def coordinate(job: ForestJob, sites: CoordinatorChannel, hooks: Hooks) -> Model
         )
     kinds = agree_on_columns(sites, job.roles.drop)
     sites.broadcast(Sow(state is not None, len(state.trees) if state else 0))
-    census = take_census(job, sites)
+    census = take_census(sites)
     state = state or Progress(draw_up_plan(job, kinds, census.rows, sites), census)
     if census != state.census:
         raise DataError(
@@ -97,8 +97,7 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     kinds = share_columns(coordinator, table, job.roles.drop)
     order, n_trees = coordinator.receive(Sow), job.settings.n_estimators
     require(0 <= order.n_grown <= n_trees, "the job has not so many trees")
-    rows = SiteRows.select(job, table, coordinator.names.index(coordinator.name))
-    answer_census(job, rows, coordinator)
+    rows = SiteRows.agree(job, table, coordinator)
     if not order.resumes:
         help_with_plan(job, kinds, rows, coordinator)
     plan, sample = receive_plan(job, rows, coordinator)

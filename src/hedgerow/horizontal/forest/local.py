@@ -24,7 +24,7 @@ from hedgerow.horizontal.agreeing.columns import Columns, agreed_kinds, describe
 from hedgerow.horizontal.agreeing.target import is_target_of
 from hedgerow.horizontal.evaluation import measure, share_measures
 from hedgerow.horizontal.forest.local_growing import grow_grove
-from hedgerow.horizontal.job import RowsJob, SiteRows, answer_census, take_census
+from hedgerow.horizontal.job import RowsJob, SiteRows, take_census
 from hedgerow.models.forest.planting import forest_loss
 from hedgerow.models.local import combining as ways
 from hedgerow.models.local.members import MAX_GROVE_BYTES, Grove, Members
@@ -72,8 +72,8 @@ class Combined(Message):
 
 
 def coordinate(job: LocalForestJob, sites: CoordinatorChannel, hooks: Hooks) -> Model:
+    census = take_census(sites) if job.has_all_members else None
     groves = job.kept | _gather_groves(job, sites, hooks)
-    census = take_census(job, sites) if job.has_all_members else None
     model = assemble(job, groves, sites)
     measures = bool(census and census.validation_rows)
     sites.broadcast(Combined(model.for_sites(), measures))
@@ -84,12 +84,13 @@ def coordinate(job: LocalForestJob, sites: CoordinatorChannel, hooks: Hooks) -> 
 
 
 def serve(job: LocalForestJob, table: Table, coordinator: SiteChannel, vault: Vault) -> Model:
-    rows = SiteRows.select(job, table, coordinator.names.index(coordinator.name))
+    if job.has_all_members:
+        rows = SiteRows.agree(job, table, coordinator)
+    else:
+        rows = SiteRows.alone(job, table, coordinator.floor)
     if job.grows_at(coordinator.name):
         grove = grow_grove(job, job.settings, rows, tells_size=ways.needs_sizes(job.combining))
         coordinator.send(Grown(grove, describe(table, job.roles.drop).dropped))
-    if job.has_all_members:
-        answer_census(job, rows, coordinator)
     if ways.needs_votes(job.combining):
         _vote(job, rows, coordinator)
     finish = coordinator.receive(Combined, limit=MAX_MESSAGE_BYTES)

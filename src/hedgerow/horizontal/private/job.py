@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up
-from hedgerow.data.roles import without
+from hedgerow.data.roles import Named, named_roles, without
 from hedgerow.data.schema import Read, Schema, read_leniently
 from hedgerow.data.table import Column, Table, fold, spelt
 from hedgerow.errors import SettingError
@@ -70,9 +70,12 @@ class PrivateJob(Job, kw_only=True):
         return None
 
     @property
+    def named(self) -> Named:
+        return named_roles(label=self.label, person=self.privacy.person, validation=self.validation)
+
+    @property
     def special(self) -> list[str]:
-        named = (self.label, self.privacy.person, self.validation)
-        return [name for name in named if isinstance(name, str)]
+        return [name for _, name in self.named]
 
     @property
     def training_share(self) -> float:

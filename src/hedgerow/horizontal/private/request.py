@@ -42,7 +42,7 @@ def job_fields(
     privacy: Privacy, roles: Roles, task: WantedTask, aliases: Aliases
 ) -> dict[str, Any]:
     """Those that every `PrivateJob` has."""
-    for role in ("event", "weight", "offset"):
+    for role in ("event", "entry", "weight", "offset"):
         if getattr(roles, role):
             raise SettingError(f"{aliases.get(role, role)} does not apply with an epsilon.")
     for name in roles.categorical:

@@ -154,7 +154,7 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
 
 def packed(table: Table, names: Sequence[str]) -> Table:
     """The table with these columns each in one piece of memory, for work that reads them often."""
-    columns = {name: table.stored(name) for name in table.names}
+    columns = {}
     for dtype in (np.float32, np.float64):
         strided = {
             name: values
@@ -164,7 +164,7 @@ def packed(table: Table, names: Sequence[str]) -> Table:
         stacked = _stacked(list(strided.values()), table.n_rows, dtype)
         for name, values in zip(strided, stacked, strict=True):
             columns[name] = Column(table[name].kind, values)
-    return Table(columns, table.n_rows)
+    return table.with_columns(columns)
 
 
 def _stacked(columns: Sequence[NDArray[Any]], n_rows: int, dtype: type) -> NDArray[Any]:

@@ -16,23 +16,32 @@ from hedgerow.runtime.cluster.shards import Player, RemoteShard
 from hedgerow.runtime.cluster.turns import (
     Anywhere,
     CommonKey,
+    Conclude,
     Contribution,
     Finished,
+    HiddenTotal,
+    Part,
     Receive,
     Request,
     Together,
     Turn,
 )
-from hedgerow.runtime.cluster.worker import Part
 
 
-def serve(job: Job, shards: Sequence[RemoteShard], table: Table, coordinator: SiteChannel) -> Any:
+def serve(
+    job: Job, shards: Sequence[RemoteShard], table: Table, coordinator: SiteChannel, secret: bytes
+) -> Any:
     """What the job's own `serve` would return for all the shards' rows."""
     token, encoded, players = secrets.token_hex(8), encode(job), []
     try:
+        first_row = 0
         for number, shard in enumerate(shards):
-            part = Part(token, encoded, coordinator.name, coordinator.names, number == 0)
+            part = Part(
+                token, encoded, coordinator.name, coordinator.names, number == 0, first_row,
+                coordinator.floor, coordinator.coordinates, secret,
+            )  # fmt: skip
             players.append(Player(shard, part))
+            first_row += shard.outline().n_rows
         while True:
             turns = [player.turn() for player in players]
             _check_in_step(turns)
@@ -43,6 +52,7 @@ def serve(job: Job, shards: Sequence[RemoteShard], table: Table, coordinator: Si
                     coordinator.contribute(*_added(said))
             requests = [turn.request for turn in turns]
             if isinstance(requests[0], Finished):
+                coordinator.notes += requests[0].notes
                 return requests[0].result
             for player, reply in zip(players, _replies(requests, coordinator), strict=True):
                 player.reply(reply)
@@ -85,6 +95,11 @@ def _replies(requests: Sequence[Request], coordinator: SiteChannel) -> list[Any]
             return [encode(coordinator.receive(*kinds, limit=limit))] * len(requests)
         case CommonKey():
             return [coordinator.common_key()] * len(requests)
+        case HiddenTotal():
+            parts = _added([cast(HiddenTotal, request).parts for request in requests])
+            return [coordinator.hidden_total(*parts)] * len(requests)
+        case Conclude(message):
+            coordinator.conclude(message)
         case Anywhere():
             return [np.any([cast(Anywhere, its).flags for its in requests], axis=0)] * len(requests)
         case Together():  # the first shard gets all the rows, and the others none

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from hedgerow.errors import DataError
 from hedgerow.runtime.cluster.connection import Cluster, ClusterError
 from hedgerow.runtime.cluster.partitions import Group, inputs
-from hedgerow.runtime.cluster.turns import Failure, Turn
-from hedgerow.runtime.cluster.worker import Outline, Part, Reading, WorkerShard
+from hedgerow.runtime.cluster.turns import Failure, Part, Turn
+from hedgerow.runtime.cluster.worker import Outline, Reading, WorkerShard
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")

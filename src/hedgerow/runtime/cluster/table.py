@@ -66,8 +66,8 @@ class SpreadTable(Table):
         # `keep` may have emptied some. If it has emptied all, one still takes part.
         self._shards = [shard for shard, its in outlines.items() if its.n_rows] or [*outlines][:1]
 
-    def serve(self, job: Job, coordinator: SiteChannel) -> Any:
-        return hub.serve(job, self._shards, self, coordinator)
+    def serve(self, job: Job, coordinator: SiteChannel, secret: bytes) -> Any:
+        return hub.serve(job, self._shards, self, coordinator, secret)
 
 
 class ClusterTable(LoadedTable):

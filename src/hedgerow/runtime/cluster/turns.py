@@ -5,6 +5,7 @@ since the last, and its request. Given the same replies, a shard takes the same 
 """
 
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 
 from hedgerow.errors import HedgerowError
 from hedgerow.federation.channel import M, SiteChannel
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message, decode
 from hedgerow.federation.secure_sum import Form, Reals
 from hedgerow.federation.wire import USUAL_LIMIT
@@ -33,6 +35,16 @@ class CommonKey:
 
 
 @dataclass(frozen=True)
+class HiddenTotal:
+    parts: Contribution
+
+
+@dataclass(frozen=True)
+class Conclude:
+    message: Message  # the same from every shard
+
+
+@dataclass(frozen=True)
 class Anywhere:
     flags: Any
 
@@ -50,6 +62,7 @@ class Pause:
 @dataclass(frozen=True)
 class Finished:
     result: Any  # from the first shard only, since all have the same
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,7 @@ class Failure:
         return self.kind(self.public, private=f"{self.private} (Found in {where}.)".strip())
 
 
-Request = Receive | CommonKey | Anywhere | Together | Pause | Finished
+Request = Receive | CommonKey | HiddenTotal | Conclude | Anywhere | Together | Pause | Finished
 
 
 class Turn(NamedTuple):
@@ -80,15 +93,30 @@ class Turn(NamedTuple):
     request: Request
 
 
+class Part(NamedTuple):
+    """A shard's part in one job."""
+
+    token: str
+    job: bytes
+    site: str
+    sites: list[str]
+    is_first: bool
+    first_row: int  # in the site's whole table
+    floor: Floor
+    coordinates: bool
+    secret: bytes  # keys the site's draws of rows
+
+
 class Dismissed(BaseException):
     """Unwinds a shard's thread when its job is over."""
 
 
 class ShardChannel(SiteChannel):
-    """It has no wire and no secret, so a protocol that needs more than sums cannot run on it."""
+    """It has no wire and no key, so a protocol that needs more than sums cannot run on it."""
 
-    def __init__(self, name: str, names: list[str], is_first: bool) -> None:
-        self.name, self.names, self._is_first = name, names, is_first
+    def __init__(self, part: Part) -> None:
+        self.name, self.names, self._is_first = part.site, part.sites, part.is_first
+        self.floor, self.coordinates, self.notes = part.floor, part.coordinates, []
         self.turns: SimpleQueue[Turn | Failure] = SimpleQueue()
         self.replies: SimpleQueue[Any] = SimpleQueue()
         self._said: list[Message | Contribution] = []
@@ -101,13 +129,17 @@ class ShardChannel(SiteChannel):
         return decode(self._ask(Receive(kinds, limit)), *kinds)
 
     def contribute(self, *parts: tuple[Form, Any]) -> None:
-        # These are copies, because the protocol may use its arrays again before the turn ends.
-        self._said.append(
-            [(form, list(its) if isinstance(form, Reals) else np.array(its)) for form, its in parts]
-        )
+        self._said.append(_copies(parts))
         self._n_bytes += sum(form.n_bytes for form, _ in parts)
         if self._n_bytes > _TURN_BYTES:
             self._ask(Pause())
+
+    def hidden_total(self, *parts: tuple[Form, Any]) -> list[Any]:
+        totals = self._ask(HiddenTotal(_copies(parts)))
+        return [its if isinstance(its, list) else np.array(its) for its in totals]
+
+    def conclude(self, message: Message) -> None:
+        self._ask(Conclude(message))
 
     def once(self, values: Any) -> Any:
         return values if self._is_first else np.zeros_like(values)
@@ -122,7 +154,7 @@ class ShardChannel(SiteChannel):
         return bytes(self._ask(CommonKey()))
 
     def finish(self, result: Any) -> None:
-        self.turns.put(Turn(self._said, Finished(result if self._is_first else None)))
+        self.turns.put(Turn(self._said, Finished(result if self._is_first else None, self.notes)))
 
     def dismiss(self) -> None:
         self.replies.put(Dismissed)
@@ -134,3 +166,8 @@ class ShardChannel(SiteChannel):
         if (reply := self.replies.get()) is Dismissed:
             raise Dismissed
         return reply
+
+
+def _copies(parts: Sequence[tuple[Form, Any]]) -> Contribution:
+    """The protocol may use its arrays again before the turn ends."""
+    return [(form, list(its) if isinstance(form, Reals) else np.array(its)) for form, its in parts]

@@ -14,8 +14,8 @@ from hedgerow.data.table import Column, Kind, Table, Unreadable
 from hedgerow.federation.job import Job
 from hedgerow.federation.messages import decode
 from hedgerow.runtime.cluster.partitions import read_group
-from hedgerow.runtime.cluster.turns import Dismissed, Failure, ShardChannel, Turn
-from hedgerow.runtime.protocols import PROTOCOLS, AnyJob
+from hedgerow.runtime.cluster.turns import Dismissed, Failure, Part, ShardChannel, Turn
+from hedgerow.runtime.protocols import AnyJob, serve_rows
 from hedgerow.runtime.vault import MemoryVault
 
 
@@ -43,16 +43,6 @@ class Outline(NamedTuple):
         return cls(columns, table.n_rows, int(mix_each(fingerprints(table, list(kinds))).sum()))
 
 
-class Part(NamedTuple):
-    """A shard's part in one job."""
-
-    token: str
-    job: bytes
-    site: str
-    sites: list[str]
-    is_first: bool
-
-
 class WorkerShard:
     """A Dask actor. Errors are returned, not raised: they must not pass for a lost worker."""
 
@@ -72,8 +62,8 @@ class WorkerShard:
 
     async def begin(self, part: Part, replies: Sequence[Any]) -> Turn | Failure:
         """The turn that follows these replies, which a lost shard may already have had."""
-        channel = self._channels[part.token] = ShardChannel(part.site, part.sites, part.is_first)
-        threading.Thread(target=_serve, args=(part.job, self._table, channel), daemon=True).start()
+        channel = self._channels[part.token] = ShardChannel(part)
+        threading.Thread(target=_serve, args=(part, self._table, channel), daemon=True).start()
         turn = await asyncio.to_thread(channel.turns.get)
         for reply in replies:
             if isinstance(turn, Turn):
@@ -93,10 +83,10 @@ async def _next_turn(channel: ShardChannel, reply: Any) -> Turn | Failure:
     return await asyncio.to_thread(channel.turns.get)
 
 
-def _serve(encoded: bytes, table: Table, channel: ShardChannel) -> None:
+def _serve(part: Part, table: Table, channel: ShardChannel) -> None:
     try:
-        job: Job = decode(encoded, AnyJob)
-        channel.finish(PROTOCOLS[type(job)].serve(job, table, channel, MemoryVault()))
+        job: Job = decode(part.job, AnyJob)
+        channel.finish(serve_rows(job, table, channel, MemoryVault(), part.secret, part.first_row))
     except Dismissed:
         pass
     except Exception as error:

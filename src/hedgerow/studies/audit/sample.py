@@ -14,7 +14,9 @@ from hedgerow.data.encoding import encode_table, finite
 from hedgerow.data.read import read_table
 from hedgerow.data.roles import NO_LABEL, Roles
 from hedgerow.data.table import Table
+from hedgerow.disclosure.draws import SIMULATED_SECRET, with_units
 from hedgerow.errors import DataError, SettingError
+from hedgerow.federation.floor import Floor
 from hedgerow.horizontal.job import RowsJob, SiteRows
 from hedgerow.horizontal.private.job import PrivateJob
 from hedgerow.runtime.sources import named_sources
@@ -105,8 +107,15 @@ class Sample:
         """The rows inside, less those that the job holds back for validation."""
         if not isinstance(self.job, RowsJob):
             return self.inside
-        by_site = [SiteRows.select(self.job, t, n).trains for n, t in enumerate(self.pieces)]
-        return self.inside & np.concatenate(by_site)
+        people = [self.job.roles.person] if self.job.roles.person else []
+        keyed = (
+            with_units(table, SIMULATED_SECRET, name, people)
+            for name, table in self.sites(self.inside).items()
+        )
+        trains = np.zeros_like(self.inside)
+        by_site = [SiteRows.alone(self.job, table, Floor()).trains for table in keyed]
+        trains[self.inside] = np.concatenate(by_site)
+        return trains
 
     def cells(self, model: Any) -> NDArray[Any]:
         """(features, rows), as the model sees them."""

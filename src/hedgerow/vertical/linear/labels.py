@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from hedgerow.data.roles import numbers
 from hedgerow.data.table import Table
+from hedgerow.disclosure.floor import require_sets
 from hedgerow.errors import DataError
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message
 from hedgerow.models.classical.design import Finite
 from hedgerow.models.classical.matrix import Floats
@@ -58,7 +60,7 @@ class Labels:
         weights = balanced(target, labels, weights, held, job.settings.class_weight or None)
         trains, judges = weights * ~held, weights * held
         self.training = trains > 0
-        roles.require_rows(int(self.training.sum()), int(np.count_nonzero(judges)))
+        require_sets(roles, Floor(), self.training.sum(), np.count_nonzero(judges))
         offsets = numbers(table, roles.offset, "offset") if roles.offset else np.zeros(len(labels))
         portions = [trains, judges] if judges.any() else [trains]
         _require_crowds(job, target.task, labels[self.training], portions)

@@ -1,0 +1,77 @@
+"""Rule 3: every released figure rests on the floor's number of rows.
+
+Counts that are held against the floor go through a hidden sum, so the sites see them and the
+coordinator does not. All sites get the same totals, and so come to the same decision.
+"""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hedgerow.data.roles import Roles
+from hedgerow.errors import DataError, PolicyError
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.secure_sum import Integers, exact_square_sum, exact_sum
+
+_TOLERANCE = 1 + 1e-9  # so that equal weights count as their rows, despite rounding
+
+
+def counted(coordinator: SiteChannel, counts: ArrayLike) -> tuple[Integers, NDArray[np.int64]]:
+    """An argument for `hidden_total`: this site's counts, as far as they count towards the floor.
+
+    A site that also coordinates could subtract its own rows from any total, so they do not.
+    """
+    own = np.asarray(counts, np.int64)
+    return Integers(own.shape, 32), np.zeros_like(own) if coordinator.coordinates else own
+
+
+def weight_sums(coordinator: SiteChannel, weights: NDArray[np.float64]) -> list[Fraction]:
+    """What `effective_rows` needs from this site, for a hidden sum of `Reals`."""
+    own = weights[:0] if coordinator.coordinates else weights
+    return [exact_sum(own, "weights"), exact_square_sum(own, "weights")]
+
+
+def effective_rows(weight: Any, squares: Any) -> NDArray[np.float64]:
+    """Kish's effective sample size, from the sums of the weights and of their squares."""
+    weight, squares = np.asarray(weight, float), np.asarray(squares, float)
+    return weight**2 / np.where(squares > 0, squares, np.inf) * _TOLERANCE
+
+
+def require_rows(floor: Floor, rows: Any, what: str, remedy: str = "Bring more rows") -> None:
+    """Refuse unless `rows`, or each of several, reaches the floor. `what` is a sentence's subject.
+
+    None and too few get the same words, and the words hold no count.
+    """
+    fewest = np.min(rows, initial=np.inf) if np.ndim(rows) else rows
+    if floor.binds and fewest < floor.rows:
+        raise PolicyError(
+            f"{what} must have at least {floor.rows} rows, counted over the sites that do not "
+            f"coordinate. {remedy}, or ask the sites for a lower min_leaf."
+        )
+    if not fewest > 0:
+        raise DataError(f"{what} has no rows. {remedy}.")
+
+
+def require_sets(roles: Roles, floor: Floor, training: Any, validation: Any) -> None:
+    """Of a job's training and validation sets, given their effective rows."""
+    remedy = "Bring more rows" + " whose weight is well above zero" * bool(roles.weight)
+    require_rows(floor, training, "The training set", remedy)
+    if roles.validation is not None:
+        require_rows(floor, validation, "The validation set", "Hold back more rows")
+
+
+def merge_neighbours(sizes: ArrayLike, fewest: float) -> NDArray[np.intp]:
+    """For cells in order, the number of each one's band: a run of cells with `fewest` rows or more.
+
+    What is left at the end joins the last band. With too few rows in all, there is one band.
+    """
+    totals = np.cumsum(sizes)
+    bands, start, below = np.zeros(len(totals), np.intp), 0, 0
+    while (start := int(np.searchsorted(totals, below + fewest)) + 1) < len(totals):
+        if totals[-1] - (below := totals[start - 1]) < fewest:
+            break
+        bands[start] = 1
+    return np.cumsum(bands)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import split_rows
-from hedgerow.disclosure.floor import require_sets
+from hedgerow.disclosure.floor import effective_rows, require_rows, require_sets
 from hedgerow.errors import DataError
-from hedgerow.federation.floor import Floor
+from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import Message
 from hedgerow.models.target import Target, class_weights, classes_from, infer_task
 from hedgerow.models.vertical.sealed import Label
@@ -52,18 +52,16 @@ class Magnitudes(Message):
 class Labels:
     """`values` is (outputs, rows), in units of `scale` and, with no link, less the base."""
 
-    def __init__(self, job: VerticalJob, table: Table) -> None:
-        roles, recipe = job.roles, recipe_for(job.settings)
+    def __init__(self, job: VerticalJob, table: Table, coordinator: SiteChannel) -> None:
+        recipe = recipe_for(job.settings)
         self._recipe = recipe
         earlier = job.part.label if isinstance(job, SealedJob) and job.part else None
         target = earlier.target if earlier else own_target(job, table)
-        labels, weights = target.labels(table), roles.weights(table)
-        held_back = rows_held_back(job, table)
-        weights = balanced(target, labels, weights, held_back, job.settings.class_weight)
-        self.weights, self.validation_weights = weights * ~held_back, weights * held_back
+        labels = target.labels(table)
+        self.weights, self.validation_weights = set_weights(job, table, target, coordinator)
+        weights = self.weights + self.validation_weights
         trained = self.weights[self.weights > 0]
         rows, validation_rows = len(trained), int(np.count_nonzero(self.validation_weights))
-        require_sets(roles, Floor(), rows, validation_rows)
 
         loss, has_link = recipe.loss(target), recipe.moves_scores and target.task != "regression"
         values = loss.targets(labels).astype(float)
@@ -117,9 +115,33 @@ def own_target(job: VerticalJob, table: Table) -> Target:
     return Target(name, task, classes_from(column.kind, names))
 
 
-def rows_held_back(job: VerticalJob, table: Table) -> NDArray[np.bool_]:
+def set_weights(
+    job: VerticalJob, table: Table, target: Target, coordinator: SiteChannel
+) -> tuple[Floats, Floats]:
+    """Each row's weight in the training set and in the validation set, which rest on the floor."""
+    labels, held_back = target.labels(table), rows_held_back(job, table, coordinator)
+    weights, floor = job.roles.weights(table), coordinator.floor
+    if target.classes and floor.binds:  # before class weights, whose errors tell of an empty class
+        codes, own = labels.astype(int), weights * ~held_back / (weights.max() or 1)
+        sums = (np.bincount(codes, its, len(target.classes)) for its in (own, own**2))
+        require_rows(floor, effective_rows(*sums), "Each class in the training set")
+    weights = balanced(target, labels, weights, held_back, job.settings.class_weight or None)
+    training, validation = weights * ~held_back, weights * held_back
+    require_sets(job.roles, floor, effective(training), effective(validation))
+    return training, validation
+
+
+def effective(weights: Floats) -> float:
+    relative = weights / (weights.max(initial=0) or 1)
+    return float(effective_rows(relative.sum(), relative @ relative))
+
+
+def rows_held_back(job: VerticalJob, table: Table, coordinator: SiteChannel) -> NDArray[np.bool_]:
+    """Under the label holder's secret, so no partner can tell which they are."""
     share, seed = job.roles.validation_share, job.settings.random_state
-    return job.roles.flagged(table) | split_rows(table, Floor(), share=share, seed=seed).validates
+    split = split_rows(table, coordinator.floor, share=share, seed=seed)
+    coordinator.notes += split.notes
+    return job.roles.flagged(table) | split.validates
 
 
 def balanced(

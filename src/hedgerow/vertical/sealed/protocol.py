@@ -118,7 +118,7 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     used = [*job.id_columns, *kinds, *(job.roles.special if holds_label else ())]
     table = table.take(find_common_rows(coordinator, canonical_ids(table, job.id_columns)))
     require(0 < table.n_rows <= MAX_ROWS, "there are no common rows, or too many")
-    labels = Labels(job, table) if holds_label else None
+    labels = Labels(job, table, coordinator) if holds_label else None
 
     begin = coordinator.receive(Begin)
     checkpoint, checksum = checkpoint_name(begin.run), table_checksum(table, used)

@@ -27,7 +27,7 @@ def lead(
 ) -> TwoPartyOverview:
     rows, overlap = lead_matching(line, canonical_ids(table, job.id_columns))
     table, own_order, settings = table.take(rows), np.argsort(rows), job.settings
-    keeper, objective = Keeper(job, run, line, vault), Objective(job, table)
+    keeper, objective = Keeper(job, run, line, vault), Objective(job, table, line.coordinator)
     state, n_outputs = keeper.recall(table), len(objective.totals)
     if state.totals:
         objective.totals[:, own_order] = np.frombuffer(state.totals, "<i8").reshape(n_outputs, -1)

@@ -10,6 +10,7 @@ from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.fingerprint import fingerprints, salt, uniform
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError
+from hedgerow.federation.channel import SiteChannel
 from hedgerow.models.boosting.shard import DIVERGED
 from hedgerow.models.candidates import HESSIAN_BITS
 from hedgerow.models.grower import Growth, Rules, node_values
@@ -41,9 +42,9 @@ class Sample:
 
 
 class Objective:
-    def __init__(self, job: TwoPartyJob, table: Table) -> None:
+    def __init__(self, job: TwoPartyJob, table: Table, coordinator: SiteChannel) -> None:
         self._job, self._settings = job, job.settings
-        labels = Labels(job, table)
+        labels = Labels(job, table, coordinator)
         self.label, self.told = labels.label, labels.magnitudes
         self._weights, self._validation_weights = labels.weights, labels.validation_weights
         self._labels = self.label.target.labels(table)

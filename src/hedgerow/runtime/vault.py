@@ -9,6 +9,7 @@ from hedgerow.errors import PolicyError
 from hedgerow.federation.job import State
 from hedgerow.files import PathLike
 from hedgerow.privacy.ledger import Ledger
+from hedgerow.privacy.releases import Quotas, Releases
 from hedgerow.runtime.policy import Policy
 from hedgerow.stored import retrieve, store
 
@@ -31,6 +32,7 @@ class MemoryVault:
         self._cap = policy.max_scored_rows if policy else None
         self._contents: dict[str, Any] = {}
         self.ledger = Ledger(None, policy.privacy if policy else None)
+        self.releases = Releases(None, quotas_of(policy) if policy else None)
 
     def get(self, name: str, kind: type[State]) -> State | None:
         return self._contents.get(name)
@@ -57,11 +59,14 @@ class FolderVault(MemoryVault):
     def __init__(
         self, folder: PathLike, policy: Policy | None = None, ledger: PathLike | None = None
     ) -> None:
-        """A real site gives its privacy `ledger` a path. A simulated one's is in the folder."""
+        """A real site gives its privacy `ledger` a path, and its record of releases goes beside
+        that. A simulated one's are in the folder."""
         super().__init__(policy)
         self.folder = Path(folder)
         path = ledger or self.folder / "privacy.ledger"
         self.ledger = Ledger(path, self.ledger.limits, is_simulated=ledger is None)
+        beside = Path(path).with_suffix(".releases")
+        self.releases = Releases(beside, self.releases.quotas, is_simulated=ledger is None)
 
     def get(self, name: str, kind: Any) -> Any:
         path = self.folder / name
@@ -78,3 +83,9 @@ class FolderVault(MemoryVault):
 def usual_ledger(key: PathLike) -> Path:
     """Beside a real site's key, so that it does not change with the folder for its models."""
     return Path(key).resolve().with_suffix(".ledger")
+
+
+def quotas_of(policy: Policy) -> Quotas:
+    return Quotas(
+        policy.max_fits, policy.max_vertical_jobs, policy.max_scores_per_person, policy.min_leaf
+    )

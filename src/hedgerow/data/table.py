@@ -151,7 +151,6 @@ class Table:
         self,
         columns: Mapping[str, Column | Unreadable],
         n_rows: int | None = None,
-        units: NDArray[np.uint64] | None = None,
     ) -> None:
         """`n_rows` is needed only if there is no readable column to measure."""
         lengths = {c.n_rows for c in columns.values() if isinstance(c, Column)}
@@ -161,7 +160,9 @@ class Table:
             raise DataError("The columns differ in length. Give each one a value for every row.")
         self.names = list(columns)
         self.n_rows = lengths.pop() if lengths else 0
-        self._columns, self._units = dict(columns), units
+        self._columns = dict(columns)
+        self._units: NDArray[np.uint64] | None = None
+        self._declared: Mapping[str, tuple[str, ...]] = {}
         self._spellings = {fold(name): name for name in columns}
         if len(self._spellings) < len(columns):
             name = next(name for name in columns if self._spellings[fold(name)] != name)
@@ -189,7 +190,18 @@ class Table:
         return self._units
 
     def with_units(self, units: NDArray[np.uint64]) -> "Table":
-        return Table(self._columns, self.n_rows, units)
+        table = self._like(self._columns, self.n_rows)
+        table._units = units
+        return table
+
+    def declared_levels(self, name: str) -> tuple[str, ...]:
+        """The categories that the site's study lists for a column, if any, in its order."""
+        return self._declared.get(fold(name), ())
+
+    def with_declared_levels(self, levels: Mapping[str, tuple[str, ...]]) -> "Table":
+        table = self._like(self._columns, self.n_rows)
+        table._declared = {fold(name): its for name, its in levels.items()}
+        return table
 
     def stored(self, name: str) -> Column | Unreadable:
         """A column that is known to be here, whether or not it could be read."""
@@ -208,13 +220,15 @@ class Table:
             numbers = np.arange(*rows.indices(self.n_rows)) if isinstance(rows, slice) else rows
             taken.update(zip(places, store.take(list(places.values()), numbers), strict=True))
         columns = {n: taken.get(n) or c.take(rows) for n, c in self._columns.items()}
-        return Table(columns, n_rows, None if self._units is None else self._units[rows])
+        table = self._like(columns, n_rows)
+        table._units = None if self._units is None else self._units[rows]
+        return table
 
     def without(self, *names: str) -> "Table":
         """Names that the table does not have are ignored."""
         dropped = set(map(fold, names))
         kept = {name: c for name, c in self._columns.items() if fold(name) not in dropped}
-        return Table(kept, self.n_rows, self._units)
+        return self._like(kept, self.n_rows)
 
     def with_column(self, name: str, column: Column | Unreadable) -> "Table":
         """Add a column at the end, or replace the one of that name in place."""
@@ -222,7 +236,12 @@ class Table:
 
     def with_columns(self, columns: Mapping[str, Column | Unreadable]) -> "Table":
         named = {self._spellings.get(fold(name), name): its for name, its in columns.items()}
-        return Table(self._columns | named, self.n_rows if self.names else None, self._units)
+        return self._like(self._columns | named, self.n_rows if self.names else None)
+
+    def _like(self, columns: Mapping[str, Column | Unreadable], n_rows: int | None) -> "Table":
+        table = Table(columns, n_rows)
+        table._units, table._declared = self._units, self._declared
+        return table
 
     def _absence(self, name: str) -> DataError:
         nearest = difflib.get_close_matches(fold(name), self._spellings, n=3)

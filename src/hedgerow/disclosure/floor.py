@@ -17,6 +17,7 @@ from hedgerow.federation.floor import Floor
 from hedgerow.federation.secure_sum import Integers, exact_square_sum, exact_sum
 
 _TOLERANCE = 1 + 1e-9  # so that equal weights count as their rows, despite rounding
+_WEIGHT_STEPS, _MOST_STEPS = 255.5, 1 << 22  # in the mean weight; so that squares fit a word
 
 
 def counted(coordinator: SiteChannel, counts: ArrayLike) -> tuple[Integers, NDArray[np.int64]]:
@@ -32,6 +33,11 @@ def weight_sums(coordinator: SiteChannel, weights: NDArray[np.float64]) -> list[
     """What `effective_rows` needs from this site, for a hidden sum of `Reals`."""
     own = weights[:0] if coordinator.coordinates else weights
     return [exact_sum(own, "weights"), exact_square_sum(own, "weights")]
+
+
+def in_steps(weights: NDArray[np.float64], mean: float) -> NDArray[np.int64]:
+    """Weights as whole numbers, whose sums and sums of squares give many cells' effective rows."""
+    return np.minimum(np.ceil(weights / mean * _WEIGHT_STEPS), _MOST_STEPS).astype(np.int64)
 
 
 def effective_rows(weight: Any, squares: Any) -> NDArray[np.float64]:

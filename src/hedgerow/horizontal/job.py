@@ -1,7 +1,7 @@
 """What all training on rows of the same columns shares: the job, and the rows that it uses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import msgspec
@@ -12,7 +12,7 @@ from hedgerow.data.fingerprint import fingerprints
 from hedgerow.data.roles import Fold, Named, Roles
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import Split, split_jointly, split_rows
-from hedgerow.disclosure.floor import effective_rows, require_sets, weight_sums
+from hedgerow.disclosure.floor import effective_rows, in_steps, require_sets, weight_sums
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
@@ -81,6 +81,10 @@ class SiteRows:
     weights: NDArray[np.float64]
     trains: NDArray[np.bool_]
     validates: NDArray[np.bool_]
+    # Over all the sites: the training rows, those that count towards the floor, and their weight.
+    n_trained: int = 0
+    n_effective: float = 0.0
+    mean_weight: float | None = None  # if there are weights, and the floor binds
 
     @classmethod
     def agree(cls, job: RowsJob, table: Table, coordinator: SiteChannel) -> "SiteRows":
@@ -98,11 +102,15 @@ class SiteRows:
             (Residues((), 32), (content >> 32).sum()),
             (Reals(4), weights),
         )
-        require_sets(job.roles, floor, *effective_rows(weights[::2], weights[1::2]))
+        n_effective, n_judging = effective_rows(weights[::2], weights[1::2])
+        require_sets(job.roles, floor, n_effective, n_judging)
         if counts[0] > MAX_ROWS:
             raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
         coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
-        return rows
+        mean_weight = float(weights[0] / counts[0]) if job.roles.weight and floor.binds else None
+        return replace(
+            rows, n_trained=int(counts[0]), n_effective=float(n_effective), mean_weight=mean_weight
+        )
 
     @classmethod
     def alone(cls, job: RowsJob, table: Table, floor: Floor, site_number: int = 0) -> "SiteRows":
@@ -134,6 +142,11 @@ class SiteRows:
     def training(self) -> NDArray[np.bool_] | slice:
         """Selects the training rows, without a copy if they are all the rows."""
         return slice(None) if self.trains.all() else self.trains
+
+    @cached_property
+    def weight_steps(self) -> NDArray[np.int64] | None:
+        """For counting effective rows, if those are not just the rows."""
+        return None if self.mean_weight is None else in_steps(self.weights, self.mean_weight)
 
     @cached_property
     def training_table(self) -> Table:

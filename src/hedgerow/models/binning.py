@@ -5,8 +5,8 @@ A value below a threshold goes left; one equal to it goes right.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -18,16 +18,23 @@ from hedgerow.data.table import Table
 from hedgerow.native import in_parallel, kernel, spans
 
 MAX_CODES = 255  # with the code for missing, a bin fits in a byte
+Code = Annotated[int, msgspec.Meta(ge=0, le=MAX_CODES)]
 _BLOCK = 1024
 _ALL = slice(None)
 _SIGN = np.uint32(1 << 31)
 
 
-class Bins(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Bins(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One feature's bins. A category's bin is its code; the bin after the last is for missing."""
 
     thresholds: tuple[float, ...]
     has_missing: bool
+    merged: tuple[Code, ...] = ()  # bins of too few rows, whose values count as in the bin `into`
+    into: Code = 0
+
+    def __post_init__(self) -> None:
+        if self.into >= self.n_codes or max(self.merged, default=0) > self.n_codes:
+            raise ValueError("There is no such bin")
 
     @classmethod
     def of_categories(cls, feature: Feature, has_missing: bool) -> "Bins":
@@ -36,6 +43,10 @@ class Bins(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def n_codes(self) -> int:
         return len(self.thresholds) + 1
+
+    def route_merged(self, goes_left: NDArray[np.bool_]) -> None:
+        """In splits' (..., 256) flags by bin, send each merged bin the way that its rows went."""
+        goes_left[..., list(self.merged)] = goes_left[..., [self.into]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ class Cells:
     high: NDArray[np.uint64]
     counts: NDArray[np.int64]
 
-    @property
+    @cached_property
     def sizes(self) -> NDArray[np.int64]:
         return self.counts.sum(axis=1)
 
@@ -103,6 +114,8 @@ def bin_rows(columns: Sequence[NDArray[Any]], bins: Sequence[Bins]) -> NDArray[n
         ladder = np.full(MAX_CODES, np.nan, np.float32)  # nothing is at or above NaN
         ladder[: len(its_bins.thresholds)] = finite(np.array(its_bins.thresholds))
         _search(as_float32(column), ladder, its_bins.n_codes, out)
+        for code in its_bins.merged:
+            out[out == code] = its_bins.into
     return binned
 
 

@@ -11,8 +11,8 @@ from hedgerow.data.table import Column, fold
 from hedgerow.models.binning import Bins, Cells, choose_thresholds, sorted_keys
 
 
-def own_categories(name: str, column: Column, limit: int) -> Feature:
-    """The commonest values that a crowd shares, in alphabetical order."""
+def own_categories(name: str, column: Column, limit: int, floor: int = CROWD) -> Feature:
+    """The commonest values that `floor` rows share, in alphabetical order."""
     text = column.as_text()
     counts = np.bincount(text.values[text.values >= 0], minlength=len(text.levels))
     rows: Counter[str] = Counter()
@@ -21,9 +21,9 @@ def own_categories(name: str, column: Column, limit: int) -> Feature:
         key = fold(level)
         rows[key] += count
         spellings[key] = key if key in spellings else level  # a rare spelling is a cell value
-    common = sorted(key for key, count in rows.most_common(limit) if count >= CROWD)
+    common = sorted(key for key, count in rows.most_common(limit) if count >= floor)
     rare_rows = rows.total() - sum(rows[key] for key in common)
-    return Feature(name, "text", tuple(spellings[key] for key in common), rare_rows >= CROWD)
+    return Feature(name, "text", tuple(spellings[key] for key in common), rare_rows >= floor)
 
 
 def own_bins(feature: Feature, encoded: NDArray[Any], max_bins: int) -> Bins:

@@ -75,7 +75,8 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             codes = look_up(column, [spelt(name) for name in self.classes], np.nan)
         else:
             known = np.array(self.classes, column.values.dtype)
-            places = np.minimum(np.searchsorted(known, column.values), len(known) - 1)
+            order = np.argsort(known)  # a study may list them in any order
+            places = order[np.minimum(known[order].searchsorted(column.values), len(known) - 1)]
             codes = np.where(known[places] == column.values, places, np.nan)
         if np.isnan(codes).any():
             raise DataError(
@@ -101,13 +102,20 @@ def most_classes(kind: Kind, wanted: WantedTask, has_fractions: bool) -> int:
     return MAX_CLASSES
 
 
+def is_regression(
+    kind: Kind, wanted: WantedTask, n_values: int, n_rows: int, has_fractions: bool
+) -> bool:
+    """Whether a label whose task is to be inferred holds amounts."""
+    is_sparse = n_values > 2 and n_rows < _ROWS_PER_PLAIN_CLASS * n_values
+    has_many = n_values > most_classes(kind, wanted, has_fractions)
+    return wanted is None and kind == "number" and (has_many or is_sparse)
+
+
 def infer_task(
     name: str, kind: Kind, wanted: WantedTask, n_values: int, n_rows: int, has_fractions: bool
 ) -> Task:
     """For a label that may hold classes. `n_values` need be exact only up to `most_classes`."""
-    is_sparse = n_values > 2 and n_rows < _ROWS_PER_PLAIN_CLASS * n_values
-    has_many = n_values > most_classes(kind, wanted, has_fractions)
-    if wanted is None and kind == "number" and (has_many or is_sparse):
+    if is_regression(kind, wanted, n_values, n_rows, has_fractions):
         return "regression"
     if n_values < 2:
         raise DataError(f"The label {name!r} has only one class, so there is nothing to learn.")
@@ -116,7 +124,7 @@ def infer_task(
             f"Unknown label type: {name!r} is continuous. Train a regression, or declare the "
             "column categorical if its values are classes."
         )
-    if has_many:
+    if n_values > most_classes(kind, wanted, has_fractions):
         raise DataError(f"The label {name!r} has more classes than the limit of {MAX_CLASSES}.")
     if wanted == "binary" and n_values > 2:
         raise DataError(f"The label {name!r} has {n_values} classes, so the task is not binary.")
@@ -131,6 +139,12 @@ def classes_from(kind: Kind, names: Sequence[str]) -> tuple[Class, ...]:
         return tuple(sorted(names))
     values = sorted(map(float, names))
     return tuple(map(int, values) if all(value.is_integer() for value in values) else values)
+
+
+def in_declared_order(classes: Sequence[Class], declared: Sequence[str]) -> tuple[Class, ...]:
+    """As a study lists them, so that the second of two is the positive class. Others come last."""
+    places = {fold(name): place for place, name in enumerate(declared)}
+    return tuple(sorted(classes, key=lambda name: places.get(fold(spelt(name)), len(places))))
 
 
 def class_weights(

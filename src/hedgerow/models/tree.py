@@ -91,6 +91,7 @@ def assemble(
     `values` is (nodes, outputs) for trees whose leaves hold vectors.
     """
     shape, parents, has_vectors = growth.shape, growth.shape.parents, values.ndim == 2
+    splits = _with_merged_bins(splits, bins)
     feature, split_of = np.full(len(shape), -1), np.full(len(shape), -1)
     value = np.zeros(len(shape), np.float32) if has_vectors else values.copy()
     missing_left = np.zeros(len(shape), bool)
@@ -123,6 +124,18 @@ def assemble(
             )
         )
     return trees
+
+
+def _with_merged_bins(splits: Splits, bins: Sequence[Bins]) -> Splits:
+    columns = [column for column in set(splits.column.tolist()) if bins[column].merged]
+    if not columns:
+        return splits
+    goes_left, missing_left = splits.goes_left.copy(), splits.missing_left.copy()
+    for column in columns:
+        flags = goes_left[these := splits.column == column]
+        bins[column].route_merged(flags)
+        goes_left[these], missing_left[these] = flags, flags[:, bins[column].n_codes]
+    return Splits(splits.column, splits.cut, missing_left, goes_left)
 
 
 def _left_codes(goes_left: NDArray[np.bool_], n_codes: NDArray[np.int64]) -> list[list[int]]:

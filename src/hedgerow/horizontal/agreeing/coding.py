@@ -1,18 +1,18 @@
 """How the label and the features become numbers, as every joint model agrees on it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Roles
 from hedgerow.data.table import Kind, Table, fold
+from hedgerow.disclosure.bins import merging_notes, require_splits
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
 from hedgerow.horizontal.agreeing import features, objective
 from hedgerow.horizontal.agreeing.columns import kind_of
-from hedgerow.horizontal.agreeing.target import agree_on_target, is_target_of, share_target
+from hedgerow.horizontal.agreeing.target import agree_on_target, is_target_of, require_floor
 from hedgerow.horizontal.job import RowsJob, SiteRows
 from hedgerow.models.binning import Bins
 from hedgerow.models.model import Model
@@ -20,35 +20,23 @@ from hedgerow.models.settings import TreeSettings
 from hedgerow.models.target import Target
 
 
-class AgreedFeatures(Message):
-    features: tuple[Feature, ...]
-
-
-@dataclass(frozen=True)
-class Coding:
+class Coding(Message):
     target: Target
     features: tuple[Feature, ...]
     bins: tuple[Bins, ...]
-    class_weights: tuple[float, ...]
 
 
 def agree_on_coding(
-    job: RowsJob, kinds: Mapping[str, Kind], sites: CoordinatorChannel, start: Model | None = None
-) -> Coding:
-    """A model to `start` from keeps its classes and categories."""
-    roles, settings = job.roles, cast(TreeSettings, job.settings)
-    for name in roles.categorical:
+    job: RowsJob, kinds: Mapping[str, Kind], sites: CoordinatorChannel
+) -> tuple[Coding, tuple[float, ...]]:
+    """What the sites conclude, and the classes' weights."""
+    for name in (*job.roles.categorical, job.roles.label):
         kind_of(kinds, name)
-    if not (feature_kinds := _feature_kinds(roles, kinds)):
+    if not _feature_kinds(job.roles, kinds):
         raise DataError("No columns are left to learn from.")
-    if start:
-        target, agreed = start.target, start.features
-    else:
-        target = agree_on_target(sites, *kind_of(kinds, roles.label), roles.event, job.task)
-        agreed = features.agree_on_features(sites, feature_kinds)
-        sites.broadcast(AgreedFeatures(agreed))
-    bins = features.agree_on_bins(sites, agreed, settings.max_bins)
-    return Coding(target, agreed, bins, objective.agree_on_class_weights(sites, target, settings))
+    coding, settings = sites.conclusion(Coding), cast(TreeSettings, job.settings)
+    require(len(coding.bins) == len(coding.features), "each feature needs its bins")
+    return coding, objective.agree_on_class_weights(sites, coding.target, settings)
 
 
 def help_with_coding(
@@ -57,21 +45,30 @@ def help_with_coding(
     rows: SiteRows,
     coordinator: SiteChannel,
     start: Model | None = None,
-) -> tuple[Target, tuple[Feature, ...]]:
-    roles, table, training = job.roles, rows.table, rows.training
+) -> Coding:
+    """A model to `start` from keeps its classes and categories."""
+    roles, table, settings = job.roles, rows.table, cast(TreeSettings, job.settings)
+    if start and not is_target_of(start.target, roles):
+        raise DataError(f"The model to go on from predicts {start.target.name!r}, not this label.")
+    label = kind_of(kinds, roles.label)
+    target = (
+        start.target
+        if start
+        else agree_on_target(coordinator, table, *label, roles.event, job.task)
+    )
+    require_floor(coordinator, target, rows)
     if start:
-        target, agreed = start.target, start.features
-        if not is_target_of(target, roles):
-            raise DataError(f"The model to go on from predicts {target.name!r}, not this label.")
+        agreed = start.features
     else:
-        target = share_target(coordinator, table, roles, kind_of(kinds, roles.label)[1], job.task)
-        features.share_features(coordinator, table, _feature_kinds(roles, kinds), training)
-        agreed = coordinator.receive(AgreedFeatures).features
+        agreed = features.agree_on_features(coordinator, rows, _feature_kinds(roles, kinds))
     _check_features(agreed, roles, table)
-    features.share_bins(coordinator, agreed, table, training)
-    settings = cast(TreeSettings, job.settings)
+    bins = features.agree_on_bins(coordinator, rows, agreed, settings.max_bins)
+    named = [*roles.categorical, *getattr(settings, "monotonic_cst", ())]
+    require_splits(coordinator.floor, agreed, bins, named)
+    coordinator.notes += merging_notes(agreed, bins, coordinator.floor.rows)
+    coordinator.conclude(coding := Coding(target, agreed, bins))
     objective.share_class_weights(coordinator, target, settings, *rows.labels_and_weights(target))
-    return target, agreed
+    return coding
 
 
 def check_model(job: RowsJob, table: Table, model: Model) -> None:

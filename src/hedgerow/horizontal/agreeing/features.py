@@ -1,4 +1,4 @@
-"""Agreeing on each feature's categories and bins."""
+"""The sites' agreement on each feature's categories and bins, from hidden totals."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,75 +6,94 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.batches import by_columns
-from hedgerow.data.encoding import CROWD, Feature
+from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Kind, Table
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.disclosure.bins import Sums, bin_sums, draft_bins, settle_bins
+from hedgerow.disclosure.categories import common_categories
+from hedgerow.disclosure.cells import search
+from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.secure_sum import Integers
-from hedgerow.horizontal.agreeing.categories import common_categories, share_categories
-from hedgerow.horizontal.agreeing.grid import answer_with, search
-from hedgerow.horizontal.agreeing.tallies import KEY_BITS, Tallies
-from hedgerow.models.binning import Bins, Cells, choose_thresholds, rows_per_bin
+from hedgerow.horizontal.agreeing.tallies import Tallies
+from hedgerow.horizontal.job import SiteRows
+from hedgerow.models.binning import Bins, Cells, rows_per_bin
 
 Rows = NDArray[np.bool_] | slice
 _SIDE_BY_SIDE = 1024  # columns, which keeps a message of counts under 50 MB
 
 
-def agree_on_features(sites: CoordinatorChannel, kinds: Mapping[str, Kind]) -> tuple[Feature, ...]:
+def agree_on_features(
+    coordinator: SiteChannel, rows: SiteRows, kinds: Mapping[str, Kind]
+) -> tuple[Feature, ...]:
     texts = [name for name, kind in kinds.items() if kind == "text"]
     features = {name: Feature(name, kind) for name, kind in kinds.items()}
-    for name, (named, rare_rows) in zip(texts, common_categories(sites, len(texts)), strict=True):
+    columns = (rows.table[name].take(_counted(coordinator, rows)) for name in texts)
+    for name, (named, rare_rows) in zip(
+        texts, common_categories(coordinator, columns), strict=True
+    ):
         categories = tuple(category.name for category in named)
-        features[name] = Feature(name, "text", categories, pools_rare=rare_rows >= CROWD)
+        features[name] = Feature(name, "text", categories, pools_rare=rare_rows > 0)
     return tuple(features.values())
 
 
-def share_features(
-    coordinator: SiteChannel, table: Table, kinds: Mapping[str, Kind], rows: Rows
-) -> None:
-    texts = (table[name].take(rows) for name, kind in kinds.items() if kind == "text")
-    share_categories(coordinator, texts)
-
-
 def agree_on_bins(
-    sites: CoordinatorChannel, features: Sequence[Feature], max_bins: int
+    coordinator: SiteChannel, rows: SiteRows, features: Sequence[Feature], max_bins: int
 ) -> tuple[Bins, ...]:
-    n_bins = max_bins - 1  # one is kept for missing values
+    counted, floor = _counted(coordinator, rows), coordinator.floor.rows
+    cells = _search_numbers(coordinator, rows.table, counted, features, max_bins)
+    drafts = {f.name: draft_bins(f, cells.get(f.name), max_bins, floor) for f in features}
 
-    def is_worth_refining(_column: int, cells: Cells) -> NDArray[np.bool_]:
-        return cells.sizes >= max(CROWD, rows_per_bin(cells.sizes, n_bins) / 2)
-
-    thresholds = {
-        feature.name: choose_thresholds(cells, n_bins)
-        for group in _searches(features)
-        for feature, cells in zip(
-            group, search(sites, len(group), KEY_BITS, is_worth_refining), strict=True
-        )
-    }
-    (blanks,) = sites.total(Integers((len(features),)))
-    return tuple(
-        Bins.of_categories(feature, bool(n_blank))
-        if feature.kind == "text"
-        else Bins(thresholds[feature.name], bool(n_blank))
-        for feature, n_blank in zip(features, blanks, strict=True)
+    # The search has counted numbers' rows already, though not their weights.
+    steps = None if rows.weight_steps is None else rows.weight_steps[counted]
+    unknown = {f.name: f for f in features if f.kind == "text" or steps is not None}
+    own = [
+        bin_sums(drafts[name], unknown[name].encode(few[name])[counted], steps)
+        for few in by_columns(rows.table, list(unknown))
+        for name in few.names
+    ]
+    n_rows, uncounted_blanks, *totals = coordinator.hidden_total(
+        (Integers(()), rows.trains[counted].sum()),
+        (Integers((len(features),), 32), _uncounted_blanks(coordinator, rows, features)),
+        *((Integers(its.shape), its) for its in own),
     )
+    sums = dict(zip(unknown, totals, strict=True))
+    for name in cells.keys() - sums.keys():
+        sums[name] = _counts_by_bin(drafts[name], cells[name], int(n_rows))
+    for feature, has_blanks in zip(features, uncounted_blanks, strict=True):
+        blanks = sums[feature.name][:, -1]
+        np.maximum(blanks, has_blanks > 0, out=blanks)
+    return tuple(settle_bins(f, drafts[f.name], sums[f.name], floor) for f in features)
 
 
-def share_bins(
-    coordinator: SiteChannel, features: Sequence[Feature], table: Table, rows: Rows
-) -> None:
-    n_rows = int(np.ones(table.n_rows, bool)[rows].sum())
-    blanks: dict[str, int] = {}
-    for group in _searches(features):
-        tallies = Tallies(table, group, rows)
-        answer_with(coordinator, len(group), KEY_BITS, tallies.count)
-        blanks |= {f.name: n_rows - size for f, size in zip(group, tallies.sizes, strict=True)}
-    texts = {feature.name: feature for feature in features if feature.kind == "text"}
-    for few in by_columns(table, list(texts)):
-        blanks |= {name: np.isnan(texts[name].encode(few[name])[rows]).sum() for name in few.names}
-    coordinator.contribute((Integers((len(features),)), [blanks[f.name] for f in features]))
+def _uncounted_blanks(
+    coordinator: SiteChannel, rows: SiteRows, features: Sequence[Feature]
+) -> list[bool]:
+    """A coordinating site's blanks need a bin too."""
+    if not coordinator.coordinates:
+        return [False] * len(features)
+    return [np.isnan(f.encode(rows.table[f.name])[rows.training]).any() for f in features]
 
 
-def _searches(features: Sequence[Feature]) -> list[list[Feature]]:
-    """The numeric features, in groups that are searched side by side."""
-    numeric = [feature for feature in features if feature.kind != "text"]
-    return [numeric[at : at + _SIDE_BY_SIDE] for at in range(0, len(numeric), _SIDE_BY_SIDE)]
+def _counted(coordinator: SiteChannel, rows: SiteRows) -> Rows:
+    """The training rows that count towards the floor."""
+    return slice(0) if coordinator.coordinates else rows.training
+
+
+def _search_numbers(
+    coordinator: SiteChannel, table: Table, rows: Rows, features: Sequence[Feature], max_bins: int
+) -> dict[str, Cells]:
+    def is_worth_refining(_column: int, cells: Cells) -> NDArray[np.bool_]:
+        return cells.sizes >= rows_per_bin(cells.sizes, max_bins - 1) / 2
+
+    numeric, found = [feature for feature in features if feature.kind != "text"], []
+    for at in range(0, len(numeric), _SIDE_BY_SIDE):
+        group = numeric[at : at + _SIDE_BY_SIDE]
+        count = Tallies(table, group, rows).count
+        found += search(coordinator, len(group), count, is_worth_refining)
+    return {feature.name: cells for feature, cells in zip(numeric, found, strict=True)}
+
+
+def _counts_by_bin(draft: Bins, cells: Cells, n_rows: int) -> Sums:
+    codes = np.searchsorted(draft.thresholds, cells.value_ranges()[0], "right")
+    counts = np.bincount(codes, cells.sizes, draft.n_codes + 1).astype(np.int64)
+    counts[-1] = n_rows - counts.sum()
+    return np.tile(counts, (2, 1))

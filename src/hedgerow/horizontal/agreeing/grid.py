@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import CROWD
+from hedgerow.disclosure.cells import count_parts as count_parts
+from hedgerow.disclosure.cells import parts_of
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.models.binning import Cells
-from hedgerow.native import kernel
 
 RADIX_BITS = 4
 _RADIX = 1 << RADIX_BITS
@@ -116,48 +117,6 @@ def quantiles(
     return values
 
 
-def _parts(lows: NDArray[np.uint64], shift: int) -> NDArray[np.uint64]:
-    return lows[:, None] + (np.arange(_RADIX, dtype=np.uint64) << np.uint64(shift))
-
-
-def count_parts(
-    keys: NDArray[Any], lows: NDArray[np.uint64], shift: int, ranks: NDArray[Any] | None = None
-) -> NDArray[np.intp]:
-    """The rows in each part of each cell. If the sorted `keys` stand for several rows each,
-    `ranks` has the rows before each, and then the total."""
-    edges = np.empty((len(lows), _RADIX + 1), np.intp)
-    _find_edges(keys, lows, np.uint64(shift), edges)
-    if ranks is not None:
-        edges[:] = ranks[edges]
-    return (edges[:, 1:] - edges[:, :-1]).ravel()
-
-
-@kernel
-def _find_edges(
-    keys: NDArray[Any], lows: NDArray[np.uint64], shift: np.uint64, edges: NDArray[np.intp]
-) -> None:
-    """Where each part of each cell begins among the keys, and where the last ends. Each search
-    gallops on from the one before, since most parts hold few keys."""
-
-    def is_before(key: Any, first: np.uint64, part: int) -> Any:
-        own = np.uint64(key) >> shift
-        return own < first or own - first < np.uint64(part)  # their sum might overflow
-
-    at = 0
-    for cell in range(lows.size):
-        first = lows[cell] >> shift
-        at = at if at and is_before(keys[at - 1], first, 0) else 0
-        for part in range(_RADIX + 1):
-            step = 1
-            while step:
-                ahead = at + step
-                if ahead <= keys.size and is_before(keys[ahead - 1], first, part):
-                    at, step = ahead, 2 * step
-                else:
-                    step //= 2
-            edges[cell, part] = at
-
-
 def _subdivide(
     cells: Cells, picked: NDArray[np.uint64], shift: int, counts: NDArray[np.int64]
 ) -> Cells:
@@ -171,7 +130,7 @@ def _subdivide(
         )
     require(adds_up, "the sites' sums do not add up")
     occupied = counts.any(axis=1)
-    lows = _parts(picked, shift).ravel()[occupied]
+    lows = parts_of(picked, shift).ravel()[occupied]
     low = np.concatenate([cells.low[kept], lows])
     high = np.concatenate([cells.high[kept], lows + np.uint64((1 << shift) - 1)])
     order = np.argsort(low, kind="stable")

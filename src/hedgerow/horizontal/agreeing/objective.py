@@ -3,13 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.disclosure.cells import quantiles
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Reals, exact_square_sum, exact_sum
-from hedgerow.horizontal.agreeing.grid import answer_search, quantiles
 from hedgerow.models import losses
-from hedgerow.models.binning import sorted_keys
 from hedgerow.models.settings import BoostingSettings, TreeSettings
 from hedgerow.models.target import Target, class_weights, is_far_from_zero
 
@@ -18,6 +17,10 @@ Floats = NDArray[np.float64]
 
 class Offset(Message):
     value: float
+
+
+class Quartiles(Message):
+    values: tuple[float, float, float]
 
 
 class AgreedLoss(Message):
@@ -61,7 +64,7 @@ def agree_on_start(
     sites.broadcast(Offset(offset))
     median = spread = np.nan
     if settings.loss == "huber":
-        low, median, high = quantiles(sites, 1, (0.25, 0.5, 0.75))[0].tolist()
+        low, median, high = sites.conclusion(Quartiles).values
         spread = high - low
     loss = _loss(target, settings, mean, spread if spread > 0 else deviation or 1.0)
     sites.broadcast(AgreedLoss(loss))
@@ -90,7 +93,8 @@ def share_start(
         coordinator.contribute((Reals(3), moments))
     labels = labels - coordinator.receive(Offset).value
     if settings.loss == "huber":
-        answer_search(coordinator, [[sorted_keys(labels)]], 32)
+        low, median, high = quantiles(coordinator, [labels], (0.25, 0.5, 0.75))[0].tolist()
+        coordinator.conclude(Quartiles((low, median, high)))
     loss = coordinator.receive(AgreedLoss).loss
     require(loss.n_outputs <= max(1, len(target.classes)), "the loss does not suit the label")
     sums = [exact_sum(weights * row, "weighted labels") for row in (1, *loss.targets(labels))]

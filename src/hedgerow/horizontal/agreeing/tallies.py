@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from hedgerow.data.batches import by_columns, is_large
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table
-from hedgerow.horizontal.agreeing.grid import RADIX_BITS, count_parts
+from hedgerow.disclosure.cells import KEY_BITS, RADIX_BITS, count_parts
 from hedgerow.models.binning import sorted_keys
 from hedgerow.native import in_parallel
 
 Keys = NDArray[np.uint32]
 Lows = NDArray[np.uint64]
-KEY_BITS = 32
 _ROWS_AN_ENTRY = 8
 
 
@@ -42,7 +41,7 @@ class _Tally:
 
 
 class Tallies:
-    """Of numeric features' values in some rows. `sizes` says how many values each has."""
+    """Of numeric features' values in some rows."""
 
     def __init__(
         self, table: Table, features: Sequence[Feature], rows: NDArray[np.bool_] | slice
@@ -50,10 +49,8 @@ class Tallies:
         self._table, self._features, self._rows = table, features, rows
         self._most_entries = table.n_rows // _ROWS_AN_ENTRY
         self._tallies: list[_Tally] = []
-        self.sizes: list[int] = []
         is_small = not is_large(table.n_rows, len(features))
         for keys in self._keys(features):
-            self.sizes.append(len(keys))
             self._tallies.append(
                 _Tally(keys)
                 if is_small

@@ -1,60 +1,92 @@
-"""Agreeing on the task and, for a classifier, on its classes."""
+"""The sites' agreement on the task and, for a classifier, on its classes, from hidden totals."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
 from hedgerow.data.roles import Roles, require_complete
 from hedgerow.data.table import Column, Kind, Table, fold
+from hedgerow.disclosure.categories import Category, Values, find_values, spell_out
+from hedgerow.disclosure.cells import counted_values, varies
+from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.errors import DataError
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.messages import Message, require
+from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.secure_sum import Integers
-from hedgerow.horizontal.agreeing.categories import (
-    Category,
-    count_values,
-    share_categories,
-    spell_out,
+from hedgerow.horizontal.job import SiteRows
+from hedgerow.models.target import (
+    MAX_CLASSES,
+    Class,
+    Target,
+    WantedTask,
+    classes_from,
+    in_declared_order,
+    infer_task,
+    is_regression,
+    most_classes,
 )
-from hedgerow.models.target import Class, Target, WantedTask, classes_from, infer_task, most_classes
 
 TASKS_WITHOUT_CLASSES: Final = ("regression", "poisson", "survival")
 
 
-class AgreedTarget(Message):
-    target: Target
-
-
 def agree_on_target(
-    sites: CoordinatorChannel, name: str, kind: Kind, event: str | None, wanted: WantedTask
+    coordinator: SiteChannel,
+    table: Table,
+    name: str,
+    kind: Kind,
+    event: str | None,
+    wanted: WantedTask,
 ) -> Target:
+    """`name` and `kind` are the label's, as agreed. Follow this with `require_floor`."""
     if wanted in TASKS_WITHOUT_CLASSES:
-        target = Target(name, wanted, event=event)
+        return Target(name, wanted, event=event)
+    label, declared = checked_label(table, name), table.declared_levels(name)
+    wanted = wanted or ("classification" if declared else None)
+    if kind == "number" and label.kind == "boolean":
+        label = Column("number", label.values)
+    n_fractions = np.count_nonzero(label.values % 1) if kind == "number" else 0
+    # Amounts are never spelt as text or counted by value, which would be slow and tell much.
+    has_many = label.kind == "number" and len(np.unique(label.values)) > MAX_CLASSES
+    (counts,) = coordinator.hidden_total((Integers((3,)), [table.n_rows, n_fractions, has_many]))
+    n_rows, has_fractions = int(counts[0]), bool(counts[1])
+    most = most_classes(kind, wanted, has_fractions)
+    values = [Values(label.take(slice(0)) if counts[2] else label)]
+    (found,) = find_values(coordinator, values, 1, most)
+    n_values = MAX_CLASSES + 1 if found.is_cut_short or counts[2] else len(found.rows)
+    if is_regression(kind, wanted, n_values, n_rows, has_fractions):
+        return Target(name, "regression")
+    if coordinator.floor.binds and n_values <= most:  # a second class that is absent is too small
+        _require_classes(coordinator, name, [*found.rows, *[0] * (n_values < 2)])
+    task = infer_task(name, kind, wanted, n_values, n_rows, has_fractions)
+    classes = classes_of(name, kind, spell_out(coordinator, values, [found])[0])
+    return Target(name, task, in_declared_order(classes, declared))
+
+
+def require_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> None:
+    """Where the floor binds, each class must reach it in the training rows. So must the events, or
+    the amounts that differ from the commonest."""
+    if not coordinator.floor.binds:
+        return
+    labels = target.labels(rows.table)[rows.training]
+    if not target.classes and not target.event:
+        n_rows = coordinator.floor.rows * varies(coordinator, [labels])[0]
+        what = f"The part of the label {target.name!r} that differs from its commonest value"
+        require_rows(coordinator.floor, n_rows, what)
+        return
+    steps = np.ones(len(labels)) if rows.weight_steps is None else rows.weight_steps[rows.training]
+    codes = counted_values(coordinator, labels[:, 1] if target.event else labels).astype(np.intp)
+    size = len(target.classes) or 2
+    own = [np.bincount(codes, steps[: len(codes)] ** power, size) for power in (1, 2)]
+    sizes = effective_rows(*coordinator.hidden_total((Integers((2, size)), own))[0])
+    if target.event:
+        require_rows(coordinator.floor, sizes[1], f"The event {target.event!r}")
     else:
-        (fractions,) = sites.total(Integers(()))
-        cells = count_values(sites, most_classes(kind, wanted, bool(fractions)))
-        n_values = len(cells.low)
-        task = infer_task(name, kind, wanted, n_values, cells.sizes.sum(), bool(fractions))
-        (named,) = spell_out(sites, [cells], [np.full(n_values, task != "regression")])
-        target = Target(name, task, classes_of(name, kind, named))
-    sites.broadcast(AgreedTarget(target))
-    return target
+        _require_classes(coordinator, target.name, sizes)
 
 
-def share_target(
-    coordinator: SiteChannel, table: Table, roles: Roles, kind: Kind, wanted: WantedTask
-) -> Target:
-    if wanted not in TASKS_WITHOUT_CLASSES:
-        label = checked_label(table, roles.label)
-        fractions = np.count_nonzero(label.values % 1) if kind == "number" else 0
-        coordinator.contribute((Integers(()), fractions))
-        if kind == "number" and label.kind == "boolean":
-            label = Column("number", label.values)
-        share_categories(coordinator, [label])
-    target = coordinator.receive(AgreedTarget).target
-    require(is_target_of(target, roles), "the label is not the job's")
-    return target
+def _require_classes(coordinator: SiteChannel, label: str, sizes: Any) -> None:
+    remedy = "Merge rare classes in the study, give --task regression if they are amounts"
+    require_rows(coordinator.floor, sizes, f"Each of two or more classes of {label!r}", remedy)
 
 
 def checked_label(table: Table, name: str) -> Column:

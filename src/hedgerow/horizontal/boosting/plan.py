@@ -58,12 +58,12 @@ class Plan(Message):
 
 
 def draw_up_plan(job: BoostingJob, kinds: Mapping[str, Kind], sites: CoordinatorChannel) -> Plan:
-    coding, settings = agree_on_coding(job, kinds, sites, job.start), job.settings
+    (coding, class_weights), settings = agree_on_coding(job, kinds, sites), job.settings
     if job.start:
         model = msgspec.structs.replace(job.start, settings=settings, record=None)
     else:
         target = coding.target
-        loss, offset, base = objective.agree_on_start(sites, target, settings, coding.class_weights)
+        loss, offset, base = objective.agree_on_start(sites, target, settings, class_weights)
         model = Model(
             target=target,
             features=coding.features,
@@ -72,13 +72,13 @@ def draw_up_plan(job: BoostingJob, kinds: Mapping[str, Kind], sites: Coordinator
             offset=offset,
             base=base,
         )
-    return Plan(model, coding.bins, coding.class_weights)
+    return Plan(model, coding.bins, class_weights)
 
 
 def help_with_plan(
     job: BoostingJob, kinds: Mapping[str, Kind], rows: SiteRows, coordinator: SiteChannel
 ) -> None:
-    target, _ = help_with_coding(job, kinds, rows, coordinator, job.start)
+    target = help_with_coding(job, kinds, rows, coordinator, job.start).target
     if not job.start:
         objective.share_start(coordinator, target, job.settings, *rows.labels_and_weights(target))
 

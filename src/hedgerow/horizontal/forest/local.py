@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
-from msgspec import field
+from msgspec import UNSET, UnsetType, field
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -41,6 +41,7 @@ class LocalForestJob(RowsJob, kw_only=True):
     growers: tuple[str, ...] | None = None  # None: every site, for a new forest
     kept: dict[str, Grove] = field(default_factory=dict)  # of the members that do not grow
     has_all_members: bool = True  # if not, totals over the sites would say nothing of the forest
+    amends: str | UnsetType = UNSET  # identifies the forest whose other trees are kept
     strategy: ClassVar[Strategy] = "local"
 
     def __post_init__(self) -> None:

@@ -47,8 +47,8 @@ class ForestPlan(Message):
 def draw_up_plan(
     job: RowsJob, kinds: Mapping[str, Kind], n_rows: int, sites: CoordinatorChannel
 ) -> ForestPlan:
-    coding, settings = agree_on_coding(job, kinds, sites), cast(ForestSettings, job.settings)
-    target = coding.target
+    coding, class_weights = agree_on_coding(job, kinds, sites)
+    target, settings = coding.target, cast(ForestSettings, job.settings)
     criterion_of(settings, target)
     scale = _agree_on_scale(sites, target, n_rows)
     offset = scale.mean if is_far_from_zero(target, scale.mean, scale.spread) else 0.0
@@ -62,9 +62,7 @@ def draw_up_plan(
         offset=offset,
         base=base,
     )
-    plan = ForestPlan(
-        model, coding.bins, coding.class_weights, replace(scale, mean=scale.mean - offset)
-    )
+    plan = ForestPlan(model, coding.bins, class_weights, replace(scale, mean=scale.mean - offset))
     plot, form = plan.plot(), _category_form(plan.plot())
     totals = np.zeros(form.shape, np.int64)
     if totals.size:
@@ -76,14 +74,15 @@ def draw_up_plan(
 def help_with_plan(
     job: RowsJob, kinds: Mapping[str, Kind], rows: SiteRows, coordinator: SiteChannel
 ) -> None:
-    target, agreed = help_with_coding(job, kinds, rows, coordinator)
+    coding = help_with_coding(job, kinds, rows, coordinator)
+    target = coding.target
     labels, weights = rows.labels_and_weights(target)
     amounts = 0 if target.classes else exact_sum(weights * labels, "weighted labels")
     coordinator.contribute((Reals(2), [exact_sum(weights, "weights"), amounts]))
     if not target.classes:
         distances = np.abs(labels - coordinator.receive(MeanLabel).value)
         coordinator.contribute((Reals(1), [exact_sum(weights * distances, "weighted labels")]))
-    if any(feature.kind == "text" for feature in agreed):
+    if any(feature.kind == "text" for feature in coding.features):
         _, sample = _receive_sample(job, rows, coordinator)
         coordinator.contribute((_category_form(sample.plot), sample.category_totals()))
 

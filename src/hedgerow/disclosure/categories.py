@@ -1,0 +1,172 @@
+"""Finding the values of text columns that the floor's rows share, from hidden totals.
+
+Sites count values by the leading bits of a hash. A cell with enough rows is cut until it proves to
+hold one value, and only such values are spelt out: as each byte's sum over their rows. Every site
+runs this alike, while the coordinator awaits a conclusion.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.data.fingerprint import hash_texts, mix_each
+from hedgerow.data.table import Column, fold
+from hedgerow.disclosure.cells import RADIX, RADIX_BITS, count_parts, parts_of, require_few_cells
+from hedgerow.errors import DataError
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.messages import require
+from hedgerow.federation.secure_sum import Integers, Residues
+from hedgerow.models.binning import MAX_CODES
+
+MAX_NAME_BYTES = 1 << 21  # of all names together
+Words = NDArray[np.uint64]
+_HALF = np.uint64(32)
+
+
+@dataclass(frozen=True)
+class Category:
+    name: str
+    rows: int
+    is_spelt_alike: bool  # if its rows differ in letter case, `name` is in lower case
+
+
+class Found(NamedTuple):
+    """One column's values that have enough rows, as yet unnamed, in order of their hashes."""
+
+    hashes: Words
+    rows: NDArray[np.int64]
+    other_rows: int  # of all its other values
+    is_cut_short: bool  # there were more values than the search was to look for
+
+
+class Values:
+    """A column's distinct values at this site, in order of their hashes."""
+
+    def __init__(self, column: Column) -> None:
+        text = column.as_text()
+        hashes = hash_texts(map(fold, text.levels))
+        self._texts, self._order = text.levels, np.argsort(hashes)
+        present = text.values[~text.missing()].astype(np.intp)
+        self._hashes = hashes = hashes[self._order]
+        self._rows = np.bincount(present, minlength=len(hashes))[self._order]
+        halves = hashes >> _HALF, hashes & np.uint64(0xFFFFFFFF)
+        terms = np.column_stack([np.ones_like(hashes), *halves, mix_each(hashes)]).view(np.int64)
+        self._running = np.zeros((len(hashes) + 1, 4), np.int64)  # which wraps around
+        np.cumsum(terms * self._rows[:, None], axis=0, out=self._running[1:])
+
+    def sums(self, lows: Words, bits: int) -> NDArray[np.int64]:
+        """For each cell of 2**bits hashes: the sums over its rows of the hash's two halves and of a
+        checksum, which show whether it holds one value, and then the rows in each of its parts."""
+        starts = self._hashes.searchsorted(lows)
+        stops = self._hashes.searchsorted(lows + np.uint64((1 << bits) - 1), "right")
+        running = self._running
+        parts = count_parts(self._hashes, lows, bits - RADIX_BITS, running[:, 0])
+        return np.hstack([running[stops, 1:] - running[starts, 1:], parts.reshape(-1, RADIX)])
+
+    def spellings(self, hashed: np.uint64) -> list[tuple[str, int]]:
+        """Of one value, each with its rows."""
+        first, stop = self._hashes.searchsorted(hashed), self._hashes.searchsorted(hashed, "right")
+        return [(self._texts[self._order[at]], int(self._rows[at])) for at in range(first, stop)]
+
+
+def common_categories(
+    coordinator: SiteChannel, columns: Iterable[Column]
+) -> list[tuple[list[Category], int]]:
+    """For each column: its commonest values that reach the floor, in alphabetical order, and the
+    rows of its other values. The caller leaves out rows that do not count towards the floor."""
+    values = list(map(Values, columns))
+    found = [_commonest(its) for its in find_values(coordinator, values, coordinator.floor.rows)]
+    named = spell_out(coordinator, values, found)
+    return [(names, its.other_rows) for names, its in zip(named, found, strict=True)]
+
+
+def find_values(
+    coordinator: SiteChannel, columns: Sequence[Values], fewest: int, most: float = np.inf
+) -> list[Found]:
+    """Each column's values of `fewest` rows or more. A search ends early past `most` values."""
+    pending = dict.fromkeys(range(len(columns)), np.zeros(1, np.uint64))
+    pure: list[list[tuple[int, int]]] = [[] for _ in columns]
+    other_rows, is_cut_short = [0] * len(columns), [False] * len(columns)
+    for bits in range(64, 0, -RADIX_BITS):
+        if not pending:
+            break
+        ends = np.cumsum([len(lows) for lows in pending.values()])
+        require_few_cells(ends[-1])
+        own = np.vstack([columns[number].sums(lows, bits) for number, lows in pending.items()])
+        sums, counts = coordinator.hidden_total(
+            (Residues((len(own), 3)), own[:, :3]), (Integers((len(own), RADIX), 32), own[:, 3:])
+        )
+        require(counts.min() >= 0, "the sites' sums do not add up")
+        rows = counts.sum(axis=1)
+        high, low = (sums[:, :2] // np.maximum(rows, 1)[:, None]).astype(np.uint64).T
+        hashes = high << _HALF | low
+        is_pure = (rows >= fewest) & (sums[:, 2] == mix_each(hashes).view(np.int64) * rows)
+        counts[is_pure] = 0
+        asked, pending = pending.items(), {}
+        for (number, lows), end in zip(asked, ends.tolist(), strict=True):
+            at = slice(end - len(lows), end)
+            pure[number] += zip(
+                *(its[at][is_pure[at]].tolist() for its in (hashes, rows)), strict=True
+            )
+            is_large = counts[at] >= fewest
+            is_cut_short[number] = len(pure[number]) + is_large.sum() > most
+            is_large &= not is_cut_short[number]
+            other_rows[number] += int(counts[at][~is_large].sum())
+            if is_large.any():
+                pending[number] = parts_of(lows, bits - RADIX_BITS)[is_large]
+    found = (np.array(sorted(its), np.uint64).reshape(-1, 2).T for its in pure)
+    return [
+        Found(hashes, rows.astype(np.int64), others, bool(is_short))
+        for (hashes, rows), others, is_short in zip(found, other_rows, is_cut_short, strict=True)
+    ]
+
+
+def spell_out(
+    coordinator: SiteChannel, columns: Sequence[Values], found: Sequence[Found]
+) -> list[list[Category]]:
+    """The names of what was found in each column, in alphabetical order."""
+    held = [own.spellings(h) for own, its in zip(columns, found, strict=True) for h in its.hashes]
+    if not held:
+        return [[] for _ in found]
+    sizes = np.concatenate([its.rows for its in found])
+    own_lengths = [sum(rows * _length(text) for text, rows in its) for its in held]
+    lengths = coordinator.hidden_total((Integers(sizes.shape), own_lengths))[0] // sizes
+    require(lengths.min() >= 0, "the sites' sums do not add up")
+    if lengths.sum() > MAX_NAME_BYTES:
+        raise DataError("The common values of the text columns are too long. Drop free text.")
+
+    letters = np.zeros((2, lengths.sum()), np.int64)  # folded, and as written
+    for sums, spellings in zip(np.split(letters, np.cumsum(lengths), axis=1), held, strict=False):
+        for text, rows in spellings:
+            for out, form in zip(sums, (fold(text), text.strip()), strict=True):
+                raw = np.frombuffer(form.encode()[: len(out)], np.uint8)
+                out[: len(raw)] += rows * raw.astype(np.int64)
+    (letters,) = coordinator.hidden_total((Integers(letters.shape), letters))
+    named = map(_category, np.split(letters, np.cumsum(lengths), axis=1), sizes.tolist())
+    return [
+        sorted((next(named) for _ in its.hashes), key=lambda category: fold(category.name))
+        for its in found
+    ]
+
+
+def _commonest(found: Found) -> Found:
+    """As many as have a code, with one code to spare for the rest."""
+    kept = np.sort(np.argsort(-found.rows, kind="stable")[: MAX_CODES - 1])
+    other_rows = found.other_rows + int(found.rows.sum() - found.rows[kept].sum())
+    return Found(found.hashes[kept], found.rows[kept], other_rows, found.is_cut_short)
+
+
+def _category(sums: NDArray[np.int64], rows: int) -> Category:
+    folded, written = (
+        bytes(its.astype(np.uint8)).decode(errors="replace").rstrip("\0") for its in sums // rows
+    )
+    is_alike = fold(written) == folded and not (sums % rows).any()
+    return Category(written if is_alike else folded, rows, is_alike)
+
+
+def _length(text: str) -> int:
+    """Room for any spelling: a few capitals take a byte more than their small letters."""
+    return sum(1 if letter.isascii() else 4 for letter in fold(text))

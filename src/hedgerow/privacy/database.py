@@ -3,7 +3,7 @@
 SQLite gives commits that survive a crash, and locks that hold between processes.
 """
 
-import os
+import secrets
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -12,10 +12,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import ClassVar
 
+import msgspec
+
 from hedgerow.errors import DataError
-from hedgerow.files import PathLike, sync_folder
+from hedgerow.files import PathLike, lock, replacing, sync_folder
 
 _LOCK_SECONDS = 60
+
+
+class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How far a site's record has got. Its audit log keeps these, so that an older copy shows."""
+
+    identity: str = ""
+    changes: int = 0
+    starts: int = 0  # of jobs, any of which may change the record and then be killed
+    cost: float = 0.0  # of all that a privacy ledger has paid for
 
 
 class Database:
@@ -32,19 +43,45 @@ class Database:
     def __init__(self, path: PathLike | None = None, *, is_simulated: bool = False) -> None:
         self.path, self._is_simulated = None if path is None else Path(path), is_simulated
         self._memory: sqlite3.Connection | None = None
+        self._has_existed = False
         self._lock = threading.Lock()
 
     def __del__(self) -> None:
         if self._memory:
             self._memory.close()
 
+    def mark(self) -> Mark:
+        with self._transaction() as database:
+            return self._mark(database)
+
+    def advance(self, starts: int) -> Mark:
+        """Count the start of a job, or with 0 only begin to keep a mark."""
+        with self._transaction(is_change=False) as database:
+            if not _is_marked(database):
+                new = secrets.token_hex(8), self._mark(database).changes
+                database.execute("CREATE TABLE mark (identity TEXT, changes INT, starts INT)")
+                database.execute("INSERT INTO mark VALUES (?, ?, 0)", new)
+            database.execute("UPDATE mark SET starts = starts + ?", [starts])
+            return self._mark(database)
+
+    def _mark(self, database: sqlite3.Connection) -> Mark:
+        if _is_marked(database):
+            return Mark(*database.execute("SELECT * FROM mark").fetchone())
+        tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        rows = (database.execute(f'SELECT 1 FROM "{name}"').fetchone() for (name,) in tables)
+        return Mark(changes=int(any(rows)))
+
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, is_change: bool = True) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock, self._connection() as database, database:
                 database.execute("BEGIN IMMEDIATE")
-                self._prepare(database)
+                self._check_format(database)
+                self._has_existed = True
+                before = database.total_changes
                 yield database
+                if is_change and database.total_changes > before and _is_marked(database):
+                    database.execute("UPDATE mark SET changes = changes + 1")
         except sqlite3.Error as error:
             raise DataError(
                 f"The {self.NOUN} cannot be used, so nothing is released.",
@@ -55,38 +92,61 @@ class Database:
     def _connection(self) -> Iterator[sqlite3.Connection]:
         """A file is opened afresh each time, or its removal would go unnoticed."""
         if self.path is None:
-            self._memory = self._memory or sqlite3.connect(
-                ":memory:", isolation_level=None, check_same_thread=False
-            )
+            self._memory = self._memory or self._filled(":memory:")
             yield self._memory
             return
         if not self.path.exists():
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
-            sync_folder(self.path.parent)
-        with closing(sqlite3.connect(self.path, _LOCK_SECONDS, isolation_level=None)) as database:
-            # A write-ahead log would be faster, but a copy of the file alone could miss commits.
-            database.execute("PRAGMA journal_mode = TRUNCATE")
-            database.execute(f"PRAGMA synchronous = {'OFF' if self._is_simulated else 'FULL'}")
+            if self._has_existed:
+                raise sqlite3.DatabaseError("it is missing")
+            self._create(self.path)
+        with closing(self._connect(self.path)) as database:
             yield database
 
-    def _prepare(self, database: sqlite3.Connection) -> None:
-        application, version, n_tables = database.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
+    def _create(self, path: Path) -> None:
+        """Whole or not at all, so that an empty file is always a damaged one."""
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with Path(f"{path}.lock").open("ab") as guard:
+            lock(guard)
+            if not path.exists():
+                with replacing(path, private=True) as scratch:
+                    self._filled(scratch).close()
+                sync_folder(path.parent)
+
+    def _filled(self, path: PathLike) -> sqlite3.Connection:
+        database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        for statement in (
+            "PRAGMA journal_mode = MEMORY",
+            "PRAGMA synchronous = OFF",
+            *self.TABLES,
+            f"PRAGMA application_id = {int.from_bytes(self.APPLICATION)}",
+            f"PRAGMA user_version = {self.VERSION}",
+        ):
+            database.execute(statement)
+        return database
+
+    def _connect(self, path: Path) -> sqlite3.Connection:
+        database = sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None)
+        # A write-ahead log would be faster, but a copy of the file alone could then miss commits.
+        database.execute("PRAGMA journal_mode = TRUNCATE")
+        database.execute(f"PRAGMA synchronous = {'OFF' if self._is_simulated else 'FULL'}")
+        return database
+
+    def _check_format(self, database: sqlite3.Connection) -> None:
+        application, version = database.execute(
+            "SELECT * FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if not n_tables:
-            for statement in self.TABLES:
-                database.execute(statement)
-            database.execute(f"PRAGMA application_id = {int.from_bytes(self.APPLICATION)}")
-            database.execute(f"PRAGMA user_version = {self.VERSION}")
-        elif application != int.from_bytes(self.APPLICATION):
-            raise sqlite3.DatabaseError(f"it is not a Hedgerow {self.NOUN}")
-        elif version != self.VERSION:
+        if application != int.from_bytes(self.APPLICATION):
+            raise sqlite3.DatabaseError(f"it has been emptied, or is not a Hedgerow {self.NOUN}")
+        if version != self.VERSION:
             raise DataError(
                 f"The {self.NOUN} is in version {version} of its format, and this Hedgerow "
                 f"reads version {self.VERSION}. Upgrade Hedgerow."
             )
+
+
+def _is_marked(database: sqlite3.Connection) -> bool:
+    """Only a real site's files are."""
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = 'mark'").fetchone())
 
 
 def now() -> str:

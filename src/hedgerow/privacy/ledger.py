@@ -8,11 +8,13 @@ import secrets
 import sqlite3
 from typing import NamedTuple
 
+import msgspec
+
 from hedgerow.errors import PolicyError
 from hedgerow.files import PathLike
 from hedgerow.privacy.accounting import affordable, epsilon_of
 from hedgerow.privacy.budget import Limits
-from hedgerow.privacy.database import Database, now
+from hedgerow.privacy.database import Database, Mark, now
 
 ROUNDING = 1 + 1e-9  # in sums of costs; the accountant's margin covers it
 
@@ -95,6 +97,17 @@ class Ledger(Database):
             database.execute("INSERT INTO sums VALUES (?, ?, ?, ?, ?)", (run, number, *new))
             database.execute("UPDATE runs SET cost = cost + ? WHERE run = ?", (new.cost, run))
         return new
+
+    def carry_over(self, cost: float) -> None:
+        """Bring the total up to the `cost` that a lost ledger is known to have reached."""
+        with self._transaction() as database:
+            if (lost := cost - self._mark(database).cost) > 0:
+                run = secrets.token_hex(8), now(), "carried over from the audit log", b"", lost
+                database.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?)", run)
+
+    def _mark(self, database: sqlite3.Connection) -> Mark:
+        (cost,) = database.execute("SELECT total(cost) FROM runs").fetchone()
+        return msgspec.structs.replace(super()._mark(database), cost=cost)
 
     def _room(self, database: sqlite3.Connection) -> float:
         if self.limits.budget is None:

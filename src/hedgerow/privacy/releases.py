@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
@@ -45,7 +46,8 @@ class Quotas(NamedTuple):
         return setting, getattr(self, setting)
 
 
-class RowSet(NamedTuple):
+@dataclass(frozen=True)
+class RowSet:
     """For the site's owner alone."""
 
     first_seen: str
@@ -177,7 +179,8 @@ class Releases(Database):
                         "DELETE FROM row_sets WHERE is_waiting AND subset = ?", [subset]
                     )
                     database.execute(
-                        "INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)", (*entry, new.to_bytes())
+                        "INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)",
+                        (*astuple(entry), new.to_bytes()),
                     )
             if not few:
                 return new.digest()
@@ -197,7 +200,7 @@ class Releases(Database):
         """The owner's consent to the sets of rows that are waiting for it, which are returned."""
         with self._transaction() as database:
             waiting = [its for its in _row_sets(database) if its.is_waiting]
-            database.execute("UPDATE row_sets SET is_waiting = 0")
+            database.execute("UPDATE row_sets SET is_waiting = 0 WHERE is_waiting")
         return waiting
 
     def row_sets(self) -> list[RowSet]:
@@ -207,6 +210,10 @@ class Releases(Database):
     def jobs(self) -> dict[JobKind, int]:
         with self._transaction() as database:
             return {kind: _n_jobs(database, kind) for kind in get_args(JobKind)}
+
+    def parameters(self) -> int:
+        with self._transaction() as database:
+            return int(database.execute("SELECT total(count) FROM parameters").fetchone()[0])
 
     def scores(self) -> dict[int, int]:
         """How many people have lately been scored once, twice, and so on."""

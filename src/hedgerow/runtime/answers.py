@@ -6,6 +6,7 @@ cannot be drawn twice from a seed, which is why the answers themselves are store
 
 import hashlib
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,12 +21,13 @@ from hedgerow.data.schema import Read, read_leniently
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, HedgerowError
 from hedgerow.files import PathLike, lock, sync_folder
+from hedgerow.privacy.database import Mark
 from hedgerow.privacy.local import Codes
 from hedgerow.privacy.randomising import BLANK, Rule
-from hedgerow.stored import retrieve, store
+from hedgerow.stored import retrieve, store, version_of
 
 log = logging.getLogger(__name__)
-FORMAT, FORMAT_VERSION = "randomised answers", 1
+FORMAT, FORMAT_VERSION = "randomised answers", 2
 ANSWERS_FILE = "randomised.answers"  # in a simulated site's folder
 _KEY_BYTES = 16
 
@@ -41,12 +43,26 @@ class Given(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("The keys and the answers differ in number")
 
 
+class _Kept(msgspec.Struct, forbid_unknown_fields=True):
+    mark: Mark
+    given: dict[str, Given]  # by rule. Version 1 had only this
+
+
 class Answers:
     """With no `path`, they last as long as this object."""
 
+    NOUN = "file of randomised answers"
+
     def __init__(self, rules: Mapping[str, Rule], path: PathLike | None = None) -> None:
-        self._rules, self._path = rules, None if path is None else Path(path)
+        self._rules, self.path = rules, None if path is None else Path(path)
         self._given: dict[str, Given] = {}
+
+    def mark(self) -> Mark:
+        return _load(self.path).mark if self.path and self.path.exists() else Mark()
+
+    def advance(self, starts: int) -> Mark:
+        """Only a changed table changes the answers, so jobs are not counted."""
+        return self.mark()
 
     def read(self, read: Read, as_text: Collection[str]) -> Table:
         """The table that `read` gives, with answers in place of the true values."""
@@ -95,19 +111,21 @@ class Answers:
     @contextmanager
     def _remembering(self) -> Iterator[None]:
         """New answers are on the disk before any job sees them, and one process draws them."""
-        if self._path is None:
+        if self.path is None:
             yield
             return
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with Path(f"{self._path}.lock").open("ab") as guard:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with Path(f"{self.path}.lock").open("ab") as guard:
             lock(guard)
-            if self._path.exists():
-                self._given = _load(self._path)
+            mark = Mark(secrets.token_hex(8))
+            if self.path.exists():
+                mark, self._given = msgspec.structs.astuple(_load(self.path))
             before = sum(len(given.keys) for given in self._given.values())
             yield
-            if not self._path.exists() or before < sum(len(g.keys) for g in self._given.values()):
-                store(self._path, FORMAT, FORMAT_VERSION, self._given, private=True)
-                sync_folder(self._path.parent)
+            if not self.path.exists() or before < sum(len(g.keys) for g in self._given.values()):
+                kept = _Kept(Mark(mark.identity, mark.changes + 1), self._given)
+                store(self.path, FORMAT, FORMAT_VERSION, kept, private=True)
+                sync_folder(self.path.parent)
 
 
 def usual_answers(key: PathLike) -> Path:
@@ -115,9 +133,11 @@ def usual_answers(key: PathLike) -> Path:
     return Path(key).resolve().with_suffix(".answers")
 
 
-def _load(path: Path) -> dict[str, Given]:
+def _load(path: Path) -> _Kept:
     try:
-        return retrieve(path, FORMAT, FORMAT_VERSION, dict[str, Given])
+        if version_of(path) == 1:
+            return _Kept(Mark(changes=1), retrieve(path, FORMAT, 1, dict[str, Given]))
+        return retrieve(path, FORMAT, FORMAT_VERSION, _Kept)
     except HedgerowError as error:
         raise DataError(
             "Its randomised answers cannot be read, so nothing is released.",

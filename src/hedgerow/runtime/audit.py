@@ -9,7 +9,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -145,6 +145,20 @@ def verify(path: PathLike, roster: Roster) -> list[Entry]:
     if not entries:
         raise DataError(f"{path} has no entries, so nothing shows whose log it is.")
     return entries
+
+
+def read_from(path: Path, offset: int) -> Iterator[tuple[int, str, str, dict[str, Any]]]:
+    """A party's own log, unverified: where each whole line ends, its event, job and details."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        file.seek(offset := offset if offset <= path.stat().st_size else 0)
+        for line in file:
+            if not _is_torn(line):
+                offset += len(line)
+                with suppress(ValueError):
+                    record, _, _ = _parse(line)
+                    yield offset, record.event, record.job_id, record.details
 
 
 def _authenticate(line: bytes, signers: dict[str, Certificate]) -> tuple[_Record, Certificate]:

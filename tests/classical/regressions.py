@@ -80,9 +80,10 @@ def estimated(model):
 
 
 def assert_agrees(model, coefficients, covariance, back):
-    """Within a millionth: of the error for a coefficient, and of itself for an error."""
+    """Coefficients to a millionth of their errors, and the errors rounded to four digits."""
     back = np.kron(np.eye(len(coefficients) // len(back)), back)
     errors, found = np.sqrt(np.diag(back @ covariance @ back.T)), estimated(model)
-    assert_allclose([its.standard_error for its in found], errors, rtol=1e-6)
+    last_digits = 10 ** (np.floor(np.log10(errors)) - 3)
+    assert_allclose(([its.standard_error for its in found] - errors) / last_digits, 0, atol=0.52)
     gaps = [its.coefficient for its in found] - back @ coefficients
     assert_allclose(gaps / errors, 0, atol=1e-6)

@@ -1,25 +1,18 @@
-"""Linear, logistic, Poisson and Cox regression: every site adds its rows' derivatives."""
+"""Linear, logistic, Poisson and Cox regression, which the sites fit in a secret basis."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 
 from hedgerow.data.table import Table
-from hedgerow.errors import ProtocolError, SettingError
+from hedgerow.disclosure.basis import Pool, Reached, Solve, assist, four_digits
+from hedgerow.errors import PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Hooks, Vault
-from hedgerow.federation.messages import require
+from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
-from hedgerow.horizontal.classical.cox import AskRisks, CoxRows, CoxSite
-from hedgerow.horizontal.classical.derivatives import (
-    AskMeans,
-    Query,
-    SummedRows,
-    as_row,
-    contribute_each,
-)
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
 from hedgerow.horizontal.classical.job import (
     Agreement,
@@ -30,18 +23,21 @@ from hedgerow.horizontal.classical.job import (
     require_every_site,
 )
 from hedgerow.horizontal.classical.label_sums import offsets_of
-from hedgerow.horizontal.classical.sums import float_part
 from hedgerow.horizontal.job import SiteRows, restored
 from hedgerow.models.classical.blas import one_blas_thread
+from hedgerow.models.classical.design import Finite
 from hedgerow.models.classical.estimation import Estimation
-from hedgerow.models.classical.likelihood import Likelihood, Sums
+from hedgerow.models.classical.likelihood import Likelihood
 from hedgerow.models.classical.linear import Inference, LinearHead, LinearSettings, loss_for
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.classical.solvers import Fit, Problem
 from hedgerow.models.target import Target
 
-_SPARE_QUERIES = 6  # besides those of two fits: their starts, the means, the baseline, the finish
+ROWS_PER_PARAMETER = 5
+_SPARE_ROUNDS = 8  # besides those of two fits: their starts, the standard errors and the result
+_GRID = 2.0**-34  # of coefficients, so that the random bases leave no trace in their last digits
+_LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
 
 
 class LinearJob(ClassicalJob, kw_only=True):
@@ -62,25 +58,13 @@ class Progress(msgspec.Struct, frozen=True):
     point: tuple[float, ...] = ()  # where L-BFGS had got to
 
 
-@dataclass
-class _Watched:
-    """Reports and saves the progress of a fit."""
+class Begin(Message):
+    point: tuple[Finite, ...]  # to resume from
 
-    rows: SummedRows
-    hooks: Hooks
-    agreement: Agreement
-    rounds: int = 0
 
-    def evaluate(self, points: Sequence[Floats], with_hessian: bool, is_coarse: bool) -> list[Sums]:
-        results = self.rows.evaluate(points, with_hessian, is_coarse)
-        if not with_hessian and np.isfinite(results[0].loss):
-            self.hooks.save(Progress(self.agreement, tuple(points[0].ravel().tolist())))
-        self.rounds += 1
-        self.hooks.progress(self.rounds, max(self.rounds + 1, 8 if with_hessian else 100))
-        return results
-
-    def column_means(self) -> Floats:
-        return self.rows.column_means()
+class Fitted(Message):
+    head: LinearHead
+    notes: tuple[str, ...]
 
 
 @one_blas_thread()
@@ -91,18 +75,45 @@ def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
     earlier = state.agreement if state else None
     agreement = agree_on_design(job, sites, hooks, earlier, reference=True)
     hooks.save(state or Progress(agreement))
-    agreement, _ = agreement.with_class_weights(job.settings.class_weight or None)
-    if 0 in agreement.class_totals:
-        raise SettingError("A regression cannot give a class no weight. Remove its rows instead.")
-    target, design, n_rows = _target(job, agreement), agreement.design, agreement.census.rows
-    rows = (
-        CoxRows(sites, agreement, job.settings)
-        if target.event
-        else SummedRows(sites, design.width, n_rows)
+    target, rounds = _target(job, agreement), 0
+
+    def on_round(done: Solve | Reached) -> None:
+        nonlocal rounds
+        if isinstance(done, Reached) and done.point:
+            hooks.save(Progress(agreement, done.point))
+        rounds += 1
+        hooks.progress(rounds, max(rounds + 1, 8 if isinstance(done, Solve) else 100))
+
+    sites.broadcast(Begin(state.point if state else ()))
+    fitted = assist(sites, Fitted, 2 * job.settings.max_iter + _SPARE_ROUNDS, on_round)
+    hooks.progress(rounds, rounds)
+    require(fitted.head.suits(target, agreement.design), "the model does not match the job")
+    model = ClassicalModel(
+        target=target,
+        design=agreement.design,
+        settings=job.settings,
+        head=fitted.head,
+        notes=fitted.notes,
     )
-    watched = _Watched(rows, hooks, agreement)
+    return finish(sites, model, agreement)
+
+
+@one_blas_thread()
+def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
+    rows, agreement = share_design(job, table, coordinator)
+    resumed = coordinator.receive(Begin, limit=MAX_MESSAGE_BYTES).point
+    target, design, n_rows = _target(job, agreement), agreement.design, agreement.census.rows
+    if target.event:
+        raise SettingError("Cox regression is being rebuilt.")
+    own = _likelihood(job, rows, agreement)
+    agreement, _ = agreement.with_class_weights(job.settings.class_weight or None)
+    _require_rows_for(
+        max(len(target.classes) - 1, 1) * (1 + design.width), n_rows, coordinator.floor
+    )
+    plain = replace(own, offsets=np.zeros_like(own.offsets)).at if job.roles.offset else None
+    pool = Pool(coordinator, own.at, plain)
     estimation = Estimation(
-        watched,
+        pool,
         job.settings,
         target,
         design,
@@ -111,57 +122,32 @@ def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
         n_rows,
         agreement.weight / n_rows,
         agreement.label_units[1],
-        _hides_curvatures(job, target, agreement),
+        shares=lambda: pool.total(own.matrix.sums(own.weights[None])[0]) / n_rows,
     )
-    fit, problem = estimation.run(np.array(state.point) if state else None)
-    hooks.progress(watched.rounds, watched.rounds)
+    fit, problem = estimation.run(np.array(resumed) if resumed else None)
 
     shift, scale = agreement.label_units
-    point = _for_every_output(fit.point * scale, target, design.width, 0.0)
+    point = _for_every_output(np.rint(fit.point / _GRID) * _GRID * scale, target, design.width, 0.0)
     head = LinearHead(
         intercepts=tuple((point[:, 0] + shift - agreement.mean_offset).tolist()),
-        coefficients=tuple(map(tuple, point[:, 1:].tolist())),
+        coefficients=tuple(map(tuple, (point[:, 1:] + 0.0).tolist())),  # no negative zero
         offset=job.roles.offset or None,
-        inference=_inference(fit, problem, target, agreement),
-        baseline=rows.baseline(fit.point) if isinstance(rows, CoxRows) else None,
+        inference=_inference(pool, fit, problem, target, agreement) if fit.has_errors else None,
     )
-    notes = (*estimation.notes, *rows.notes)
-    model = ClassicalModel(
-        target=target, design=design, settings=job.settings, head=head, notes=notes
-    )
-    return finish(sites, model, agreement)
+    pool.conclude(Fitted(head, tuple(estimation.notes)))
+    last = coordinator.receive(Finish, limit=MAX_MESSAGE_BYTES)
+    require((last.model.head, last.model.design) == (head, design), "that is not the fitted model")
+    return accept(job, rows, coordinator, last)
 
 
-@one_blas_thread()
-def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
-    rows, agreement = share_design(job, table, coordinator)
-    own = _likelihood(job, rows, agreement)
-    cox = CoxSite(coordinator, agreement, job.settings, own) if job.roles.event else None
-    for _ in range(2 * job.settings.max_iter + _SPARE_QUERIES):
-        match coordinator.receive(Query, AskMeans, AskRisks, Finish, limit=MAX_MESSAGE_BYTES):
-            case Finish() as last:
-                return accept(job, rows, coordinator, last)
-            case AskMeans():
-                coordinator.contribute(float_part(own.matrix.sums(own.weights[None])[0]))
-            case AskRisks() as asked if cox:
-                cox.share_risks(asked)
-            case Query() as query if cox:
-                cox.answer(query)
-            case Query() as query:
-                _answer(coordinator, own, query)
-            case _:
-                require(False, "risks are for survival")
-    raise ProtocolError("The coordinator asked for more rounds than the job has.")
-
-
-def _answer(coordinator: SiteChannel, own: Likelihood, query: Query) -> None:
-    n_outputs = own.loss.n_outputs
-    points = query.checked_points([n_outputs, max(n_outputs - 1, 1)], own.matrix.width)
-    contribute_each(
-        coordinator,
-        lambda k: as_row(own.at(points[k], query.with_hessian, query.is_coarse)),
-        len(points),
-    )
+def _require_rows_for(n_parameters: int, n_rows: float, floor: Floor) -> None:
+    """Each parameter is an exact equation in the labels, for someone who knows the columns."""
+    if floor.binds and n_rows < ROWS_PER_PARAMETER * n_parameters:
+        raise PolicyError(
+            f"A regression needs {ROWS_PER_PARAMETER} rows for each of its {n_parameters} "
+            "parameters, or the labels would follow from it. Drop columns, merge categories or "
+            "bring more rows."
+        )
 
 
 def _target(job: LinearJob, agreement: Agreement) -> Target:
@@ -171,20 +157,14 @@ def _target(job: LinearJob, agreement: Agreement) -> Target:
     return agreement.target
 
 
-def _hides_curvatures(job: LinearJob, target: Target, agreement: Agreement) -> bool:
-    """Where two levels meet in one row, their entry of the Hessian is that row's curvature, and
-    each point would give an equation in its columns. In least squares the curvature is constant."""
-    if target.task in ("regression", "survival") or job.settings.min_samples_leaf == 1:
-        return False
-    return agreement.has_thin_pair is not False  # a checkpoint may not say
-
-
 def _likelihood(job: LinearJob, rows: SiteRows, agreement: Agreement) -> Likelihood:
     target, table = _target(job, agreement), rows.training_table
     require(agreement.weight > 0, "the rows have no weight")
     require(job.task in (None, "classification", target.task), "the task is not the job's")
     agreement, by_class = agreement.with_class_weights(job.settings.class_weight or None)
     (shift, scale), labels = agreement.label_units, target.labels(table)
+    if 0 in agreement.class_totals:
+        raise SettingError("A regression cannot give a class no weight. Remove its rows instead.")
     weights = rows.weights[rows.training] * (by_class[labels.astype(int)] if len(by_class) else 1)
     return Likelihood(
         agreement.design.encode(table),
@@ -196,10 +176,11 @@ def _likelihood(job: LinearJob, rows: SiteRows, agreement: Agreement) -> Likelih
 
 
 def _first_intercepts(target: Target, agreement: Agreement) -> Floats:
+    """Rounded, since logarithms differ from machine to machine in their last digit."""
     if target.classes:
         shares = np.array(agreement.class_totals) / agreement.weight
-        return loss_for(target).start(shares if len(shares) > 2 else shares[1:])
-    return np.log([agreement.label_mean if target.task == "poisson" else 1.0])
+        return loss_for(target).start(shares if len(shares) > 2 else shares[1:]).round(6)
+    return np.log([agreement.label_mean if target.task == "poisson" else 1.0]).round(6)
 
 
 def _for_every_output(values: Floats, target: Target, width: int, reference: float) -> Floats:
@@ -211,23 +192,20 @@ def _for_every_output(values: Floats, target: Target, width: int, reference: flo
 
 
 def _inference(
-    fit: Fit, problem: Problem, target: Target, agreement: Agreement
+    pool: Pool, fit: Fit, problem: Problem, target: Target, agreement: Agreement
 ) -> Inference | None:
-    if fit.covariance is None:
-        return None
     design, n_rows = agreement.design, agreement.census.rows
     degrees, dispersion = None, n_rows / agreement.weight  # a weight counts as so many rows
     if target.task == "regression":
         if (degrees := n_rows - int(problem.is_free.sum())) < 1:
             return None
         dispersion = 2 * max(fit.loss, 0) * agreement.label_units[1] ** 2 / degrees
-    size = 1 + design.width
-    variances = np.diag(fit.covariance).reshape(-1, size) / np.append(1, design.scales) ** 2
+    size, least = len(fit.point), _LEAST_CURVATURE * bool(fit.diverges.any())
     at_zero = np.append(1, -design.centres / design.scales)  # the row whose score is the intercept
-    for output, start in enumerate(range(0, len(fit.point), size)):
-        block = fit.covariance[start : start + size, start : start + size]
-        variances[output, 0] = at_zero @ block @ at_zero
-    errors = np.sqrt(np.abs(variances.ravel()) * dispersion)
-    errors[fit.diverges | ~problem.is_free] = np.nan
+    found = pool.variances(np.kron(np.eye(size // len(at_zero)), at_zero), least)
+    variances = found[:size].reshape(-1, len(at_zero)) / np.append(1, design.scales) ** 2
+    variances[:, 0] = found[size:]
+    errors = four_digits(np.sqrt(np.abs(variances.ravel()) * dispersion))
+    errors[fit.diverges | ~problem.is_free | (found[:size] * least > 0.01)] = np.nan
     rows = _for_every_output(errors, target, design.width, np.nan).tolist()
     return Inference(tuple(tuple(None if np.isnan(x) else x for x in row) for row in rows), degrees)

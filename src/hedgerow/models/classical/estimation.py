@@ -1,6 +1,6 @@
 """From derivatives to coefficients: which solver, and what to do when no best fit exists."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -13,14 +13,15 @@ from hedgerow.models.classical.lbfgs import limited_memory
 from hedgerow.models.classical.likelihood import Sums
 from hedgerow.models.classical.linear import LinearSettings
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.models.classical.screening import MAX_GRAM_WIDTH, listed, residual_squares
-from hedgerow.models.classical.solvers import Fit, Mask, Problem, newton
+from hedgerow.models.classical.screening import listed
+from hedgerow.models.classical.solvers import MAX_NEWTON_SIZE, Fit, Mask, Problem, Step, newton
 from hedgerow.models.target import Target
 
 USUAL_NEWTON_SIZE = 500  # coefficients
 _MOST_NEWTON_ROUNDS = 100
 _CHEAP_WORK = 5e8  # multiplications for one Hessian, which are about a round trip's time
-_COLLINEAR = 1e-11  # the share of a column's squares that the others may leave unexplained
+_MOST_HEDGED = 150  # parameters: each point that is tried needs a basis of its own
+_INVOLVED = 1e-5  # a column's least share in a combination of columns that is 0
 _RIDGE = "a ridge penalty of 1 was used, and there are no standard errors."
 _REMEDY = "or give a penalty, such as --l2 1. With no penalty named, Hedgerow does that for you."
 
@@ -28,10 +29,14 @@ _REMEDY = "or give a penalty, such as --l2 1. With no penalty named, Hedgerow do
 class Source(Protocol):
     """The rows, wherever they are. Their weights have a mean of 1."""
 
-    def evaluate(self, points: Sequence[Floats], with_hessian: bool, is_coarse: bool) -> list[Sums]:
-        """Each point is (outputs, 1 + width). The loss is infinite if it overflows."""
+    def step(self, problem: Problem, points: Sequence[Floats]) -> Step | None:
+        """Newton's, from the best of the points, unless the loss overflows at them all."""
 
-    def column_means(self) -> Floats: ...
+    def first_step(self, problem: Problem) -> tuple[Step | None, Floats]:
+        """From the start, with the Hessian's null space as rows. It may leave the step out."""
+
+    def slopes(self, point: Floats) -> Sums:
+        """With no Hessian. The loss is infinite if it overflows."""
 
 
 @dataclass
@@ -45,7 +50,8 @@ class Estimation:
     n_rows: int
     mean_weight: float
     label_scale: float  # labels have been divided by it
-    hides_curvatures: bool  # Hessians are coarse, but for those at the start and the solution
+    extra: Floats = field(default_factory=lambda: np.empty(0))  # free, after the coefficients
+    shares: Callable[[], Floats] | None = None  # gives each column's mean, for L-BFGS
     notes: list[str] = field(default_factory=list)
 
     def run(self, resumed: Floats | None = None) -> tuple[Fit, Problem]:
@@ -84,42 +90,46 @@ class Estimation:
         start = np.zeros((len(intercepts), 1 + self.design.width))
         start[:, 0] = intercepts
         is_slope = (np.arange(start.size) % start.shape[1] > 0).astype(np.float64)
-        is_free = np.ones(start.size, bool)
+        is_slope = np.append(is_slope, np.zeros_like(self.extra))
+        is_free = np.ones(len(is_slope), bool)
         is_free[0] = not self.target.event and len(start) != len(self.target.classes)
         l1, l2 = l1 / self.mean_weight / self.label_scale, l2 / self.mean_weight
-        return Problem(start.ravel(), is_free, l1 * is_slope, l2 * is_slope)
+        return Problem(np.append(start, self.extra), is_free, l1 * is_slope, l2 * is_slope)
 
     def _suits_newton(self, problem: Problem) -> bool:
         size, solver = len(problem.start), self.settings.solver
-        if solver == "newton" and size > MAX_GRAM_WIDTH:
+        if problem.l1.any():
+            return False
+        if solver == "newton" and size > MAX_NEWTON_SIZE:
             raise SettingError(
-                f"Newton's method takes up to {MAX_GRAM_WIDTH:,} coefficients, and there are "
+                f"Newton's method takes up to {MAX_NEWTON_SIZE:,} coefficients, and there are "
                 f"{size:,}. Drop columns, or use the solver 'lbfgs'."
             )
         return solver == "newton" or (solver == "auto" and size <= USUAL_NEWTON_SIZE)
 
     def _solve(self, problem: Problem, resumed: Floats | None = None) -> Fit:
         if self._suits_newton(problem):
-            return self._newton(problem, self._first(problem), np.zeros_like(problem.is_free))
-        squares = np.append(1, self.source.column_means())
+            return self._newton(problem)
+        squares = np.append(1, self.shares() if self.shares else np.ones(self.design.width))
         squares[1 : 1 + len(self.design.scaled)] = 1
-        curvatures = np.resize(squares, len(problem.start)) * self.n_rows / 4
+        curvatures = self._for_every_output(squares, problem, 1 / max(len(self.extra), 1))
         if resumed is not None and resumed.shape == problem.start.shape:
-            problem = replace(problem, start=resumed)
+            problem = replace(problem, start=np.where(problem.is_free, resumed, problem.start))
         return limited_memory(
-            lambda points: self._evaluate(points, False),
+            lambda points: list(map(self.source.slopes, points)),
             problem,
-            curvatures,
+            curvatures * self.n_rows / 4,
             self.settings.max_iter,
         )
 
     def _solve_unpenalised(self, problem: Problem) -> tuple[Fit, Problem]:
-        first, is_lenient = self._first(problem), self.settings.may_choose_penalty
-        is_repeat = self._repeats(first, is_lenient)
-        problem = replace(problem, is_free=problem.is_free & ~np.resize(is_repeat, len(problem.l1)))
-        may_diverge = np.resize(np.append(True, self.is_flag), len(problem.start))
-        fit = self._newton(problem, first, may_diverge)
-        diverges = fit.diverges.reshape(-1, 1 + self.design.width).sum(axis=0) > 0
+        (first, null_space), is_lenient = (
+            self.source.first_step(problem),
+            self.settings.may_choose_penalty,
+        )
+        is_repeat = self._repeats(null_space, is_lenient)
+        fit = self._newton(problem := replace(problem, is_free=problem.is_free & ~is_repeat), first)
+        diverges = self._in_any_output(fit.diverges)
         if not diverges.any():
             return fit, problem
         found = (
@@ -128,30 +138,34 @@ class Estimation:
         )
         if not is_lenient:
             raise DataError(f"{found}. Drop columns or merge categories, {_REMEDY}")
-        if fit.has_converged and fit.loss > 1:
+        if fit.has_converged and fit.loss > 1 and not (diverges[1:] & ~self.is_flag).any():
             self.notes.append(f"{found}. They were cut short, and have no standard errors.")
             return fit, problem
         self.notes = [f"{found}. So {_RIDGE}"]  # and collinear columns no longer matter
         return self._solve(problem := self._problem(0, 1)), problem
 
-    def _repeats(self, first: Sums, is_lenient: bool) -> Mask:
-        """Which of the intercept and the columns are combinations of earlier ones."""
-        assert first.hessian is not None
-        gram = first.hessian[: 1 + self.design.width, : 1 + self.design.width]
-        floors = _COLLINEAR * (np.diag(gram) + gram[0, 0] / 100)
-        repeats = residual_squares(gram, floors) <= floors
+    def _repeats(self, null_space: Floats, is_lenient: bool) -> Mask:
+        """Which parameters' columns are combinations of earlier ones. The extra ones come first."""
+        size = null_space.shape[1]
+        is_repeat = np.zeros(size, bool)
+        if not len(null_space):
+            return is_repeat
+        left = np.linalg.qr(null_space.T)[0]
+        is_involved = np.linalg.norm(left, axis=1) > _INVOLVED
+        for at in np.roll(np.arange(size), len(self.extra))[::-1]:
+            if (share := np.linalg.norm(left[at])) > _INVOLVED:
+                is_repeat[at] = True
+                left -= np.outer(left @ left[at], left[at] / share**2)
+        repeats = self._in_any_output(is_repeat)
         if not repeats.any():
-            return repeats
-        kept, sizes = ~repeats, np.sqrt(np.abs(np.diag(gram)))
-        recipes = np.linalg.solve(gram[np.ix_(kept, kept)], gram[np.ix_(kept, repeats)])
-        is_source = np.zeros_like(repeats)
-        is_source[kept] = (np.abs(recipes).T * sizes[kept] > 1e-6 * sizes[0]).any(axis=0)
+            return is_repeat
+        is_source = self._in_any_output(is_involved) & ~repeats
         sources = self._named(is_source) if is_source[1:].any() else "the site or the time"
         found = f"Columns are collinear: {self._named(repeats)} can be worked out from {sources}"
         if not is_lenient:
             raise DataError(f"{found}. Drop some, {_REMEDY}")
         self.notes.append(f"{found}, and got no coefficient.")
-        return repeats
+        return is_repeat
 
     def _named(self, chosen: Mask) -> str:
         """`chosen` begins with the intercept."""
@@ -159,25 +173,21 @@ class Estimation:
             [name for name, its in zip(self.design.names, chosen[1:], strict=True) if its]
         )
 
-    def _first(self, problem: Problem) -> Sums:
-        (first,) = self._evaluate([problem.start], True)
-        if not np.isfinite(first.loss):
+    def _in_any_output(self, chosen: Mask) -> Mask:
+        """From a flag for each parameter, one for the intercept and for each column."""
+        rows = chosen[: len(chosen) - len(self.extra)].reshape(-1, 1 + self.design.width)
+        return np.asarray(rows.any(axis=0))
+
+    def _for_every_output(self, values: Floats, problem: Problem, extra: float) -> Floats:
+        coefficients = np.resize(values, len(problem.start) - len(self.extra))
+        return np.append(coefficients, np.full(len(self.extra), extra))
+
+    def _newton(self, problem: Problem, first: Step | None = None) -> Fit:
+        if not (first := first or self.source.step(problem, [problem.start])):
             raise DataError(
                 "The loss overflows from the start. Look for extreme labels or offsets."
             )
-        return first
-
-    def _newton(self, problem: Problem, first: Sums, may_diverge: Mask) -> Fit:
-        rounds = min(self.settings.max_iter, _MOST_NEWTON_ROUNDS)
-        size = len(problem.start)
+        rounds, size = min(self.settings.max_iter, _MOST_NEWTON_ROUNDS), len(problem.start)
         work = self.n_rows * (len(self.design.scaled) * size / (1 + self.design.width)) ** 2
-        hedges = work < _CHEAP_WORK and size <= USUAL_NEWTON_SIZE
-        exact = partial(self._evaluate, with_hessian=True)
-        coarse = partial(exact, is_coarse=True) if self.hides_curvatures else None
-        return newton(exact, problem, first, rounds, may_diverge, hedges, coarse)
-
-    def _evaluate(
-        self, points: Sequence[Floats], with_hessian: bool, is_coarse: bool = False
-    ) -> list[Sums]:
-        shaped = [point.reshape(-1, 1 + self.design.width) for point in points]
-        return self.source.evaluate(shaped, with_hessian, is_coarse)
+        hedges = work < _CHEAP_WORK and size <= _MOST_HEDGED and self.target.task != "regression"
+        return newton(partial(self.source.step, problem), problem, first, rounds, hedges)

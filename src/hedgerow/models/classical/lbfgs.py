@@ -1,49 +1,76 @@
 """Minimising a penalised loss from its gradients alone."""
 
+from collections import deque
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
+from hedgerow.models.classical.likelihood import Sums
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.models.classical.solvers import Evaluate, Fit, Problem
+from hedgerow.models.classical.solvers import Fit, Problem
+
+_MEMORY = 30
+_FLAT = 1e-5  # a slope for each standard error, roughly
 
 
 def limited_memory(
-    evaluate: Evaluate, problem: Problem, curvatures: Floats, max_rounds: int, tol: float = 1e-12
+    evaluate: Callable[[Sequence[Floats]], list[Sums]],
+    problem: Problem,
+    curvatures: Floats,
+    max_rounds: int,
+    tol: float = 1e-14,
 ) -> Fit:
-    """L-BFGS-B, which needs only gradients. `curvatures` guess the Hessian's diagonal. Under an
-    L1 penalty a coefficient is the difference of two that are not negative."""
-    from scipy.optimize import Bounds, minimize  # slow to import
+    """Orthant-wise L-BFGS (Andrew and Gao, 2007). `curvatures` guess the Hessian's diagonal.
 
-    rounds, fixed = 0, problem.start * ~problem.is_free
-    units = problem.is_free / np.sqrt(curvatures + problem.l2)
-    split = np.flatnonzero(problem.l1)
-    size, best = len(units), Fit(problem.start, np.inf, False, np.zeros(len(units), bool))
+    Each site runs this on the same totals and must reach the same bits, so it uses no BLAS.
+    """
+    scales = problem.is_free / (curvatures + problem.l2)
+    pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
+    point, none, is_kinked = problem.start, np.zeros_like(problem.is_free), problem.l1 > 0
+    (sums,), rounds, n_stalls = evaluate([point]), 1, 0
+    objective, gradient = sums.loss + problem.penalty(point), sums.gradient + problem.l2 * point
+    while np.isfinite(objective):
+        shrunk = np.sign(gradient) * np.maximum(np.abs(gradient) - problem.l1, 0)
+        slopes = np.where(point != 0, gradient + problem.l1 * np.sign(point), shrunk)
+        if (slopes * slopes * scales).max() < _FLAT**2 or n_stalls == 2:
+            return Fit(point, sums.loss, True, none)
+        signs = np.where(point != 0, np.sign(point), -np.sign(slopes))
+        moves = problem.is_free & ((signs != 0) | ~is_kinked)
+        step = -_times_inverse(slopes * moves, [(s * moves, y * moves) for s, y in pairs], scales)
+        while True:
+            if (rounds := rounds + 1) > max_rounds:
+                return Fit(point, sums.loss, False, none)
+            trial = np.where(is_kinked & ((point + step) * signs < 0), 0.0, point + step)
+            (found,), expected = evaluate([trial]), -_dot(slopes, trial - point)
+            gain = objective - found.loss - problem.penalty(trial)
+            small = tol * max(abs(objective), 1)
+            if gain >= max(expected, 0) / 1e4 or -_dot(slopes, step) < small:
+                break
+            step *= np.clip(expected / 2 / (expected - gain), 0.1, 0.5) if expected > 0 else 0.25
+        if not np.isfinite(gain):
+            break
+        n_stalls = n_stalls + 1 if gain < small else 0
+        pairs.append((trial - point, found.gradient + problem.l2 * trial - gradient))
+        point, sums, objective = trial, found, found.loss + problem.penalty(trial)
+        gradient = sums.gradient + problem.l2 * point
+    return Fit(point, sums.loss, False, none)
 
-    def point_of(moves: Floats) -> Floats:
-        point = fixed + moves[:size] * units
-        point[split] -= moves[size:] * units[split]
-        return point
 
-    def objective(moves: Floats) -> tuple[float, Floats]:
-        nonlocal best, rounds
-        if (rounds := rounds + 1) > max_rounds:
-            raise StopIteration
-        (sums,) = evaluate([point := point_of(moves)])
-        if sums.loss + problem.penalty(point) <= best.loss + problem.penalty(best.point):
-            best = Fit(point, sums.loss, False, best.diverges)
-        slopes = (sums.gradient + problem.l2 * point) * units
-        # An overflow is given a finite loss, from which the line search can step back.
-        value = min(sums.loss, 2 * abs(best.loss) + 1) + problem.l2 @ point**2 / 2
-        return float(value + costs @ moves), costs + np.append(slopes, -slopes[split])
+def _times_inverse(slopes: Floats, pairs: list[tuple[Floats, Floats]], scales: Floats) -> Floats:
+    """The two-loop recursion, over steps and the changes of gradient that they brought."""
+    curved = [(s, y, sy) for s, y in pairs if (sy := _dot(s, y)) > 1e-10 * _dot(y * scales, y)]
+    shares = []
+    for s, y, sy in reversed(curved):
+        shares.append(_dot(s, slopes) / sy)
+        slopes = slopes - shares[-1] * y
+    result = slopes * scales
+    if curved:
+        _, y, sy = curved[-1]
+        result *= sy / _dot(y * scales, y)
+    for (s, y, sy), share in zip(curved, reversed(shares), strict=True):
+        result += (share - _dot(y, result) / sy) * s
+    return result
 
-    moves = np.divide(problem.start, units, out=np.zeros(size), where=problem.is_free)
-    moves, lows = np.append(moves, -moves[split]), np.append(np.full(size, -np.inf), 0.0 * split)
-    lows[split] = 0
-    costs = np.append(problem.l1 * units, (problem.l1 * units)[split])
-    options = {"maxiter": max_rounds, "maxcor": 30, "ftol": tol, "gtol": 1e-4}
-    try:
-        found = minimize(
-            objective, np.maximum(moves, lows), jac=True, bounds=Bounds(lows), options=options
-        )
-    except StopIteration:
-        return best
-    return Fit(best.point, best.loss, found.status != 1, best.diverges)
+
+def _dot(left: Floats, right: Floats) -> float:
+    return float((left * right).sum())

@@ -11,7 +11,6 @@ from hedgerow.models.classical.matrix import Floats, Matrix, row_blocks
 from hedgerow.models.losses import Loss, Softmax
 from hedgerow.native import in_parallel, spans
 
-_COARSE_STEP = 1.0  # of a score; at 0.5, the audit learns more than from the last Hessian alone
 _BLOCK_CELLS = 1 << 17
 _MOST_PAIRED = 64  # columns
 
@@ -32,17 +31,14 @@ class Likelihood:
     weights: Floats
     offsets: Floats
 
-    def at(self, point: Floats, with_hessian: bool, is_coarse: bool = False) -> Sums:
-        """`point` is (outputs, 1 + width), intercepts first. It may leave out the first of several
-        classes, which is then the reference.
-
-        A coarse Hessian comes from rounded scores. Every row's is rounded: were some left exact,
-        an entry might hold just one of those, and show it as it changed.
-        """
+    def at(self, point: Floats, with_hessian: bool) -> Sums:
+        """`point` has an intercept and then the coefficients, for each output. It may leave out
+        the first of several classes, which is then the reference."""
+        point = point.reshape(-1, 1 + self.matrix.width)
 
         def over(span: slice) -> Sums:
             with np.errstate(all="ignore"):  # the caller looks for overflow in the result
-                return _total(its._at(point, with_hessian, is_coarse) for its in self._blocks[span])
+                return _total(its._at(point, with_hessian) for its in self._blocks[span])
 
         return _total(in_parallel(over, spans(len(self._blocks), at_least=4)))
 
@@ -59,7 +55,7 @@ class Likelihood:
             for at in (slice(start, start + step) for start in range(0, matrix.n_rows or 1, step))
         ]
 
-    def _at(self, point: Floats, with_hessian: bool, is_coarse: bool) -> Sums:
+    def _at(self, point: Floats, with_hessian: bool) -> Sums:
         scores = self.matrix.times(point[:, 1:]) + point[:, :1] + self.offsets
         if n_fixed := self.loss.n_outputs - len(point):
             scores = np.vstack([np.zeros(self.matrix.n_rows), scores])
@@ -69,9 +65,6 @@ class Likelihood:
         gradient = np.column_stack([slopes.sum(axis=1), self.matrix.sums(slopes)]).ravel()
         if not with_hessian:
             return Sums(loss, gradient, None)
-        if is_coarse:
-            scores[n_fixed:] = _rounded(scores[n_fixed:], point[:, :1])
-            curvatures = self.loss.derivatives(self.labels, scores)[1][n_fixed:]
         if not isinstance(self.loss, Softmax):
             return Sums(loss, gradient, self._gram(curvatures[0]))
         chances = self.loss.predict(scores).T[n_fixed:]
@@ -116,13 +109,6 @@ class Likelihood:
         gram[0, 0], gram[1:, 1:] = weights.sum(), self.matrix.gram(weights)
         gram[0, 1:] = gram[1:, 0] = self.matrix.sums(weights[None])[0]
         return gram
-
-
-def _rounded(scores: Floats, intercepts: Floats) -> Floats:
-    """The grid passes through the intercept, so that weak columns do not have every row rounded
-    the same way. It is mirrored at 0, or a logistic curvature would show its score's sign."""
-    steps = np.rint((np.abs(scores) - np.abs(intercepts)) / _COARSE_STEP)
-    return np.sign(scores) * (np.abs(intercepts) + steps * _COARSE_STEP)
 
 
 def _total(parts: Iterable[Sums]) -> Sums:

@@ -1,0 +1,267 @@
+"""Rule 4: nobody sees a Hessian. Any loss that is a sum over sites is minimised in a secret basis.
+
+The sites keep the point. For each Newton step they draw a fresh matrix M and sum M'HM and M'g.
+The coordinator solves without knowing M or the point, and the sites turn the step back.
+
+Sites must take the same decisions on any hardware, so what they carry from step to step is
+computed without BLAS, and M is rounded to a grid.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal, TypeVar
+
+import numpy as np
+from msgspec import Meta
+
+from hedgerow.crypto.keystream import Keystream
+from hedgerow.disclosure import shares
+from hedgerow.errors import ProtocolError
+from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.float_sums import LIMIT, as_floats, float_form, float_part
+from hedgerow.federation.messages import Array, Message, expect, require
+from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
+from hedgerow.federation.secure_sum import Integers
+from hedgerow.models.classical.likelihood import Sums
+from hedgerow.models.classical.matrix import Floats
+from hedgerow.models.classical.solvers import MAX_NEWTON_SIZE, MOST_POINTS, Problem, Step
+
+Result = TypeVar("Result", bound=Message)
+Loss = Callable[[Floats, bool], Sums]  # a site's part at a point, with its Hessian if asked
+_STRETCH = 3  # M's singular values lie within this factor of 1, which blurs the spectrum
+_GRID = 1 << 10
+_SINGULAR = 1e-13  # an eigenvalue, as a share of the largest
+_RESOLVED = 1e-15
+_CHECKPOINT_ROUNDS = 25
+
+
+class Solve(Message):
+    """The sites' request for a step, from the best of the points whose sums follow."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_NEWTON_SIZE)]
+    n_points: Annotated[int, Meta(ge=1, le=MOST_POINTS)]
+    finds_null_space: bool
+
+
+class Invert(Message):
+    """For shares of the last Hessian's inverse, with no eigenvalue below `least`."""
+
+    least: Annotated[float, Meta(ge=0)]
+
+
+class Reached(Message):
+    """A round of a first-order fit. Now and then it has a rough point to resume from."""
+
+    point: tuple[float, ...] = ()
+
+
+class Request(Message):
+    wanted: Solve | Invert | Reached | Literal["nothing"]
+
+
+class Solved(Message):
+    """In the basis of the point that was best. If every point overflowed, `best` is None."""
+
+    best: int | None
+    objective: float
+    step: Array
+    decrement: float
+    null_space: Array  # (directions, size)
+
+
+@dataclass(frozen=True)
+class _Basis:
+    """M, and secret factors for the loss and the gradient."""
+
+    matrix: Floats
+    gradient_factor: float
+    loss_factor: float
+
+    @classmethod
+    def draw(cls, stream: Keystream, size: int, count: int) -> list["_Basis"]:
+        """The coordinator compares the points' losses, so those share a factor."""
+        loss_factor = _factor(stream)
+        return [cls(random_basis(stream, size), _factor(stream), loss_factor) for _ in range(count)]
+
+    def turned(self, sums: Sums, is_free: Array) -> Floats:
+        assert sums.hessian is not None
+        hessian = self.matrix.T @ sums.hessian[np.ix_(is_free, is_free)] @ self.matrix
+        gradient = sums.gradient[is_free] @ self.matrix * self.gradient_factor
+        return np.concatenate([[sums.loss * self.loss_factor], gradient, hessian[_lower(is_free)]])
+
+
+class Pool:
+    """A site's handle on the loss over all sites. The coordinator is in `assist`."""
+
+    def __init__(self, coordinator: SiteChannel, loss: Loss, plain: Loss | None = None) -> None:
+        """Collinearity is judged on the `plain` loss, if there is one. It has no offsets, which
+        could put all the curvature on a few rows."""
+        self._coordinator, self._loss, self._plain = coordinator, loss, plain
+        self._last: tuple[Floats, Array] | None = None  # the basis, and which parameters it spans
+        self._rounds = 0
+
+    def step(self, problem: Problem, points: Sequence[Floats]) -> Step | None:
+        return self._solve(self._loss, problem, points, False)[0]
+
+    def first_step(self, problem: Problem) -> tuple[Step | None, Floats]:
+        step, null_space = self._solve(self._plain or self._loss, problem, [problem.start], True)
+        if step and (self._plain or len(null_space)):
+            return None, null_space
+        return step, null_space
+
+    def slopes(self, point: Floats) -> Sums:
+        self._rounds += 1
+        is_due = self._rounds % _CHECKPOINT_ROUNDS == 0
+        self._ask(Reached(tuple(point.round(3).tolist()) if is_due else ()))
+        with np.errstate(all="ignore"):
+            own = self._loss(point, False)
+        part = self._flagged(np.append(own.loss, own.gradient)[None])
+        ((overflows, loss, *gradient),) = as_floats(self._coordinator.hidden_total(part)[0])
+        return Sums(np.inf if overflows else loss, np.array(gradient), None)
+
+    def total(self, values: Floats) -> Floats:
+        return as_floats(self._coordinator.hidden_total(float_part(values))[0])
+
+    def variances(self, contrasts: Floats, least: float = 0.0) -> Floats:
+        """Of each parameter and then of each contrast, at the point of the last step. They are
+        exact: give the coordinator only `four_digits` of what is made from them."""
+        assert self._last
+        matrix, is_free = self._last
+        self._ask(Invert(least))
+        whole = np.rint(matrix * _GRID).astype(np.int64)
+        units = np.ldexp(1.0, np.frexp(np.abs(contrasts).max(axis=1, initial=0))[1] - 36)
+        mixed = np.rint(contrasts[:, is_free] / units[:, None]).astype(np.int64) @ whole
+        forms = shares.quadratic_forms(self._coordinator, [whole, mixed]) / _GRID**2
+        variances = np.zeros(len(is_free))
+        variances[is_free] = forms[: len(whole)]
+        return np.append(variances, forms[len(whole) :] * units**2)
+
+    def conclude(self, result: Message) -> None:
+        self._ask("nothing")
+        self._coordinator.conclude(result)
+
+    def _ask(self, wanted: Solve | Invert | Reached | Literal["nothing"]) -> None:
+        self._coordinator.conclude(Request(wanted))
+
+    def _solve(
+        self, loss: Loss, problem: Problem, points: Sequence[Floats], finds_null_space: bool
+    ) -> tuple[Step | None, Floats]:
+        is_free, size = problem.is_free, int(problem.is_free.sum())
+        bases = _Basis.draw(Keystream(self._coordinator.common_key()), size, len(points))
+        with np.errstate(all="ignore"):
+            rows = [
+                basis.turned(self._penalised(loss(point, True), problem, point), is_free)
+                for basis, point in zip(bases, points, strict=True)
+            ]
+        part = self._flagged(np.array(rows))
+        self._ask(Solve(size, len(points), finds_null_space))
+        self._coordinator.contribute(part)
+        solved = self._coordinator.receive(Solved, limit=MAX_MESSAGE_BYTES)
+        if solved.best is None:
+            return None, np.empty((0, len(is_free)))
+        require(0 <= solved.best < len(points) and solved.null_space.ndim == 2, "a bad step")
+        turned = expect(solved.step, np.float64, size)
+        flat = expect(solved.null_space, np.float64, min(len(solved.null_space), size), size)
+        figures = [solved.objective, solved.decrement, *turned, np.abs(flat).max(initial=0)]
+        require((np.abs(figures) < 1e100).all() and solved.decrement >= 0, "a bad step")
+        basis = bases[solved.best]
+        self._last = basis.matrix, is_free
+        move, null_space = np.zeros(len(is_free)), np.zeros((len(flat), len(is_free)))
+        move[is_free] = (basis.matrix * turned).sum(axis=1) / basis.gradient_factor
+        null_space[:, is_free] = flat @ basis.matrix.T
+        objective = solved.objective / basis.loss_factor
+        decrement = solved.decrement / basis.gradient_factor**2
+        return Step(points[solved.best], objective, move, decrement), null_space
+
+    def _penalised(self, own: Sums, problem: Problem, point: Floats) -> Sums:
+        assert own.hessian is not None
+        l2 = self._coordinator.once(problem.l2 / len(self._coordinator.names))
+        return Sums(
+            own.loss + l2 @ point**2 / 2, own.gradient + l2 * point, own.hessian + np.diag(l2)
+        )
+
+    def _flagged(self, rows: Floats) -> tuple[Integers, Array]:
+        """A step that is too long may overflow. That point then has a flag in place of its sums."""
+        overflows = self._coordinator.anywhere(~(np.abs(rows).max(axis=1) < LIMIT))
+        rows[overflows] = 0
+        return float_part(np.column_stack([self._coordinator.once(overflows), rows]))
+
+
+def assist(
+    sites: CoordinatorChannel,
+    kind: type[Result],
+    most_rounds: int,
+    on_round: Callable[[Solve | Reached], None],
+) -> Result:
+    """The coordinator's side: solve for the sites, and carry their hidden sums, until they have
+    a result."""
+    invert: Callable[[float], Floats] | None = None
+    for _ in range(most_rounds):
+        match wanted := sites.conclusion(Request).wanted:
+            case Solve():
+                solved, invert = _solved(sites, wanted)
+                sites.broadcast(solved)
+                on_round(wanted)
+            case Invert(least):
+                require(invert, "there is no Hessian to invert")
+                assert invert
+                shares.deal(sites, invert(least))
+            case Reached():
+                on_round(wanted)
+            case _:
+                return sites.conclusion(kind)
+    raise ProtocolError("The sites have taken more rounds than the job has.")
+
+
+def random_basis(stream: Keystream, size: int) -> Floats:
+    """Two uniform rotations, with random stretches between them."""
+    stretches = _STRETCH ** (2 * _uniform(stream, size) - 1)
+    return np.rint(_rotation(stream, size) * stretches @ _rotation(stream, size) * _GRID) / _GRID
+
+
+def four_digits(values: Floats) -> Floats:
+    return np.array([float(f"{value:.3e}") for value in values.ravel()]).reshape(values.shape)
+
+
+def _solved(
+    sites: CoordinatorChannel, wanted: Solve
+) -> tuple[Solved, Callable[[float], Floats] | None]:
+    size = wanted.size
+    rows = as_floats(sites.total(float_form(wanted.n_points, 2 + size * (size + 3) // 2))[0])
+    best = int(np.argmin(np.where(rows[:, 0], np.inf, rows[:, 1])))
+    if rows[best, 0]:
+        return Solved(None, 0.0, np.empty(0), 0.0, np.empty(0)), None
+    gradient, hessian = rows[best, 2 : 2 + size], np.zeros((size, size))
+    hessian[np.tri(size, dtype=bool)] = rows[best, 2 + size :]
+    values, vectors = np.linalg.eigh(hessian)
+    largest = max(values[-1], 1e-30)
+    null_space = vectors.T[(values < _SINGULAR * largest) & wanted.finds_null_space]
+    values, along = np.maximum(values, _RESOLVED * largest), gradient @ vectors
+    step, decrement = -vectors @ (along / values), float(along @ (along / values))
+    solved = Solved(best, float(rows[best, 1]), step, decrement, null_space)
+    return solved, partial(_inverse, values, vectors)
+
+
+def _inverse(values: Floats, vectors: Floats, least: float) -> Floats:
+    return vectors / np.maximum(values, least) @ vectors.T
+
+
+def _lower(is_free: Array) -> Array:
+    return np.tri(int(is_free.sum()), dtype=bool)
+
+
+def _uniform(stream: Keystream, *shape: int) -> Floats:
+    """Above 0 and up to 1."""
+    return ((stream.draw(shape) >> np.uint64(11)) + 1.0) / 2**53
+
+
+def _factor(stream: Keystream) -> float:
+    fraction, power = _uniform(stream, 2)
+    return float(np.ldexp(1 + fraction, int(power * 16) - 8))
+
+
+def _rotation(stream: Keystream, size: int) -> Floats:
+    radii, angles = _uniform(stream, 2, size, size)
+    rotation, triangle = np.linalg.qr(np.sqrt(-np.log(radii)) * np.cos(2 * np.pi * angles))
+    return rotation * np.where(np.diag(triangle) < 0, -1, 1)

@@ -51,7 +51,7 @@ def require_rows(floor: Floor, rows: Any, what: str, remedy: str = "Bring more r
 
     None and too few get the same words, and the words hold no count.
     """
-    fewest = np.min(rows, initial=np.inf) if np.ndim(rows) else rows
+    fewest = np.asarray(rows, float).min(initial=np.inf)
     if floor.binds and fewest < floor.rows:
         raise PolicyError(
             f"{what} must have at least {floor.rows} rows, counted over the sites that do not "

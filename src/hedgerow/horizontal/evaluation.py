@@ -1,25 +1,32 @@
 """A model's metrics over all the sites' rows, from secure sums."""
 
 from collections.abc import Sequence
+from math import ceil
+from typing import Annotated
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles
 from hedgerow.data.table import Table
+from hedgerow.disclosure.cells import counted_values, counter, search
 from hedgerow.disclosure.draws import split_jointly
-from hedgerow.disclosure.floor import counted, require_rows
+from hedgerow.disclosure.floor import counted, merge_neighbours, require_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, exact_sum
-from hedgerow.horizontal.agreeing.grid import answer_search, search
-from hedgerow.horizontal.warp import WARPED_BITS, warped
+from hedgerow.horizontal.job import MAX_ROWS
 from hedgerow.models import metrics
-from hedgerow.models.binning import sorted_keys
+from hedgerow.models.binning import Cells, sorted_keys
 from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.losses import FailureTime, Logistic, Loss
 from hedgerow.models.model import Metrics, Model
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+_MOST_BANDS = 2000  # which keeps KS within about 0.001 in large tables
 
 
 class EvaluationJob(Job, kw_only=True):
@@ -69,8 +76,8 @@ class ClassicalEvaluationJob(EvaluationJob, kw_only=True):
         return [*super().columns, *self.model.head.other_columns]
 
 
-class Admitted(Message):
-    """There are enough rows to evaluate on."""
+class Ranked(Message):
+    n_bands: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]  # of scores, for two classes
 
 
 def evaluation_job(
@@ -82,21 +89,23 @@ def evaluation_job(
 
 
 def coordinate(job: EvaluationJob, sites: CoordinatorChannel, hooks: Hooks) -> Metrics:
-    sites.conclusion(Admitted)
     return measure(sites, job.model.loss)
 
 
 def serve(job: EvaluationJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
     if job.test_fold:
         table = table.take(split_jointly(table, coordinator, None, 0, job.test_fold).tests)
-    (rows,) = coordinator.hidden_total(counted(coordinator, table.n_rows))
-    require_rows(coordinator.floor, rows, "A fold" if job.test_fold else "The evaluated set")
-    coordinator.conclude(Admitted())
+    elif coordinator.floor.binds and job.model.target and job.model.target.classes:
+        # Everyone knows whose rows these are, so an exact loss would name a few odd ones out.
+        target = job.model.target
+        own = np.bincount(job.model.labels(table).astype(np.intp), minlength=len(target.classes))
+        (sizes,) = coordinator.hidden_total(counted(coordinator, own))
+        require_rows(coordinator.floor, sizes, f"Each class of {target.name!r}")
     share_measures(coordinator, job.model, table)
 
 
 def measure(sites: CoordinatorChannel, loss: Loss) -> Metrics:
-    names = list(metrics.row_metrics(loss))
+    names, n_bands = list(metrics.row_metrics(loss)), sites.conclusion(Ranked).n_bands
     rows, *sums = sites.total(Reals(1 + len(names)))[0]
     require(rows > 0, "the sites' sums do not add up")
     results = {name: float(total / rows) for name, total in zip(names, sums, strict=True)}
@@ -106,8 +115,8 @@ def measure(sites: CoordinatorChannel, loss: Loss) -> Metrics:
         total, squares = sites.total(Reals(2))[0]
         results = metrics.from_means(results, float(squares / rows - (total / rows) ** 2))
     if isinstance(loss, Logistic):
-        (cells,) = search(sites, 1, WARPED_BITS, lambda _, c: metrics.blurs_ranking(c.sizes), 2)
-        results = metrics.ranking_metrics(cells.counts) | results
+        counts, within = sites.total(Integers((n_bands, 2)), Integers(()))
+        results = metrics.ranking_metrics(counts, int(within)) | results
     if isinstance(loss, FailureTime | metrics.ProportionalHazards):
         agreeing, pairs = sites.total(Integers((2,)))[0].tolist()
         # Pairs across sites would need every patient's time and risk in one place.
@@ -119,16 +128,54 @@ def measure(sites: CoordinatorChannel, loss: Loss) -> Metrics:
 def share_measures(coordinator: SiteChannel, model: Model | ClassicalModel, table: Table) -> None:
     labels = model.labels(table) if model.target else np.zeros(table.n_rows)
     scores = model.scores(table).astype(np.float64)
-    by_row = metrics.row_metrics(model.loss)
+    (n_rows,) = coordinator.hidden_total(counted(coordinator, table.n_rows))
+    require_rows(coordinator.floor, n_rows, "The evaluated set")
+    is_binary, by_row = isinstance(model.loss, Logistic), metrics.row_metrics(model.loss)
+    counts, within = _bands(coordinator, scores[0], labels) if is_binary else (np.empty(0), 0)
+    coordinator.conclude(Ranked(len(counts)))
     sums = [exact_sum(of_rows(labels, scores), name) for name, of_rows in by_row.items()]
     coordinator.contribute((Reals(1 + len(sums)), [len(labels), *sums]))
     if "rmse" in by_row:
         moments = [exact_sum(labels, "labels"), exact_square_sum(labels, "labels")]
         coordinator.contribute((Reals(2), moments))
-    if isinstance(model.loss, Logistic):
-        secret = coordinator.common_key()
-        keys = [warped(sorted_keys(scores[0, labels == k]), secret) for k in (0, 1)]
-        answer_search(coordinator, [keys], WARPED_BITS)
+    if is_binary:
+        coordinator.contribute((Integers(counts.shape), counts), (Integers(()), within))
     if isinstance(model.loss, FailureTime | metrics.ProportionalHazards):
         pairs = metrics.concordant_pairs(*coordinator.together(labels, scores[0]))
         coordinator.contribute((Integers((2,)), pairs))
+
+
+def _bands(coordinator: SiteChannel, scores: Floats, labels: Floats) -> tuple[Indices, int]:
+    """This site's (bands, 2) counts of each class, in bands of scores that reach the floor, and its
+    part of one correction for the order within all the bands. Bands are found without labels."""
+    floor, is_positive = coordinator.floor, labels == 1
+    if len(coordinator.names) == 1 and not floor.binds:  # one's own rows
+        return metrics.counts_by_score(labels, scores), 0
+
+    def fewest(cells: Cells) -> int:
+        return max(floor.rows, ceil(cells.sizes.sum() / _MOST_BANDS))
+
+    own = counted_values(coordinator, scores)
+    groups = counter([[own, scores[len(own) :]]])
+    (cells,) = search(coordinator, 1, groups, lambda _, cells: cells.sizes >= fewest(cells))
+    band_of_cell = merge_neighbours(cells.counts[:, 0], fewest(cells))
+    order = np.argsort(scores.astype(np.float32))  # as the keys are
+    cell_of_row = np.empty(len(scores), np.intp)
+    cell_of_row[order] = cells.low.searchsorted(sorted_keys(scores), "right") - 1
+    counts = np.bincount(
+        2 * band_of_cell[cell_of_row] + is_positive, None, 2 * band_of_cell[-1] + 2
+    )
+    counts = counts.reshape(-1, 2)
+
+    # With few rows in a class, the correction would place them more finely than the bands do.
+    if floor.binds:
+        (classes,) = coordinator.hidden_total(counted(coordinator, counts.sum(axis=0)))
+        if classes.min() < floor.rows:
+            return counts, 0
+    band_sizes = np.bincount(band_of_cell, cells.sizes).astype(np.int64)
+    shifts = _twice_midranks(cells.sizes) - _twice_midranks(band_sizes)[band_of_cell]
+    return counts, int(shifts[cell_of_row[is_positive]].sum())
+
+
+def _twice_midranks(sizes: Indices) -> Indices:
+    return 2 * np.cumsum(sizes) - sizes

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -81,6 +83,7 @@ class SiteRows:
     weights: NDArray[np.float64]
     trains: NDArray[np.bool_]
     validates: NDArray[np.bool_]
+    floor: Floor
     # Over all the sites: the training rows, those that count towards the floor, and their weight.
     n_trained: int = 0
     n_effective: float = 0.0
@@ -92,7 +95,7 @@ class SiteRows:
         split = split_jointly(
             table, coordinator, job.roles.validation_share, job.settings.random_state, job.test_fold
         )
-        rows, floor = cls._of(job, table, split), coordinator.floor
+        rows = cls._of(job, table, split, floor := coordinator.floor)
         special = fingerprints(table, job.roles.special)
         content = (rows.hashes | np.uint64(1)) * (special + np.uint64(1))
         sides = [rows.trains, rows.validates]
@@ -102,15 +105,11 @@ class SiteRows:
             (Residues((), 32), (content >> 32).sum()),
             (Reals(4), weights),
         )
-        n_effective, n_judging = effective_rows(weights[::2], weights[1::2])
-        require_sets(job.roles, floor, n_effective, n_judging)
+        require_sets(job.roles, floor, *effective_rows(weights[::2], weights[1::2]))
         if counts[0] > MAX_ROWS:
             raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
         coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
-        mean_weight = float(weights[0] / counts[0]) if job.roles.weight and floor.binds else None
-        return replace(
-            rows, n_trained=int(counts[0]), n_effective=float(n_effective), mean_weight=mean_weight
-        )
+        return rows._with_totals(job, counts[0], *weights[:2])
 
     @classmethod
     def alone(cls, job: RowsJob, table: Table, floor: Floor, site_number: int = 0) -> "SiteRows":
@@ -123,16 +122,27 @@ class SiteRows:
             test_fold=job.test_fold,
             site_number=site_number,
         )
-        return cls._of(job, table, split)
+        rows = cls._of(job, table, split, floor)
+        weights = rows.weights[rows.training]
+        return rows._with_totals(job, len(weights), weights.sum(), (weights**2).sum())
 
     @classmethod
-    def _of(cls, job: RowsJob, table: Table, split: Split) -> "SiteRows":
+    def _of(cls, job: RowsJob, table: Table, split: Split, floor: Floor) -> "SiteRows":
         if table.n_rows > MAX_ROWS:
             raise DataError(f"It has more rows than the limit of {MAX_ROWS:,}. Use a sample.")
         weights, held_back = job.roles.weights(table), job.roles.flagged(table) | split.validates
         counts = (weights > 0) & ~split.tests
         hashes = job.roles.row_hashes(table)
-        return cls(table, hashes, weights, counts & ~held_back, counts & held_back)
+        return cls(table, hashes, weights, counts & ~held_back, counts & held_back, floor)
+
+    def _with_totals(self, job: RowsJob, n_rows: Any, weight: Any, squares: Any) -> "SiteRows":
+        is_weighted = bool(job.roles.weight and self.floor.binds and n_rows)
+        return replace(
+            self,
+            n_trained=int(n_rows),
+            n_effective=float(effective_rows(weight, squares)),
+            mean_weight=float(weight / n_rows) if is_weighted else None,
+        )
 
     def labels_and_weights(self, target: Target) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Of the training rows."""
@@ -143,10 +153,28 @@ class SiteRows:
         """Selects the training rows, without a copy if they are all the rows."""
         return slice(None) if self.trains.all() else self.trains
 
+    @property
+    def has_uneven_rows(self) -> bool:
+        """Whether some count for less than others against the floor: by their weights, or because
+        their site coordinates."""
+        return self.mean_weight is not None or (
+            self.floor.binds and self.n_effective < self.n_trained
+        )
+
+    @property
+    def leaf_rows(self) -> int:
+        """How many rows it takes, on average, to reach the floor."""
+        ratio = self.n_trained / self.n_effective if self.has_uneven_rows else 1
+        return ceil(self.floor.rows * ratio)
+
     @cached_property
     def weight_steps(self) -> NDArray[np.int64] | None:
         """For counting effective rows, if those are not just the rows."""
         return None if self.mean_weight is None else in_steps(self.weights, self.mean_weight)
+
+    @property
+    def training_steps(self) -> NDArray[np.int64] | None:
+        return None if self.weight_steps is None else self.weight_steps[self.training]
 
     @cached_property
     def training_table(self) -> Table:

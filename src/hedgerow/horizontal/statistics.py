@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from math import isnan
 
 import msgspec
 import numpy as np
 
-from hedgerow.data.encoding import CROWD
+from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import without
 from hedgerow.data.table import Column, Kind, Table
+from hedgerow.disclosure.bins import listing
+from hedgerow.disclosure.categories import common_categories
+from hedgerow.disclosure.cells import quantiles, varies
+from hedgerow.disclosure.floor import counted, require_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
-from hedgerow.federation.messages import Message, require
+from hedgerow.federation.messages import Message
 from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, exact_sum
-from hedgerow.horizontal.agreeing.categories import common_categories, share_categories
 from hedgerow.horizontal.agreeing.columns import agree_on_columns, share_columns
-from hedgerow.horizontal.agreeing.grid import answer_search, quantiles
-from hedgerow.models.binning import sorted_keys
 
 SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
@@ -30,12 +32,6 @@ class StatisticsJob(Job, kw_only=True):
 
     def text_columns(self) -> Sequence[str]:
         return self.categorical
-
-
-class Summarise(Message):
-    """The numeric columns with enough values for a mean to hide any one of them."""
-
-    names: list[str]
 
 
 class ColumnSummary(msgspec.Struct):
@@ -55,45 +51,89 @@ class Summary(msgspec.Struct):
     columns: dict[str, ColumnSummary]
 
 
-def coordinate(job: StatisticsJob, sites: CoordinatorChannel, hooks: Hooks) -> Summary:
-    kinds = agree_on_columns(sites, job.drop)
-    rows, *counts = sites.total(Integers((1 + len(kinds),)))[0].tolist()
-    columns = {
-        name: ColumnSummary(kind, count, 1 - count / max(rows, 1))
-        for (name, kind), count in zip(kinds.items(), counts, strict=True)
-    }
-    texts = [its for its in columns.values() if its.kind == "text"]
-    for summary, (named, _) in zip(texts, common_categories(sites, len(texts)), strict=True):
-        summary.categories = {c.name: c.rows for c in sorted(named, key=lambda c: -c.rows)}
+Summaries = dict[str, ColumnSummary]
 
-    names = [name for name, its in columns.items() if its.kind != "text" and its.count >= CROWD]
-    sites.broadcast(Summarise(names))
-    moments = np.array(sites.total(Reals(3 * len(names)))[0], object).reshape(-1, 3)
-    for name, (finite, total, squares), values in zip(
-        names, moments, quantiles(sites, len(names), SHARES).tolist(), strict=True
-    ):
-        summary = columns[name]
-        summary.quantiles = {s: v for s, v in zip(SHARES, values, strict=True) if not np.isnan(v)}
-        if finite >= CROWD:
-            summary.mean = float(total / finite)
-            summary.std = float(max(squares - total**2 / finite, 0) / (finite - 1)) ** 0.5
-    return Summary(rows, columns)
+
+class Summarised(Message):
+    summary: Summary
+
+
+def coordinate(job: StatisticsJob, sites: CoordinatorChannel, hooks: Hooks) -> Summary:
+    agree_on_columns(sites, job.drop)
+    return sites.conclusion(Summarised).summary
 
 
 def serve(job: StatisticsJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
-    kinds = share_columns(coordinator, table, job.drop)
-    counts = [table.n_rows, *(np.count_nonzero(~table[name].missing()) for name in kinds)]
-    coordinator.contribute((Integers((len(counts),)), counts))
-    share_categories(coordinator, [table[name] for name, kind in kinds.items() if kind == "text"])
-
-    names = coordinator.receive(Summarise).names
-    require(
-        len(names) <= len(kinds) and all(kinds.get(name, "text") != "text" for name in names),
-        "those are not the job's numeric columns",
+    kinds, floor = share_columns(coordinator, table, job.drop), coordinator.floor
+    own = [table.n_rows, *(int((~table[name].missing()).sum()) for name in kinds)]
+    totals, judged = coordinator.hidden_total(
+        (Integers((len(own),)), own), counted(coordinator, own)
     )
-    moments = [moment for name in names for moment in _moments(name, table[name])]
-    coordinator.contribute((Reals(len(moments)), moments))
-    answer_search(coordinator, [[sorted_keys(table[name].values)] for name in names], 32)
+    require_rows(floor, judged[0], "The table")
+    rows, columns, hidden = int(totals[0]), {}, []
+    for (name, kind), count, n_values in zip(kinds.items(), totals[1:], judged[1:], strict=True):
+        if floor.binds and 0 < min(n_values, judged[0] - n_values) < floor.rows:
+            count = rows * (n_values >= floor.rows)
+            hidden.append(name)
+        columns[name] = ColumnSummary(kind, int(count), float(1 - count / rows))
+    if hidden:
+        coordinator.notes.append(
+            f"Under {floor.rows} blanks or values are shown as none, in {listing(hidden)}."
+        )
+    enough = {
+        name: its for name, its, n in zip(kinds, columns.values(), judged[1:], strict=True)
+        if n >= floor.rows
+    }  # fmt: skip
+    _add_categories(coordinator, table, {n: its for n, its in enough.items() if its.kind == "text"})
+    _add_moments(coordinator, table, {n: its for n, its in enough.items() if its.kind != "text"})
+    coordinator.conclude(Summarised(Summary(rows, columns)))
+
+
+def _add_categories(coordinator: SiteChannel, table: Table, columns: Summaries) -> None:
+    floor, judged = coordinator.floor, slice(0 if coordinator.coordinates else None)
+    found = common_categories(coordinator, (table[name].take(judged) for name in columns))
+    own = [  # a coordinating site's rows had no say in which are named, but they count
+        np.bincount(codes[codes >= 0].astype(np.intp), minlength=len(named))
+        for name, (named, _) in zip(columns, found, strict=True)
+        for codes in [look_up(table[name], [category.name for category in named], -1)]
+    ]
+    totals = coordinator.hidden_total(*((Integers(its.shape), its) for its in own))
+    withheld = []
+    for (name, summary), (named, rare), rows in zip(columns.items(), found, totals, strict=True):
+        order = np.argsort(-rows, kind="stable").tolist()
+        # The rest follow from the margin, so if they are few the smallest category joins them.
+        if floor.binds and (0 < rare < floor.rows or 0 < summary.count - rows.sum() < floor.rows):
+            order = order[:-1]
+            withheld.append(name)
+        summary.categories = {named[at].name: int(rows[at]) for at in order}
+    if withheld:
+        coordinator.notes.append(
+            f"One more category is left out of {listing(withheld)}, so that the count of those "
+            f"with under {floor.rows} rows does not follow from the total."
+        )
+
+
+def _add_moments(coordinator: SiteChannel, table: Table, columns: Summaries) -> None:
+    values, floor = [table[name].values for name in columns], coordinator.floor
+    for summary, found in zip(
+        columns.values(), quantiles(coordinator, values, SHARES), strict=True
+    ):
+        summary.quantiles = {
+            s: v for s, v in zip(SHARES, found.tolist(), strict=True) if not isnan(v)
+        }
+    are_safe = varies(coordinator, values) if floor.binds else [True] * len(values)
+    names = [name for name, is_safe in zip(columns, are_safe, strict=True) if is_safe]
+    if withheld := without(list(columns), names):
+        coordinator.notes.append(
+            f"No mean is shown for {listing(withheld)}, where under {floor.rows} rows differ from "
+            "the rest."
+        )
+    own = [moment for name in names for moment in _moments(name, table[name])]
+    moments = np.array(coordinator.hidden_total((Reals(len(own)), own))[0], object).reshape(-1, 3)
+    for name, (finite, total, squares) in zip(names, moments, strict=True):
+        if finite >= max(floor.rows, 2):
+            columns[name].mean = float(total / finite)
+            columns[name].std = float(max(squares - total**2 / finite, 0) / (finite - 1)) ** 0.5
 
 
 def _moments(name: str, column: Column) -> list[Fraction]:

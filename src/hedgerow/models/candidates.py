@@ -142,6 +142,9 @@ class Splits:
     missing_left: NDArray[np.bool_]
     goes_left: NDArray[np.bool_]  # (splits, 256), by bin
 
+    def take(self, places: Indices) -> "Splits":
+        return Splits(*(its[places] for its in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Listing:

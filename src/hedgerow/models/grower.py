@@ -31,7 +31,7 @@ class Rules:
     def of(cls, settings: BoostingSettings, loss: Loss, mean_weight: float) -> "Rules":
         penalty = Penalty(settings.l1_regularization, settings.l2_regularization)
         # Among rows that are fitted well, one that is not has the Hessian of twenty. Without this
-        # floor it could have a leaf to itself, and the leaf's sums would be that person's.
+        # bound, many splits would be spent on such rows, only to be pruned.
         floor = settings.min_samples_leaf // 5 * (loss.max_hessian or 0) * mean_weight
         return cls(settings.max_depth, settings.min_samples_leaf, penalty, loss.max_step, floor)
 
@@ -61,8 +61,19 @@ class Shape:
         self.levels: list[Indices] = []  # the nodes that were split
         self.left = np.full(n_trees, -1)  # each node's left child, or -1; the right is the next
 
+    @classmethod
+    def of(cls, n_trees: int, is_split: NDArray[np.bool_]) -> "Shape":
+        shape, level = cls(n_trees), np.arange(n_trees)
+        while is_split[level].any():
+            level = shape.split(level[is_split[level]])
+        return shape
+
     def __len__(self) -> int:
         return len(self.tree)
+
+    def split_numbers(self, nodes: Indices) -> Indices:
+        """These nodes' places among the `parents`."""
+        return (self.left[nodes] - self.n_trees) // 2
 
     def split(self, nodes: Indices) -> Indices:
         """Add children, and return their numbers."""
@@ -103,6 +114,14 @@ class Growth:
     signs: list[Indices]  # for each level, each split's monotone constraint
     gains: Floats  # by node
     sums: Floats  # (nodes, 2): coarse gradient and Hessian
+
+    def pruned(self, shape: Shape, origins: Indices) -> "Growth":
+        """`origins` has the number here of each node of `shape`."""
+        if shape is self.shape:
+            return self
+        signs = np.concatenate(self.signs)
+        by_level = [signs[self.shape.split_numbers(origins[level])] for level in shape.levels]
+        return Growth(shape, by_level, self.gains[origins] * (shape.left >= 0), self.sums[origins])
 
 
 class Search(Protocol):

@@ -10,8 +10,6 @@ from hedgerow.native import kernel
 
 Floats = NDArray[np.float64]
 RowMetric = Callable[[Floats, Floats], Floats]
-RANKING_TOLERANCE = 0.0005  # of AUC and KS
-EXACTLY_RANKED = 20_000  # rows, up to which they are exact
 LOWER_IS_BETTER = (
     "log_loss",
     "rmse",
@@ -69,32 +67,27 @@ def measure_locally(loss: Loss, labels: Floats, scores: Floats) -> dict[str, flo
     means = {name: float(np.mean(of(labels, scores))) for name, of in row_metrics(loss).items()}
     results = from_means(means, float(labels.var()))
     if isinstance(loss, Logistic):
-        distinct, places = np.unique(scores[0], return_inverse=True)
-        counts = np.bincount(2 * places + labels.astype(int), minlength=2 * len(distinct))
-        results = ranking_metrics(counts.reshape(-1, 2)) | results
+        results = ranking_metrics(counts_by_score(labels, scores[0])) | results
     return {"rows": len(labels), **results}
 
 
-def blurs_ranking(sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which cells hold too many rows to count as ties. Sites hear this, so labels have no say.
-
-    If none does, the smaller of a cell's two class shares is within the tolerance. KS is off by at
-    most that, and AUC by at most half the sum of the products of the two shares.
-    """
-    n_rows = sizes.sum()
-    return sizes > (1 if n_rows <= EXACTLY_RANKED else RANKING_TOLERANCE * n_rows)
+def counts_by_score(labels: Floats, scores: Floats) -> NDArray[np.int64]:
+    """(distinct scores, 2) counts of negatives and positives."""
+    distinct, places = np.unique(scores, return_inverse=True)
+    return np.bincount(2 * places + labels.astype(int), minlength=2 * len(distinct)).reshape(-1, 2)
 
 
-def ranking_metrics(counts: NDArray[np.int64]) -> dict[str, float]:
-    """From (cells, 2) counts of negatives and positives, in order of score. The arithmetic is in
-    whole numbers, so that it cannot matter how a run of one class is cut into cells."""
+def ranking_metrics(counts: NDArray[np.int64], within: int = 0) -> dict[str, float]:
+    """From (bands, 2) counts of negatives and positives, in order of score. `within` is twice the
+    amount by which the positives' ranks exceed the middles of their bands (Mann-Whitney U)."""
     n_negatives, n_positives = counts.sum(axis=0).tolist()
     if not (pairs := n_negatives * n_positives):
         return {}
     negatives, positives = counts.T
     below = np.cumsum(negatives)
+    twice_u = int((positives * (2 * below - negatives)).sum()) + within
     return {
-        "auc": int((positives * (2 * below - negatives)).sum()) / (2 * pairs),
+        "auc": min(max(twice_u / (2 * pairs), 0.0), 1.0),
         "ks": int(np.abs(below * n_positives - np.cumsum(positives) * n_negatives).max()) / pairs,
     }
 

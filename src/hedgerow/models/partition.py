@@ -44,6 +44,13 @@ class Partition:
     def sizes(self, nodes: Indices | slice) -> Indices:
         return self.spans[nodes, 2] - self.spans[nodes, 1]
 
+    def weighed(self, nodes: Indices, steps: Indices | None) -> Indices:
+        """(nodes, 3): rows, and the sums of their whole-number weights and of the squares."""
+        sums = np.tile(self.sizes(nodes)[:, None], 3)
+        if steps is not None:
+            _weigh(self.rows, self.spans[nodes], steps, sums)
+        return sums
+
     def split(self, columns: NDArray[np.uint8], nodes: Indices, splits: Splits) -> None:
         """`columns` is (features, rows) bins."""
         first, stop = len(self.spans), len(self.spans) + 2 * len(nodes)
@@ -106,6 +113,16 @@ class Histogrammer:
             self._bins, self._sizes, (grain or self.finest).table, words, partition.rows,
             partition.spans[nodes], self._scratch, histograms, places,
         )  # fmt: skip
+
+
+@kernel
+def _weigh(rows: RowNumbers, spans: Indices, steps: Indices, sums: Indices) -> None:
+    for node in range(len(spans)):
+        weight = squares = 0
+        for row in rows[spans[node, 1] : spans[node, 2]]:
+            weight += steps[row]
+            squares += steps[row] ** 2
+        sums[node, 1], sums[node, 2] = weight, squares
 
 
 @kernel

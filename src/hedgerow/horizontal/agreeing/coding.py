@@ -24,6 +24,7 @@ class Coding(Message):
     target: Target
     features: tuple[Feature, ...]
     bins: tuple[Bins, ...]
+    leaf_rows: int  # that it takes to reach the floor, on average
 
 
 def agree_on_coding(
@@ -66,7 +67,7 @@ def help_with_coding(
     named = [*roles.categorical, *getattr(settings, "monotonic_cst", ())]
     require_splits(coordinator.floor, agreed, bins, named)
     coordinator.notes += merging_notes(agreed, bins, coordinator.floor.rows)
-    coordinator.conclude(coding := Coding(target, agreed, bins))
+    coordinator.conclude(coding := Coding(target, agreed, bins, rows.leaf_rows))
     objective.share_class_weights(coordinator, target, settings, *rows.labels_and_weights(target))
     return coding
 

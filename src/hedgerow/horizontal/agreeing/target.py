@@ -73,7 +73,7 @@ def require_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> N
         what = f"The part of the label {target.name!r} that differs from its commonest value"
         require_rows(coordinator.floor, n_rows, what)
         return
-    steps = np.ones(len(labels)) if rows.weight_steps is None else rows.weight_steps[rows.training]
+    steps = np.ones(len(labels)) if rows.training_steps is None else rows.training_steps
     codes = counted_values(coordinator, labels[:, 1] if target.event else labels).astype(np.intp)
     size = len(target.classes) or 2
     own = [np.bincount(codes, steps[: len(codes)] ** power, size) for power in (1, 2)]

@@ -113,6 +113,7 @@ class BlindSite:
         self._shuffler = Keystream(coordinator.common_key())
         self.shape = Shape(len(sizes))
         self.chosen: list[int] = []  # each split's candidate
+        self._left_is_larger: list[bool] = []
 
     def grow(self, max_depth: int) -> None:
         self._send_bags(np.arange(self.shape.n_trees), [_FULL_WIDTH] * self.shape.n_trees)
@@ -131,6 +132,14 @@ class BlindSite:
             self._split(order.choices, nodes, order.halvings)
             self._send_bags(nodes, order.widths)
 
+    def split_like(self, parts: Indices, nodes: Indices) -> None:
+        """Divide more of the shards' nodes, each as one of the grown `nodes` was."""
+        numbers = self.shape.split_numbers(nodes)
+        chosen, larger = np.array(self.chosen)[numbers], np.array(self._left_is_larger)[numbers]
+        splits = self._thinning.full.splits(chosen, self.shape.tree[nodes], larger)
+        for shard in self._shards:
+            shard.split(parts, splits)
+
     def _split(
         self, choices: list[Choice], wanted: Indices | None = None, halvings: int = 0
     ) -> None:
@@ -139,6 +148,7 @@ class BlindSite:
         left_is_larger = np.array([choice.left_is_larger for choice in choices])
         splits = thinning.full.splits(chosen, self.shape.tree[parents], left_is_larger)
         self.chosen += chosen.tolist()
+        self._left_is_larger += left_is_larger.tolist()
         self.shape.split(parents)
         if wanted is not None:
             thinning.thin(halvings)

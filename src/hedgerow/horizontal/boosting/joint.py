@@ -28,7 +28,7 @@ from hedgerow.horizontal.boosting.rounds import (
     Player,
 )
 from hedgerow.horizontal.evaluation import measure, share_measures
-from hedgerow.horizontal.job import Census, SiteRows, restored, take_census
+from hedgerow.horizontal.job import CHANGED_TABLE, Census, SiteRows, restored, take_census
 from hedgerow.models.model import Model, Record
 from hedgerow.models.stopping import Judge
 from hedgerow.models.tree import Tree
@@ -175,10 +175,7 @@ def _begin(plan: Plan, census: Census, conductor: Conductor, sites: CoordinatorC
 def _reconcile(state: Progress, census: Census, roster_shrank: bool) -> Progress:
     if not roster_shrank:
         if census != state.census:
-            raise DataError(
-                "A site's table has changed since the job was interrupted. "
-                "Put it back, or train again without resuming."
-            )
+            raise DataError(CHANGED_TABLE)
         return state
     state = replace(state, census=census, discarded=state.discarded + 1, may_survey=False)
     if state.has_stalled:

@@ -1,8 +1,8 @@
 """One round of boosting, for the coordinator and for a site.
 
-A round takes an exchange for each level, and one for the leaves' precise sums. What the next
-round needs rides on that last one: the size of the gradients, the categories' totals and the
-validation loss.
+A round takes an exchange for each level, one in which the sites count the leaves' rows, and one
+for the leaves' precise sums. What the next round needs rides on that last one: the size of the
+gradients, the categories' totals and the validation loss.
 
 `Conductor` and `Player` hold what the strategies that take turns share with joint boosting.
 """
@@ -17,7 +17,10 @@ from numpy.typing import NDArray
 
 from hedgerow.data.batches import is_large
 from hedgerow.data.fingerprint import salt
+from hedgerow.disclosure.floor import effective_rows, require_rows
+from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.secure_sum import Form, Integers, Reals, Residues, exact_sum
 from hedgerow.horizontal.boosting.blind import BlindSite, BlindSource
@@ -31,6 +34,8 @@ from hedgerow.models.boosting.thinning import Favourites
 from hedgerow.models.candidates import Layout, unpack
 from hedgerow.models.grower import Rules, Shape, grow
 from hedgerow.models.losses import Loss
+from hedgerow.models.pruning import Pruner
+from hedgerow.models.settings import BoostingSettings
 from hedgerow.models.tree import Tree, assemble
 from hedgerow.native import in_parallel, spans
 
@@ -39,9 +44,11 @@ from hedgerow.native import in_parallel, spans
 _STEP_SHARES = np.array([0.5, 0.4])
 _PRECISION = 2.0**-46  # of the first gradients' total size; leaves room to grow 2**15 times
 _NO_LEAVES = np.empty(0, np.float32)
+_AMPLE = 1000  # times the floor
 _SHARD_CELLS = 1 << 20  # a smaller block is not worth a thread
 Order = TypeVar("Order", bound=Message)
 Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
 
 
 class Round(Message):
@@ -117,6 +124,8 @@ class JointConductor(Conductor):
         survey = _survey_forms(self._n_outputs, self._layout) if surveys else []
         if not grows:
             return Outcome([], *self._digest(outlook, self._sites.total(*survey)))
+        if _counts_samples(self._settings, self._sites.floor, self._census.rows):
+            self._sites.carry_hidden_total()
         thinning = round_candidates(self._layout, self._settings, number, order, spared)
         candidates, source = thinning.full, BlindSource(self._sites, thinning)
         rules = Rules.of(self._settings, self._plan.model.loss, outlook.mean_weight)
@@ -124,7 +133,9 @@ class JointConductor(Conductor):
         growth = grow(source, rules, np.tile(steps, (n_averaged, 1)))
         source.close()
 
-        shape = growth.shape
+        shape, origins = hear_pruning(self._sites, growth.shape)
+        kept = growth.shape.split_numbers(origins[shape.parents])
+        growth = growth.pruned(shape, origins)
         leaf_sums, votes, *surveyed = self._sites.total(*_closing_forms(shape), *survey)
         chosen, dissent = np.divmod(votes, len(self._sites.names))
         is_listed = (chosen >= 0) & (chosen < len(candidates))
@@ -133,7 +144,7 @@ class JointConductor(Conductor):
         rate = self._settings.learning_rate / n_averaged
         rounded = shrunk_values(growth, sums, units, rules, rate)
         self._unsent = rounded[shape.leaves]
-        left_is_larger = np.array(source.left_is_larger, bool)
+        left_is_larger = np.array(source.left_is_larger, bool)[kept]
         splits = candidates.splits(chosen, shape.tree[shape.parents], left_is_larger)
         features, bins = self._plan.model.features, self._plan.bins
         trees = assemble(growth, splits, rounded, sums[:, 2], features, bins)
@@ -159,6 +170,10 @@ class Player(Generic[Order]):
         self._coordinator, self._model, self._rows = coordinator, plan.model, rows
         self._layout, self._settings = plan.layout(), plan.settings
         self._n_outputs = plan.model.loss.n_outputs
+        if self._settings.subsample < 1:
+            # Twice the floor on average, so that a long job is not ended by one unlucky round.
+            half = self._settings.subsample * rows.n_effective / 2
+            require_rows(coordinator.floor, half, "Half of a round's sample", "Raise the subsample")
         self._labels, weights = plan.model.labels(rows.table), rows.weights
         if plan.class_weights:
             weights = weights * np.array(plan.class_weights)[self._labels.astype(np.intp)]
@@ -196,7 +211,9 @@ class Player(Generic[Order]):
         def make_shard(number: int) -> Shard:
             span, binned = self._spans[number], self._binned[number]
             labels, hashes = self._labels[span], self._rows.hashes[span]
-            return Shard(binned, self._layout, loss, labels, weights[span], hashes)
+            units, steps = self._rows.table.units[span], self._rows.weight_steps
+            steps = None if steps is None else steps[span]
+            return Shard(binned, self._layout, loss, labels, weights[span], hashes, units, steps)
 
         return in_parallel(make_shard, range(len(self._spans)))
 
@@ -218,16 +235,17 @@ class JointPlayer(Player[Round]):
     def __init__(self, coordinator: SiteChannel, plan: Plan, rows: SiteRows) -> None:
         super().__init__(coordinator, plan, rows)
         self._growing = [in_lanes(shard, plan.settings.trees_per_round) for shard in self._shards]
-        self._n_leaves = 0  # whose values are yet to come
+        self._pruner: Pruner | None = None  # of the trees whose leaf values are yet to come
 
     def run(self, order: Round) -> None:
         layout, settings, shards = self._layout, self._settings, self._growing
         rounding = self._rounding(order)
-        values, self._n_leaves = expect(order.leaf_values, np.float32, self._n_leaves), 0
+        last, self._pruner = self._pruner, None
+        values = expect(order.leaf_values, np.float32, len(last.shape.leaves) if last else 0)
+        values = last.by_part(values) if last else values
         started = in_parallel(lambda shard: shard.start(values, rounding), shards)
         precise_sizes, coarse_sizes = (np.sum(its, axis=0) for its in zip(*started, strict=True))
-        surveyed_slots = np.s_[: self._n_outputs, layout.category_slots]  # of the first trees
-        totals = np.sum([shard.histograms[surveyed_slots] for shard in shards], axis=0)
+        totals = np.sum([shard.category_totals(layout) for shard in shards], axis=0)
         survey: list[tuple[Form, Any]] = []
         if order.surveys:
             surveyed = precise_sizes, totals, self._validation_loss()
@@ -235,18 +253,34 @@ class JointPlayer(Player[Round]):
         if not order.grows:
             self._coordinator.contribute(*survey)
             return
+        if _counts_samples(settings, self._coordinator.floor, self._rows.n_trained):
+            self._require_samples(len(coarse_sizes))
         thinning = round_candidates(
             layout, settings, order.number, order.category_order, order.spared
         )
         site = BlindSite(self._coordinator, shards, thinning, coarse_sizes)
         site.grow(settings.max_depth)
 
-        leaves = site.shape.leaves
-        sums = np.sum(in_parallel(lambda shard: shard.leaf_sums(leaves), shards), axis=0)
-        votes = self._coordinator.once(site.chosen)
-        closing = zip(_closing_forms(site.shape), (sums, votes), strict=True)
+        self._pruner = pruner = Pruner(site.shape, site.split_like)
+        prune_jointly(self._coordinator, pruner, self._sizes, settings.min_samples_leaf)
+        conclude_pruning(self._coordinator, pruner)
+        by_shard = in_parallel(lambda shard: shard.leaf_sums(pruner.parts), shards)
+        sums = pruner.by_leaf(np.sum(by_shard, axis=0))
+        kept = site.shape.split_numbers(pruner.origins[pruner.shape.parents])
+        votes = self._coordinator.once(np.array(site.chosen, np.int64)[kept])
+        closing = zip(_closing_forms(pruner.shape), (sums, votes), strict=True)
         self._coordinator.contribute(*closing, *survey)
-        self._n_leaves = len(leaves)
+
+    def _sizes(self, nodes: Indices) -> Indices:
+        sums = np.sum([shard.weighed(nodes) for shard in self._growing], axis=0)
+        return sums if self._rows.has_uneven_rows else sums[:, :1]
+
+    def _require_samples(self, n_trees: int) -> None:
+        own = np.sum([shard.weighed(np.arange(n_trees)) for shard in self._growing], axis=0)[:, 1:]
+        own *= not self._coordinator.coordinates
+        (sums,) = self._coordinator.hidden_total((Integers(own.shape), own))
+        sizes = effective_rows(*sums.T)
+        require_rows(self._coordinator.floor, sizes, "Each round's sample", "Raise the subsample")
 
     def _rounding(self, order: Round) -> Rounding:
         n_trees, settings = self._n_outputs, self._settings
@@ -257,6 +291,12 @@ class JointPlayer(Player[Round]):
         require((units > 0).all() and (steps >= units).all(), "gradients cannot be rounded so")
         key = salt("round", settings.random_state, order.number)
         return Rounding(key, units, steps, settings.subsample)
+
+
+def _counts_samples(settings: BoostingSettings, floor: Floor, n_rows: int) -> bool:
+    """Whether a round's sample could fall below the floor, and is worth an exchange to count."""
+    is_small = settings.subsample * n_rows < _AMPLE * floor.rows
+    return floor.binds and settings.subsample < 1 and is_small
 
 
 def _closing_forms(shape: Shape) -> list[Form]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import encode_table
 from hedgerow.data.fingerprint import salt
+from hedgerow.disclosure.leaves import prune_small_leaves
 from hedgerow.errors import DataError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
@@ -27,6 +28,7 @@ from hedgerow.models.boosting.solo import Counting, Soloist
 from hedgerow.models.boosting.thinning import Favourites
 from hedgerow.models.grower import Rules
 from hedgerow.models.predictor import Predictor
+from hedgerow.models.pruning import Pruner
 from hedgerow.models.tree import Tree
 
 TurnsStrategy = Literal["bagging", "cyclic", "worst-first", "shared-leaves"]
@@ -167,8 +169,21 @@ class TurnsPlayer(Player[Turn]):
         columns = self._layout.sample_columns(settings, order.number)
         key = salt("round", settings.random_state, order.number)
         rate, spared = settings.learning_rate * share, self._favourites.columns()
-        trees = self._soloist.grow(rules, rate, columns, settings.subsample, key, spared)
+        trees = self._soloist.grow(
+            rules, rate, columns, settings.subsample, key, spared, self._prune
+        )
         return list(map(_blank, trees)) if self._strategy == "shared-leaves" else trees
+
+    def _prune(self, pruner: Pruner) -> None:
+        """The grower has counted rows exactly, but not effective rows."""
+
+        def sizes(nodes: NDArray[np.int64]) -> NDArray[np.int64]:
+            return np.sum([shard.weighed(nodes) for shard in self._shards], axis=0)
+
+        if self._rows.weight_steps is not None:
+            prune_small_leaves(
+                pruner, sizes, self._settings.min_samples_leaf, self._rows.floor.rows
+            )
 
     def _own_loss(self) -> float | None:
         """None at a site too small to split: it has no use for a turn, and too few rows to hide

@@ -6,15 +6,18 @@ as arrays, in batches of bounded size.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
+from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.federation.secure_sum import Integers, Residues
+from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.forest.ladders import Cuts
 from hedgerow.models.forest.plot import Plot
 from hedgerow.models.forest.stand import Batch, Stand
@@ -31,21 +34,10 @@ class Inspect(Message):
     batches: list[Batch]
 
 
-class Digest(Message):
-    padded: Array
-
-
-def carry_digest(sites: CoordinatorChannel) -> None:
-    sites.broadcast(Digest(*sites.total(Residues((1,)))))
-
-
 def pool_digest(coordinator: SiteChannel, own: int) -> int:
-    """The sum of the sites' digests, which passes the coordinator under a pad."""
-    pad = Keystream(coordinator.common_key()).draw(1)
-    padded = coordinator.once(pad * (coordinator.name == coordinator.names[0])) + np.uint64(own)
-    coordinator.contribute((Residues((1,)), padded.view(np.int64)))
-    total = int(expect(coordinator.receive(Digest).padded, np.int64, 1)[0])
-    return (total - int(pad[0])) % 2**64
+    """The sum of the sites' digests, while the coordinator carries a hidden total."""
+    (total,) = coordinator.hidden_total((Residues(()), np.uint64(own).view(np.int64)))
+    return int(total) % 2**64
 
 
 class BlindStand:
@@ -62,23 +54,24 @@ class BlindStand:
     def split(self, picks: list[Indices]) -> None:
         self._unsent = picks
 
-    def harvest(self, shape: Shape) -> tuple[Indices, Indices]:
+    def harvest(self, grown: Shape) -> tuple[Shape, Indices, Indices, Indices]:
         self._ask([])
-        n_sums = len(shape.leaves) * self._plot.n_sums
+        shape, origins = hear_pruning(self._sites, grown)
+        n_sums = len(shape.leaves) * (self._plot.n_sums + (len(shape) < len(grown)))
         forms = _harvest_forms(n_sums + len(shape.parents))
         totals = np.concatenate([self._sites.total(form)[0] for _, form in forms])
         packed, dissent = np.divmod(totals[n_sums:], len(self._sites.names))
         (columns, _, ranks, _), sizes = Cuts.unpacked(packed), self._plot.layout.sizes
         is_listed = _are_below(columns, len(sizes)) and (ranks < sizes[columns] - 2).all()
         require(is_listed and not dissent.any(), "the sites made different splits")
-        return totals[:n_sums].reshape(-1, self._plot.n_sums), packed
+        return shape, origins, totals[:n_sums].reshape(len(shape.leaves), -1), packed
 
     def _ask(self, batches: list[Batch]) -> None:
         self._sites.broadcast(Inspect(self._unsent, batches))
         self._unsent = []
 
 
-def tend(coordinator: SiteChannel, plot: Plot, stand: Stand) -> None:
+def tend(coordinator: SiteChannel, plot: Plot, stand: Stand, rows: SiteRows) -> None:
     """A site's side."""
     shuffler = Keystream(coordinator.common_key())
     n_places: list[int] = []  # in each batch of the level before
@@ -96,7 +89,12 @@ def tend(coordinator: SiteChannel, plot: Plot, stand: Stand) -> None:
             orders = shuffler.permutations(len(batch.nodes), plot.n_columns * batch.n_cuts)
             coordinator.contribute((_form(plot, batch), stand.bags(batch, orders)))
             n_places.append(orders.size)
-    sums, cuts = stand.harvest()
+    pruner = stand.pruner()
+    if rows.has_uneven_rows:  # otherwise the bags' exact counts have kept every leaf large
+        sizes = partial(stand.weighed, steps=rows.training_steps)
+        prune_jointly(coordinator, pruner, sizes, plot.settings.min_samples_leaf)
+    conclude_pruning(coordinator, pruner)
+    sums, cuts = stand.harvest(pruner)
     values = np.append(sums, coordinator.once(cuts))
     for these, form in _harvest_forms(len(values)):
         coordinator.contribute((form, values[these]))

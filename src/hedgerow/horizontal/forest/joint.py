@@ -14,9 +14,9 @@ from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.horizontal.agreeing.columns import agree_on_columns, share_columns
 from hedgerow.horizontal.evaluation import measure, share_measures
-from hedgerow.horizontal.forest.blind import BlindStand, carry_digest, pool_digest, tend
+from hedgerow.horizontal.forest.blind import BlindStand, pool_digest, tend
 from hedgerow.horizontal.forest.plan import ForestPlan, draw_up_plan, help_with_plan, receive_plan
-from hedgerow.horizontal.job import Census, RowsJob, SiteRows, restored, take_census
+from hedgerow.horizontal.job import CHANGED_TABLE, Census, RowsJob, SiteRows, restored, take_census
 from hedgerow.models.forest.planting import plant
 from hedgerow.models.forest.stand import Stand
 from hedgerow.models.model import Model, Record
@@ -68,15 +68,12 @@ def coordinate(job: ForestJob, sites: CoordinatorChannel, hooks: Hooks) -> Model
     census = take_census(sites)
     state = state or Progress(draw_up_plan(job, kinds, census.rows, sites), census)
     if census != state.census:
-        raise DataError(
-            "A site's table has changed since the job was interrupted. "
-            "Put it back, or train again without resuming."
-        )
+        raise DataError(CHANGED_TABLE)
     plan, n_trees = state.plan, job.settings.n_estimators
     sites.broadcast(plan)
     hooks.save(state)
 
-    carry_digest(sites)
+    sites.carry_hidden_total()
     plot, ranking = plan.plot(), plan.ranking()
     for trees in plot.stands(len(state.trees)):
         hooks.progress(trees.start, n_trees)
@@ -104,7 +101,7 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
 
     ranking, digest = plan.ranking(), pool_digest(coordinator, sample.digest())
     for numbers in sample.plot.stands(order.n_grown):
-        tend(coordinator, sample.plot, Stand(sample, ranking, numbers, digest))
+        tend(coordinator, sample.plot, Stand(sample, ranking, numbers, digest), rows)
 
     trees: list[Tree] = []
     with making_many_trees():

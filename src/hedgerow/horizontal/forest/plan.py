@@ -62,7 +62,8 @@ def draw_up_plan(
         offset=offset,
         base=base,
     )
-    plan = ForestPlan(model, coding.bins, class_weights, replace(scale, mean=scale.mean - offset))
+    scale = replace(scale, mean=scale.mean - offset, leaf_rows=coding.leaf_rows)
+    plan = ForestPlan(model, coding.bins, class_weights, scale)
     plot, form = plan.plot(), _category_form(plan.plot())
     totals = np.zeros(form.shape, np.int64)
     if totals.size:
@@ -122,7 +123,8 @@ def _receive_sample(
     )
     labels, weights = model.labels(table)[training], rows.weights[training]
     binned = bin_table(table, model.features, plan.bins, training)
-    return plan, Sample(plan.plot(), binned, labels, weights, rows.hashes[training])
+    keys = rows.hashes[training], table.units[training]
+    return plan, Sample(plan.plot(), binned, labels, weights, *keys)
 
 
 def _agree_on_scale(sites: CoordinatorChannel, target: Target, n_rows: int) -> Scale:

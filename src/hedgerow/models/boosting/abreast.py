@@ -68,7 +68,7 @@ class ShardLanes:
     def split(self, parents: Indices, splits: Splits) -> None:
         children = np.empty((len(parents), 2), np.int64)
         for lane, these, own in self._by_lane(parents):
-            lane.split(own, _combine([splits], these))
+            lane.split(own, splits.take(these))
             n_nodes = np.count_nonzero(self._lane_of == self._lane_of[parents[these[0]]])
             children[these] = n_nodes + np.arange(2 * len(these)).reshape(-1, 2)
         self.first_node = len(self._lane_of)
@@ -87,6 +87,15 @@ class ShardLanes:
         for lane, these, own in self._by_lane(nodes):
             sizes[these] = lane.sizes(own)
         return sizes
+
+    def weighed(self, nodes: Indices) -> Indices:
+        sums = np.empty((len(nodes), 3), np.int64)
+        for lane, these, own in self._by_lane(nodes):
+            sums[these] = lane.weighed(own)
+        return sums
+
+    def category_totals(self, layout: Layout) -> Indices:
+        return self._lanes[0].category_totals(layout)
 
     def leaf_sums(self, leaves: Indices) -> Indices:
         self._leaves, sums = leaves, np.empty((len(leaves), 3), np.int64)

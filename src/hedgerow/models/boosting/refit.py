@@ -15,10 +15,7 @@ Floats = NDArray[np.float64]
 
 
 def shape_of(tree: Tree) -> Shape:
-    shape, is_split, level = Shape(1), np.array(tree.feature) >= 0, np.arange(1)
-    while is_split[level].any():
-        level = shape.split(level[is_split[level]])
-    return shape
+    return Shape.of(1, np.array(tree.feature) >= 0)
 
 
 def n_leaves(tree: Tree) -> int:

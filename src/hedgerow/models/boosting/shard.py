@@ -37,6 +37,9 @@ class Rounding:
 class Shard:
     """`columns` is (features, rows) bins. Rows of weight 0 are scored but never learnt from.
 
+    Gradients are rounded by the rows' `fingerprints`, and subsamples drawn by their secret `units`.
+    `steps` are the weights by which effective rows are counted, if any.
+
     Histograms read whole rows, so the shard keeps a transposed copy unless `columns` is in
     Fortran order. That order halves the memory, and makes splitting slower.
     """
@@ -49,6 +52,8 @@ class Shard:
         labels: Floats,
         weights: Floats,
         fingerprints: NDArray[np.uint64],
+        units: NDArray[np.uint64],
+        steps: Indices | None = None,
     ) -> None:
         if loss.n_outputs * len(labels) > MAX_WORDS:
             raise DataError(
@@ -58,7 +63,7 @@ class Shard:
         self.loss, self.labels, self.fingerprints = loss, labels, fingerprints
         self.weights = None if (weights == 1).all() else weights
         self.scores = np.zeros((loss.n_outputs, len(labels)), np.float32)
-        self._columns = columns
+        self._columns, self._row_units, self._steps = columns, units, steps
         self._histogrammer = Histogrammer(np.ascontiguousarray(columns.T), layout.sizes)
         self._learns = weights > 0
         self._rows = _divide(self._learns)
@@ -96,7 +101,7 @@ class Shard:
                 raise DataError(DIVERGED)
         rows = self._rows
         if rounding.subsample < 1:
-            draws = uniform(self.fingerprints, salt(rounding.key, "subsample"))
+            draws = uniform(self._row_units, salt(rounding.key, "subsample"))
             rows = _divide(self._learns & (draws < rounding.subsample))
         self._sampled = Partition(rows[0], n_trees)
         self._partitions = [self._sampled] + [Partition(rows[1], n_trees)] * bool(len(rows[1]))
@@ -138,6 +143,18 @@ class Shard:
 
     def sizes(self, nodes: Indices | slice) -> Indices:
         return self._sampled.sizes(nodes)
+
+    def weighed(self, nodes: Indices) -> Indices:
+        return self._sampled.weighed(nodes, self._steps)
+
+    def category_totals(self, layout: Layout) -> Indices:
+        """(trees, category slots) coarse sums over all the training rows, sampled or not."""
+        if len(self._sampled.rows) == len(self._rows[0]) * len(self.scores):
+            return self.histograms[:, layout.category_slots]
+        totals = np.zeros((len(self.scores), layout.n_slots), np.int64)
+        columns = np.unique(layout.slot_columns[layout.category_slots])
+        _sum_by_bin(self._columns, columns, layout.offsets, self._words, totals)
+        return totals[:, layout.category_slots]
 
     def leaf_sums(self, leaves: Indices) -> Indices:
         """(leaves, 3): gradient and Hessian in units, and the number of rows."""
@@ -203,6 +220,17 @@ def _subtract_siblings(
         parent, one, other = above[parents[place // 2]], histograms[place], histograms[place ^ 1]
         for slot in range(parent.size):
             other[slot] = parent[slot] - one[slot]
+
+
+@kernel
+def _sum_by_bin(
+    bins: NDArray[np.uint8], columns: Indices, offsets: Indices, words: Indices, totals: Indices
+) -> None:
+    for tree in range(len(words)):
+        for column in columns:
+            sums = totals[tree, offsets[column] :]
+            for i in range(words.shape[1]):
+                sums[bins[column, i]] += words[tree, i]
 
 
 @kernel

@@ -4,7 +4,7 @@ No sum leaves the process, so gradients are rounded finely and rows are counted 
 candidate with too few rows on either side never reaches the grower.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from hedgerow.models.boosting.thinning import Halving, Thinning
 from hedgerow.models.candidates import HESSIAN_BITS, Layout, Splits, unpack
 from hedgerow.models.grower import Choice, Rules, Shape, grow
 from hedgerow.models.losses import Loss
+from hedgerow.models.pruning import Pruner
 from hedgerow.models.splitting import Bags
 from hedgerow.models.tree import Tree, assemble
 from hedgerow.native import in_parallel, kernel
@@ -65,6 +66,7 @@ class Soloist:
         subsample: float,
         key: np.uint64,
         spared: Sequence[int],
+        prune: Callable[[Pruner], None],
     ) -> list[Tree]:
         """A tree for each output, fitted to the shards' present scores, with no statistics."""
         scales = self._scales()
@@ -78,11 +80,19 @@ class Soloist:
         source = _OwnRows(self._shards, self._counters, thinning, rules.min_rows, is_rare)
         growth = grow(source, rules, rounding.steps)
 
-        leaves = growth.shape.leaves
-        by_shard = in_parallel(lambda shard: shard.leaf_sums(leaves), self._shards)
-        sums = growth.shape.add_up(np.sum(by_shard, axis=0))
+        grown, splits = growth.shape, source.splits()
+
+        def split_like(parts: Indices, nodes: Indices) -> None:
+            for shard in self._shards:
+                shard.split(parts, splits.take(grown.split_numbers(nodes)))
+
+        prune(pruner := Pruner(grown, split_like))
+        growth = growth.pruned(pruner.shape, pruner.origins)
+        kept = splits.take(grown.split_numbers(pruner.origins[pruner.shape.parents]))
+        by_shard = in_parallel(lambda shard: shard.leaf_sums(pruner.parts), self._shards)
+        sums = growth.shape.add_up(pruner.by_leaf(np.sum(by_shard, axis=0)))
         values = shrunk_values(growth, sums, rounding.units, rules, rate)
-        trees = assemble(growth, source.splits(), values, sums[:, 2], self._features, self._bins)
+        trees = assemble(growth, kept, values, sums[:, 2], self._features, self._bins)
         return [tree.without_statistics() for tree in trees]
 
     def _scales(self) -> Floats:

@@ -82,9 +82,11 @@ def _tree(tree: Tree, number: int, base: float, features: tuple[Feature, ...]) -
     values = np.array(tree.value, np.float32)
     values[is_leaf] += np.float32(base)
     nodes = sorted(tree.left_categories)
+    n_codes = [features[tree.feature[node]].n_codes for node in nodes]
+    # XGBoost refuses an empty set, so where only blanks go right it gets a code that no value has.
     going_right = [
-        sorted(set(range(features[tree.feature[n]].n_codes)) - set(tree.left_categories[n]))
-        for n in nodes
+        sorted(set(range(n)) - set(tree.left_categories[node])) or [n]
+        for node, n in zip(nodes, n_codes, strict=True)
     ]
     sizes = [len(codes) for codes in going_right]
     return {

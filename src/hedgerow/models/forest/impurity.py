@@ -27,7 +27,8 @@ class StandSource(Protocol):
 
     def split(self, picks: list[Indices]) -> None: ...
 
-    def harvest(self, shape: Shape) -> tuple[Indices, Indices]: ...
+    def harvest(self, grown: Shape) -> tuple[Shape, Indices, Indices, Indices]:
+        """The pruned shape and its nodes' numbers in the grown one, then `Stand.harvest`."""
 
 
 class ImpuritySearch:
@@ -68,7 +69,7 @@ class ImpuritySearch:
         return parents, gains[splitting]
 
     def promising(self, shape: Shape, children: Indices) -> Indices:
-        rows, least = self._totals[:, 0], self._plot.settings.min_samples_leaf
+        rows, least = self._totals[:, 0], self._plot.min_rows
         may_split = rows >= 2 * least
         if self._plot.n_classes:
             # A bag would show where the odd rows out lie, if they were only a few.
@@ -99,7 +100,7 @@ class ImpuritySearch:
         places = np.empty(bags.shape[0] * bags.shape[1], np.int64)
         n_places = _find_best(
             bags, rounding, scale.mean / scale.spread, self._criterion, self._class_weights,
-            self._plot.settings.min_samples_leaf, gains, lines, places,
+            self._plot.min_rows, gains, lines, places,
         )  # fmt: skip
         return gains, bags[np.arange(len(bags)), lines], places[:n_places].copy()
 

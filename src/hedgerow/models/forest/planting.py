@@ -1,9 +1,10 @@
 """Growing a forest's trees from a source of sums, and from one table with no parties at all."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
@@ -14,6 +15,7 @@ from hedgerow.models.forest.ladders import Cuts, Keys, Ranking
 from hedgerow.models.forest.plot import Plot, Scale
 from hedgerow.models.forest.stand import Batch, Sample, Stand
 from hedgerow.models.grower import Growth, Shape, grow_levels
+from hedgerow.models.pruning import Pruner
 from hedgerow.models.settings import ForestSettings
 from hedgerow.models.target import Target
 from hedgerow.models.tree import Tree, assemble, making_many_trees
@@ -31,7 +33,10 @@ def grow_forest(
     labels: Floats,
     weights: Floats,
     hashes: Keys,
+    units: Keys,
     class_weights: Sequence[float] = (),
+    leaf_rows: int = 1,
+    prune: Callable[[Stand, Pruner], None] = lambda _stand, _pruner: None,
 ) -> list[Tree]:
     """Trees on these rows alone, whose weights must be positive. `columns` is (features, rows)
     bins. Every leaf but a lone root has at least `min_samples_leaf` of the rows."""
@@ -41,12 +46,12 @@ def grow_forest(
         mean = math.fsum(weights * labels) / weight
         spread = math.fsum(weights * np.abs(labels - mean)) / weight
         scale = Scale(scale.rows, scale.mean_weight, mean, spread or 1.0)
-    plot = Plot(settings, target, features, bins, scale)
-    sample = Sample(plot, np.ascontiguousarray(columns), labels, weights, hashes)
+    plot = Plot(settings, target, features, bins, replace(scale, leaf_rows=leaf_rows))
+    sample = Sample(plot, np.ascontiguousarray(columns), labels, weights, hashes, units)
     ranking = Ranking(plot.layout, order_categories(plot, sample.category_totals()))
     grown, digest = [], sample.digest()
     for trees in plot.stands():
-        source = _OwnRows(Stand(sample, ranking, trees, digest), plot)
+        source = _OwnRows(Stand(sample, ranking, trees, digest), plot, prune)
         grown += plant(source, plot, ranking, trees, class_weights)
     return grown
 
@@ -57,9 +62,12 @@ def plant(
     """Grow one stand. A leaf holds its mean label, the share of the second of two classes, or a
     vector of the shares of more."""
     search = ImpuritySearch(source, plot, class_weights, len(trees))
-    shape, gains = grow_levels(search, len(trees), plot.settings.max_depth)
-    leaf_sums, packed = source.harvest(shape)
-    of_leaves, rows = _leaf_values(plot, leaf_sums, class_weights), np.concatenate(search.rows)
+    grown, gains = grow_levels(search, len(trees), plot.settings.max_depth)
+    shape, origins, leaf_sums, packed = source.harvest(grown)
+    rows = (
+        np.concatenate(search.rows) if len(shape) == len(grown) else shape.add_up(leaf_sums[:, -1])
+    )
+    of_leaves = _leaf_values(plot, leaf_sums[:, : plot.n_sums], class_weights)
     values = np.zeros((len(shape), *of_leaves.shape[1:]), np.float32)
     values[shape.leaves] = of_leaves
 
@@ -69,7 +77,7 @@ def plant(
     missing_left = np.where(plot.layout.has_missing[cuts.column], cuts.missing_left, left_is_larger)
     cuts = cuts._replace(missing_left=missing_left)
     splits = ranking.splits(cuts, trees.start + shape.tree[parents])
-    growth = Growth(shape, [], gains, np.empty((0, 2)))
+    growth = Growth(shape, [], gains[origins] * (shape.left >= 0), np.empty((0, 2)))
     with making_many_trees():
         return assemble(growth, splits, values, rows.astype(float), plot.features, plot.bins)
 
@@ -105,8 +113,8 @@ def _leaf_values(plot: Plot, sums: Indices, class_weights: Sequence[float]) -> F
 class _OwnRows:
     """A source with nothing to hide, whose candidates stay in canonical order."""
 
-    def __init__(self, stand: Stand, plot: Plot) -> None:
-        self._stand, self._n_columns = stand, plot.n_columns
+    def __init__(self, stand: Stand, plot: Plot, prune: Callable[[Stand, Pruner], None]) -> None:
+        self._stand, self._n_columns, self._prune = stand, plot.n_columns, prune
         self.split = stand.split
 
     def bags(self, batches: list[Batch]) -> Iterator[NDArray[np.int32]]:
@@ -114,5 +122,6 @@ class _OwnRows:
             order = np.arange(self._n_columns * batch.n_cuts, dtype=np.uint32)
             yield self._stand.bags(batch, np.tile(order, (len(batch.nodes), 1)))
 
-    def harvest(self, shape: Shape) -> tuple[Indices, Indices]:
-        return self._stand.harvest()
+    def harvest(self, grown: Shape) -> tuple[Shape, Indices, Indices, Indices]:
+        self._prune(self._stand, pruner := self._stand.pruner())
+        return pruner.shape, pruner.origins, *self._stand.harvest(pruner)

@@ -32,6 +32,7 @@ class Scale(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mean_weight: float
     mean: float = 0.0
     spread: float = 1.0
+    leaf_rows: int = 1  # that it takes to reach the floor, on average
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Plot:
         precedence = sorted(range(len(names)), key=names.__getitem__)
         is_text = [feature.kind == "text" for feature in self.features]
         return Layout(self.bins, is_text, [0] * len(names), precedence)
+
+    @property
+    def min_rows(self) -> int:
+        return max(self.settings.min_samples_leaf, self.scale.leaf_rows)
 
     @property
     def n_classes(self) -> int:

@@ -1,7 +1,7 @@
 """A site's rows in a stand: some of a forest's trees, which grow together.
 
-Every result is a sum of integers over rows, and every draw comes from a row's content, so it does
-not matter how rows are divided among sites.
+Every result is a sum of integers over rows. A bootstrap is drawn by the rows' secret units. Without
+one, rounding follows a row's content, and it does not matter how rows are divided among sites.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,9 @@ from hedgerow.data.fingerprint import mix, mix_each, salt, uniform
 from hedgerow.models.forest.ladder_sums import STEPS, Orders, fill_bags, times_drawn
 from hedgerow.models.forest.ladders import Cuts, Frontier, Keys, Ladders, Ranking
 from hedgerow.models.forest.plot import Plot
+from hedgerow.models.grower import Shape
 from hedgerow.models.partition import Partition, RowNumbers
+from hedgerow.models.pruning import Pruner
 from hedgerow.native import in_parallel, kernel, spans
 
 Indices = NDArray[np.int64]
@@ -38,10 +40,16 @@ class Sample:
     """Training rows. `columns` is (features, rows) bins, and a class's label is its number."""
 
     def __init__(
-        self, plot: Plot, columns: NDArray[np.uint8], labels: Floats, weights: Floats, hashes: Keys
+        self,
+        plot: Plot,
+        columns: NDArray[np.uint8],
+        labels: Floats,
+        weights: Floats,
+        hashes: Keys,
+        units: Keys,
     ) -> None:
-        self.plot, self.columns, scale = plot, columns, plot.scale
-        # Rows that differ only in their labels must not be drawn and rounded alike.
+        self.plot, self.columns, self.units, scale = plot, columns, units, plot.scale
+        # Rows that differ only in their labels must not be rounded alike.
         self.hashes = hashes + mix_each((labels + 0.0).view(np.uint64))
         self.cases = np.column_stack(
             [weights / scale.mean_weight, (labels - scale.mean) / scale.spread]
@@ -68,8 +76,8 @@ class Sample:
 
 class Stand:
     def __init__(self, sample: Sample, ranking: Ranking, trees: range, digest: int) -> None:
-        """Draws follow from the seed and the `digest` of all the rows. Whoever could repeat them
-        would know what a bag holds, and which trees would have drawn a given person."""
+        """Nodes' columns follow from the seed and the `digest` of all the rows. A coordinator that
+        could repeat those draws would know what a bag holds."""
         self._sample, self._ranking, self._plot = sample, ranking, sample.plot
         settings = sample.plot.settings
         self._trees = np.array(trees)
@@ -77,13 +85,14 @@ class Stand:
         # A bootstrap leaves out a third of the rows, which must not leave a root too few.
         resamples = settings.resamples and sample.plot.scale.rows >= 3 * settings.min_samples_leaf
         self._draws = _BOOTSTRAP if resamples else np.ones_like(_BOOTSTRAP)
+        self._hashes = sample.units if resamples else sample.hashes
         scratch = np.empty(len(sample.hashes), np.uint32)
         self._partition = Partition.of_samples(
-            [scratch[: _drawn(sample.hashes, k, self._draws, scratch)].copy() for k in self._keys]
+            [scratch[: _drawn(self._hashes, k, self._draws, scratch)].copy() for k in self._keys]
         )
         self._frontier = Frontier(sample.plot.layout, self._keys)
         self._offered: list[tuple[Batch, Ladders, Orders]] = []
-        self._parents, self._made = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        self._shape, self._made = Shape(len(trees)), [np.empty(0, np.int64)]
 
     @property
     def level(self) -> range:
@@ -102,7 +111,7 @@ class Stand:
 
         def fill(these: slice) -> None:
             fill_bags(
-                sample.columns, sample.cases, sample.hashes, self._draws, self._partition.rows,
+                sample.columns, sample.cases, self._hashes, self._draws, self._partition.rows,
                 self._keys, self._trees % len(table), table, plot.layout.has_missing,
                 extents[these], node_keys[these], batch.rounding[these], ladders[these],
                 orders[these], bags[these],
@@ -127,21 +136,37 @@ class Stand:
         rising = np.argsort(parents, kind="stable")
         self._made.append(np.concatenate(words)[rising])
         parents, cuts = parents[rising], Cuts.unpacked(self._made[-1])
-        splits = self._ranking.splits(cuts, self._trees[self._partition.spans[parents, 0]])
-        self._partition.split(self._sample.columns, parents, splits)
+        self._divide(parents, cuts)
         self._frontier.descend(parents, cuts)
-        self._parents.append(parents)
+        self._shape.split(parents)
 
-    def harvest(self) -> tuple[Indices, Indices]:
-        """Each leaf's precise sums, and each split's packed cut in the order made."""
-        sample = self._sample
-        extents = np.delete(self._partition.spans, np.concatenate(self._parents), axis=0)
+    def pruner(self) -> Pruner:
+        """For the trees once they are grown."""
+        made, numbers = np.concatenate(self._made), self._shape.split_numbers
+        return Pruner(
+            self._shape,
+            lambda parts, nodes: self._divide(parts, Cuts.unpacked(made[numbers(nodes)])),
+        )
+
+    def weighed(self, nodes: Indices, steps: Indices | None) -> Indices:
+        return self._partition.weighed(nodes, steps)
+
+    def harvest(self, pruner: Pruner) -> tuple[Indices, Indices]:
+        """Each leaf's precise sums, with its rows after any pruning, and each split's cut."""
+        sample, extents = self._sample, self._partition.spans[pruner.parts]
         sums = np.zeros((len(extents), self._plot.n_sums), np.int64)
         _sum_leaves(
-            sample.cases, sample.hashes, self._draws, self._partition.rows, self._keys,
+            sample.cases, self._hashes, self._draws, self._partition.rows, self._keys,
             bool(self._plot.n_classes), extents, sums,
         )  # fmt: skip
-        return sums, np.concatenate(self._made)
+        if pruner.has_pruned:  # otherwise the bags have given the rows
+            sums = np.column_stack([sums, self._partition.sizes(pruner.parts)])
+        kept = self._shape.split_numbers(pruner.origins[pruner.shape.parents])
+        return pruner.by_leaf(sums), np.concatenate(self._made)[kept]
+
+    def _divide(self, nodes: Indices, cuts: Cuts) -> None:
+        splits = self._ranking.splits(cuts, self._trees[self._partition.spans[nodes, 0]])
+        self._partition.split(self._sample.columns, nodes, splits)
 
 
 def _first_picked(orders: Orders, places: Indices) -> tuple[Indices, Indices]:

@@ -1,0 +1,78 @@
+"""Leaves rest on the floor: sites count them, and prune the small ones, before any is summed."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.disclosure.floor import effective_rows
+from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.messages import Array, Message, expect, require
+from hedgerow.federation.secure_sum import Integers
+from hedgerow.models.grower import Shape
+from hedgerow.models.pruning import Pruner
+
+Indices = NDArray[np.int64]
+
+
+class Pruned(Message):
+    """For each node that is left: the grown one that it was, and whether it is still split. Both
+    are empty if nothing was pruned."""
+
+    origins: Array
+    is_split: Array
+
+
+def prune_small_leaves(
+    pruner: Pruner,
+    sizes: Callable[[Indices], Indices],
+    min_leaf: int,
+    floor: int,
+    total: Callable[[Indices], Indices] = lambda sums: sums,
+) -> None:
+    """`sizes` gives some nodes' rows and, as two more columns if there are weights, the sums of
+    those in steps and of their squares. `total` adds such sums over the sites."""
+    while True:
+        rows, *weights = pruner.shape.add_up(total(pruner.by_leaf(sizes(pruner.parts)))).T
+        is_large = rows >= min_leaf
+        if weights:
+            is_large &= effective_rows(*weights) >= floor
+        # Rows that join a leaf can only add to its rows, but a heavy one lowers its effective rows.
+        if not pruner.prune(is_large) or not weights:
+            return
+
+
+def prune_jointly(
+    coordinator: SiteChannel, pruner: Pruner, sizes: Callable[[Indices], Indices], min_leaf: int
+) -> None:
+    """The sites' side of `hear_pruning`, before `conclude_pruning`."""
+
+    def total(sums: Indices) -> Indices:
+        if coordinator.coordinates:
+            sums[:, 1:] = 0
+        return coordinator.hidden_total((Integers(sums.shape), sums))[0]
+
+    prune_small_leaves(pruner, sizes, min_leaf, coordinator.floor.rows, total)
+
+
+def conclude_pruning(coordinator: SiteChannel, pruner: Pruner) -> None:
+    told = slice(None if pruner.has_pruned else 0)
+    coordinator.conclude(Pruned(pruner.origins[told], pruner.shape.left[told] >= 0))
+
+
+def hear_pruning(sites: CoordinatorChannel, grown: Shape) -> tuple[Shape, Indices]:
+    """The pruned shape, and each of its nodes' number in the grown one."""
+    pruned = sites.conclusion(Pruned)
+    origins = expect(pruned.origins, np.int64, None)
+    if not len(origins):
+        return grown, np.arange(len(grown))
+    is_split = expect(pruned.is_split, bool, len(origins))
+    require(
+        0 <= origins.min() <= origins.max() < len(grown)
+        and (grown.left[origins[is_split]] >= 0).all()
+        and len(origins) == grown.n_trees + 2 * is_split.sum(),
+        "the pruned trees are no part of the grown ones",
+    )
+    shape = Shape.of(grown.n_trees, is_split)
+    require(len(shape) == len(origins), "the pruned nodes do not form trees")
+    return shape, origins

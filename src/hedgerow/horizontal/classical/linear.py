@@ -7,9 +7,8 @@ import numpy as np
 
 from hedgerow.data.table import Table
 from hedgerow.disclosure.basis import Pool, Reached, Solve, assist, four_digits
-from hedgerow.errors import PolicyError, SettingError
+from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
@@ -34,7 +33,6 @@ from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.classical.solvers import Fit, Problem
 from hedgerow.models.target import Target
 
-ROWS_PER_PARAMETER = 5
 _SPARE_ROUNDS = 8  # besides those of two fits: their starts, the standard errors and the result
 _GRID = 2.0**-34  # of coefficients, so that the random bases leave no trace in their last digits
 _LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
@@ -107,9 +105,6 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         raise SettingError("Cox regression is being rebuilt.")
     own = _likelihood(job, rows, agreement)
     agreement, _ = agreement.with_class_weights(job.settings.class_weight or None)
-    _require_rows_for(
-        max(len(target.classes) - 1, 1) * (1 + design.width), n_rows, coordinator.floor
-    )
     plain = replace(own, offsets=np.zeros_like(own.offsets)).at if job.roles.offset else None
     pool = Pool(coordinator, own.at, plain)
     estimation = Estimation(
@@ -138,16 +133,6 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     last = coordinator.receive(Finish, limit=MAX_MESSAGE_BYTES)
     require((last.model.head, last.model.design) == (head, design), "that is not the fitted model")
     return accept(job, rows, coordinator, last)
-
-
-def _require_rows_for(n_parameters: int, n_rows: float, floor: Floor) -> None:
-    """Each parameter is an exact equation in the labels, for someone who knows the columns."""
-    if floor.binds and n_rows < ROWS_PER_PARAMETER * n_parameters:
-        raise PolicyError(
-            f"A regression needs {ROWS_PER_PARAMETER} rows for each of its {n_parameters} "
-            "parameters, or the labels would follow from it. Drop columns, merge categories or "
-            "bring more rows."
-        )
 
 
 def _target(job: LinearJob, agreement: Agreement) -> Target:

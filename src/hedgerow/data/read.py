@@ -4,16 +4,19 @@ Each reader is imported when a source needs it, since its library is slow to loa
 """
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hedgerow.data.reading.arrays import exact_text, from_array, from_objects
+from hedgerow.data.reading.arrays import from_array, from_column, from_objects
+from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.folders import PARQUET_START, Folder
 from hedgerow.data.reading.header import assemble, check_width, numbered_names
+from hedgerow.data.reading.read_csv_rows import read_csv_rows
 from hedgerow.data.reading.read_frames import read_frame, read_series
+from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.errors import DataError
 
@@ -21,28 +24,42 @@ GZIP_START = b"\x1f\x8b"
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # xlsx and ods; xls
 
 
-def read_table(source: Any, *, as_text: Collection[str] = ()) -> Table:
+class Rereadable(Table):
+    """A table that was made from a source before any job was known. `again` makes it anew, with
+    the arguments of a read that is cell by cell."""
+
+    def __init__(self, table: Table, again: Callable[[Collection[str], Marks], Table]) -> None:
+        vars(self).update(vars(table))
+        self.again = again
+
+
+def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | None = None) -> Table:
     """Read a file, a folder of Parquet, a data frame, a dict of columns, an array or rows.
 
     Columns named in `as_text` come as text, with no digit lost; absent names are ignored. A
     fault in one column is raised only when that column is fetched from the table.
+
+    With `marks`, the columns that it lists come as numbers, and no cell or row affects how
+    another is read, or is refused. Differential privacy needs that.
     """
-    text_names = frozenset(map(fold, [as_text] if isinstance(as_text, str) else as_text))
+    asked = Asked(frozenset(map(fold, [as_text] if isinstance(as_text, str) else as_text)), marks)
+    if isinstance(source, Rereadable) and marks is not None:
+        source = source.again(asked.texts, marks)
     if isinstance(source, Table):
-        return _with_text(source, text_names)
+        return _as_asked(source, asked)
     if isinstance(source, str | os.PathLike):
-        table = _read_file(Path(source).expanduser(), text_names)
+        table = _read_file(Path(source).expanduser(), asked)
     elif isinstance(source, Folder):
-        table = _read_parquet(source, text_names)
+        table = _read_parquet(source, asked)
     elif isinstance(source, Mapping):
-        table = _read_columns(list(map(str, source)), list(source.values()), text_names)
+        table = _read_columns(list(map(str, source)), list(source.values()), asked)
     elif isinstance(source, list | tuple):
-        table = _read_rows(source, text_names)
+        table = _read_rows(source, asked)
     elif isinstance(source, np.ndarray):
-        table = _read_array(source, text_names)
+        table = _read_array(source, asked)
     else:
-        table = read_frame(source, text_names) or _read_array(_as_array(source), text_names)
-    if not table.n_rows:
+        table = read_frame(source, asked) or _read_array(_as_array(source), asked)
+    if not table.n_rows and marks is None:
         raise DataError("The table has no rows of data. Check the export or filter that made it.")
     if not table.names:
         raise DataError("The table has no named columns.")
@@ -51,23 +68,23 @@ def read_table(source: Any, *, as_text: Collection[str] = ()) -> Table:
 
 def read_column(values: Any) -> Column:
     """Read a 1-D array, a list or a series, such as labels or weights."""
-    column = _read_values(values, as_text=False)
+    column = _read_values(values, False)
     if isinstance(column, Unreadable):
         raise column.error("The column")
     return column
 
 
-def _with_text(table: Table, as_text: frozenset[str]) -> Table:
-    for name in as_text:
-        if name in table and isinstance(column := table.stored(name), Column):
-            table = table.with_column(name, exact_text(column))
-    return table
+def _as_asked(table: Table, asked: Asked) -> Table:
+    stored = {name: table.stored(name) for name in table.names if name in asked}
+    readable = {name: its for name, its in stored.items() if isinstance(its, Column)}
+    changed = {name: from_column(its, asked.of(name)) for name, its in readable.items()}
+    return table.with_columns(changed) if changed else table
 
 
-def _read_file(path: Path, as_text: frozenset[str]) -> Table:
+def _read_file(path: Path, asked: Asked) -> Table:
     try:
         if path.is_dir():
-            return _read_parquet(Folder.at(path), as_text)
+            return _read_parquet(Folder.at(path), asked)
         if path.exists() and not path.is_file():
             raise DataError("The path is a pipe or a device. Name a file.", private=f"({path})")
         with path.open("rb") as file:
@@ -78,34 +95,36 @@ def _read_file(path: Path, as_text: frozenset[str]) -> Table:
         ) from None
     suffix = path.suffix.lower()
     if start == PARQUET_START or suffix == ".parquet":
-        return _read_parquet(Folder(path.parent, (path,)), as_text)
+        return _read_parquet(Folder(path.parent, (path,)), asked)
     if start in WORKBOOK_STARTS or suffix == ".xlsx":
         from hedgerow.data.reading.read_excel import read_excel
 
-        return read_excel(path, as_text)
+        return read_excel(path, asked)
+    if asked.marks is not None:
+        return read_csv_rows(path, asked, gzipped=start.startswith(GZIP_START))
     from hedgerow.data.reading.read_csv import read_csv
 
-    return read_csv(path, as_text, gzipped=start.startswith(GZIP_START))
+    return read_csv(path, asked.texts, gzipped=start.startswith(GZIP_START))
 
 
-def _read_parquet(folder: Folder, as_text: frozenset[str]) -> Table:
+def _read_parquet(folder: Folder, asked: Asked) -> Table:
     from hedgerow.data.reading.read_parquet import read_parquet
 
-    return read_parquet(folder, as_text)
+    return read_parquet(folder, asked)
 
 
-def _read_rows(rows: Sequence[Any], as_text: frozenset[str]) -> Table:
+def _read_rows(rows: Sequence[Any], asked: Asked) -> Table:
     if not all(isinstance(row, list | tuple | np.ndarray) for row in rows):
         raise DataError("A table given as a list needs a list of values for each row.")
     if len(set(map(len, rows))) > 1:
         raise DataError("The rows differ in length. Give each one a value for every column.")
     columns = list(zip(*rows, strict=True))
-    return _read_columns(numbered_names(len(columns)), columns, as_text)
+    return _read_columns(numbered_names(len(columns)), columns, asked)
 
 
-def _read_array(array: np.ndarray, as_text: frozenset[str]) -> Table:
+def _read_array(array: np.ndarray, asked: Asked) -> Table:
     if names := array.dtype.names:
-        return _read_columns(names, [array[name] for name in names], as_text)
+        return _read_columns(names, [array[name] for name in names], asked)
     if array.ndim != 2:
         raise DataError(
             f"A table has 2 dimensions, but this array has {array.ndim}. Reshape your data: "
@@ -114,31 +133,30 @@ def _read_array(array: np.ndarray, as_text: frozenset[str]) -> Table:
     check_width(array.shape[1])
     if isinstance(array, np.matrix):
         array = np.asarray(array)
-    return _read_columns(numbered_names(array.shape[1]), list(array.T), as_text)
+    return _read_columns(numbered_names(array.shape[1]), list(array.T), asked)
 
 
-def _read_columns(names: Sequence[str], values: Sequence[Any], as_text: frozenset[str]) -> Table:
+def _read_columns(names: Sequence[str], values: Sequence[Any], asked: Asked) -> Table:
     check_width(len(names))
     columns = [
-        _read_values(cells, fold(name) in as_text)
-        for name, cells in zip(names, values, strict=True)
+        _read_values(cells, asked.of(name)) for name, cells in zip(names, values, strict=True)
     ]
     lengths = [len(cells.values if isinstance(cells, Column) else cells) for cells in values[:1]]
-    return assemble(names, columns, sum(lengths))
+    return assemble(names, columns, sum(lengths), asked)
 
 
-def _read_values(values: Any, as_text: bool) -> Column | Unreadable:
+def _read_values(values: Any, how: How) -> Column | Unreadable:
     if isinstance(values, Column):
-        return exact_text(values) if as_text else values
+        return from_column(values, how)
     if isinstance(values, list | tuple | range):
-        return from_objects(values, as_text)
+        return from_objects(values, how)
     if not isinstance(values, np.ndarray):
-        if column := read_series(values, as_text):
+        if column := read_series(values, how):
             return column
         values = np.asarray(values)
     if values.ndim != 1:
         raise DataError(f"A column has 1 dimension, but this one has {values.ndim}.")
-    return from_array(values, as_text)
+    return from_array(values, how)
 
 
 def _as_array(source: Any) -> np.ndarray:

@@ -6,10 +6,10 @@ or give itself away by an error.
 
 import json
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data import spellings
 from hedgerow.data.encoding import Feature, as_float32, look_up
+from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.table import Column, Kind, Table, Unreadable, fold, spelt
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike
@@ -24,7 +25,12 @@ from hedgerow.files import PathLike
 MAX_CATEGORIES = 255
 _LARGEST_BOUND = 1e25
 Category = str | bool | int | float
-Read = Callable[[Collection[str]], Table]  # the table, with the named columns as text
+
+
+class Read(Protocol):
+    """A site's table, with the arguments of `read_table`."""
+
+    def __call__(self, as_text: Collection[str], marks: spellings.Marks | None = None) -> Table: ...
 
 
 class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -34,6 +40,7 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     categories: Annotated[tuple[Category, ...], msgspec.Meta(max_length=MAX_CATEGORIES)] = ()
     dates: bool = False
     day_first: bool | None = None  # None: a date such as 01/02/2024 counts as missing
+    decimal: spellings.Mark | None = None  # None: a point, unless only a comma makes a number
 
     def __post_init__(self) -> None:
         if (self.range is None) == (not self.categories):
@@ -44,6 +51,8 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             raise ValueError("A category is listed twice")
         if self.day_first is not None and not self.dates:
             raise ValueError("day_first applies only to a range of dates")
+        if self.decimal and self.kind != "number":
+            raise ValueError("decimal applies only to a range of numbers")
 
     @property
     def kind(self) -> Kind:
@@ -78,15 +87,9 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         return Column("text", codes.astype(np.int32), self.names)
 
     def _numbers(self, column: Column) -> NDArray[np.float64]:
-        if column.kind != "text":
-            fits = (column.kind == "date") == self.dates
-            return column.values.astype(np.float64) if fits else np.full(column.n_rows, np.nan)
         if self.dates:
-            by_level = [_date(text, self.day_first) for text in column.levels]
-        else:
-            mark = spellings.decimal_mark(column.levels) or "."
-            by_level = [_number(text, mark) for text in column.levels]
-        return np.array([*by_level, None], np.float64)[column.values]
+            return dates_of(column, self.day_first)
+        return numbers_of(column, self.decimal).astype(np.float64)
 
 
 class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -169,14 +172,10 @@ def _from_numpy(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
-def _number(text: str, mark: spellings.Mark) -> float | None:
-    number = spellings.BOOLEANS.get(text.lower(), spellings.parse_number(text, mark))
-    return spellings.parse_clock(text) if number is None else number
-
-
-def _date(text: str, day_first: bool | None) -> float | None:
-    """The order of day and month is never taken from other rows."""
-    if day_first is not None:
-        return spellings.parse_date(text, day_first)
-    readings = {spellings.parse_date(text, order) for order in (True, False)} - {None}
-    return readings.pop() if len(readings) == 1 else None
+def dates_of(column: Column, day_first: bool | None) -> NDArray[np.float64]:
+    """Each cell's date or NaN, whatever the other cells hold."""
+    if column.kind == "text":
+        by_level = [spellings.date_alone(text, day_first) for text in column.levels]
+        return np.array([*by_level, None], np.float64)[column.values]
+    is_date = column.kind == "date"
+    return column.values.astype(np.float64) if is_date else np.full(column.n_rows, np.nan)

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Literal
 
 Mark = Literal[".", ","]
+Marks = Mapping[str, Mark | None]  # columns of numbers by folded name, and any declared mark
 
 MISSING = frozenset(
     ["", "?", "NA", "na", "N/A", "n/a", "N/a", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT"]
@@ -65,6 +67,28 @@ def decimal_mark(cells: Iterable[str]) -> Mark | None:
         if "." in cell or "," in cell
     )
     return None if lead == 0 else "." if lead > 0 else ","
+
+
+def number_alone(text: str, mark: Mark | None, *, prefers_comma: bool = False) -> float | None:
+    """One cell's number, with no regard to others. With no `mark`, a point comes first."""
+    if mark != ",":
+        with suppress(ValueError):
+            return float(text)
+    text = text.strip()
+    order: list[Mark] = [mark] if mark else [",", "."] if prefers_comma else [".", ","]
+    with suppress(ValueError):
+        for its in order:
+            if (number := parse_number(text, its)) is not None:
+                return number
+    return BOOLEANS.get(text.lower(), parse_clock(text))
+
+
+def date_alone(text: str, day_first: bool | None) -> float | None:
+    """With no declared order of day and month, a date that could be either is missing."""
+    if day_first is not None:
+        return parse_date(text, day_first)
+    readings = {parse_date(text, order) for order in (True, False)} - {None}
+    return readings.pop() if len(readings) == 1 else None
 
 
 def parse_clock(text: str) -> float | None:

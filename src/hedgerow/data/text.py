@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Hashable, Sequence
-from itertools import compress, count
+from itertools import accumulate, compress, count
 from typing import Any
 
 import numpy as np
@@ -39,3 +39,14 @@ def text_column(cells: Sequence[str | None], missing: frozenset[str] = BLANK) ->
     kept = ~np.fromiter(map((missing | {None}).__contains__, levels), bool, len(levels))
     renumbered = np.where(kept, np.cumsum(kept, dtype=np.int32) - 1, np.int32(-1))
     return Column("text", renumbered[codes], tuple(compress(levels, kept.tolist())))
+
+
+def joined_text(parts: Sequence[Column]) -> Column:
+    merged = text_column([level for part in parts for level in (*part.levels, "")])
+    stops = accumulate(len(part.levels) + 1 for part in parts)
+    # A missing value's -1 takes the blank at the end of its part's levels.
+    codes = [
+        merged.values[stop - len(part.levels) - 1 : stop][part.values]
+        for part, stop in zip(parts, stops, strict=True)
+    ]
+    return Column("text", np.concatenate([merged.values[:0], *codes]), merged.levels)

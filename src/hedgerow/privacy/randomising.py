@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.schema import MAX_CATEGORIES, Category, Domain, Schema
+from hedgerow.data.spellings import Mark
 from hedgerow.data.table import Column, fold
 from hedgerow.errors import SettingError
 from hedgerow.privacy.local import MAX_EPSILON, Codes, randomised_response
@@ -27,6 +28,8 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     id: str | tuple[str, ...] = ()  # the columns that tell rows apart; none: their positions
     keep_blanks: bool = False  # which are then not hidden
     clip: bool = False  # whether answers are cut back to the range
+    day_first: bool | None = None  # these two are as in a schema
+    decimal: Mark | None = None
 
     def __post_init__(self) -> None:
         low, high = self.domain.bounds
@@ -37,7 +40,10 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def domain(self) -> Domain:
-        entry = {"categories": self.categories} | ({"range": self.range} if self.range else {})
+        entry: dict[str, Any] = {"categories": self.categories} | (
+            {"range": self.range} if self.range else {}
+        )
+        entry |= {"day_first": self.day_first, "decimal": self.decimal}
         try:
             return Schema.of({"columns": {"": entry}})[""]
         except SettingError as error:

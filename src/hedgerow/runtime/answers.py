@@ -15,9 +15,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hedgerow.data.reading.infer import infer
 from hedgerow.data.roles import require_complete
-from hedgerow.data.schema import Read, read_leniently
+from hedgerow.data.schema import Read
+from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, HedgerowError
 from hedgerow.files import PathLike, lock, sync_folder
@@ -64,13 +64,20 @@ class Answers:
         """Only a changed table changes the answers, so jobs are not counted."""
         return self.mark()
 
-    def read(self, read: Read, as_text: Collection[str]) -> Table:
+    def read(self, read: Read, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """The table that `read` gives, with answers in place of the true values."""
+        table = read(as_text, marks)
         if not self._rules:
-            return read(as_text)
-        ids = {fold(name) for rule in self._rules.values() for name in rule.id_columns}
-        table = source = self._source(read, [*as_text, *ids])
-        texts = set(map(fold, as_text))
+            return table
+        source, texts = self._source(read), set(map(fold, as_text))
+        if source.n_rows != table.n_rows:
+            raise DataError(
+                "Its rows are not the same when read one at a time, as [randomise] needs.",
+                private="Give the header the first line, and `keep` its day_first or decimal.",
+            )
+        if marks is None:
+            for name in {name for rule in self._rules.values() for name in rule.id_columns}:
+                require_complete(source, name, "id")
         with self._remembering():
             for name, rule in self._rules.items():
                 truths = rule.truths(source[name])
@@ -78,15 +85,14 @@ class Answers:
                     log.warning("%r has values outside its [randomise] rule, taken as blank.", name)
                 column = rule.column(self._answers(name, rule, source, truths), truths)
                 table = table.with_column(name, column.as_text() if fold(name) in texts else column)
-        for name in ids - texts:
-            table = table.with_column(name, infer(source[name].as_text(), "."))
         return table
 
-    def _source(self, read: Read, as_text: Collection[str]) -> Table:
+    def _source(self, read: Read) -> Table:
         """A job must not get fresh answers by choosing how a column is read."""
-        ranged = {fold(name) for name, rule in self._rules.items() if rule.range}
-        texts = [name for name in (*as_text, *self._rules) if fold(name) not in ranged]
-        return read_leniently(read, texts, ranged)
+        rules = self._rules.items()
+        marks = {fold(name): rule.decimal for name, rule in rules if rule.domain.kind == "number"}
+        ids = [name for _, rule in rules for name in rule.id_columns]
+        return read([*ids, *(name for name, _ in rules if fold(name) not in marks)], marks)
 
     def _answers(self, name: str, rule: Rule, table: Table, truths: Codes) -> Codes:
         domain = rule.domain
@@ -149,9 +155,8 @@ def _keys(table: Table, rule: Rule, truths: Codes) -> list[bytes]:
     """Rows that share an id and a value are numbered, so that each has noise of its own."""
     parts = []
     for name in rule.id_columns:
-        require_complete(table, name, "id")
         text = table[name].as_text()
-        parts.append(np.array([*map(fold, text.levels)], object)[text.values].tolist())
+        parts.append(np.array([*map(fold, text.levels), ""], object)[text.values].tolist())
     seen: Counter[tuple[object, ...]] = Counter()
     keys = []
     for cell in zip(*parts or [range(table.n_rows)], truths.tolist(), strict=True):

@@ -1,9 +1,12 @@
 """Making a column from a NumPy array, perhaps masked, or from Python objects."""
 
+import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 from uuid import UUID
@@ -12,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data import spellings
+from hedgerow.data.reading.asked import CellByCell, How
 from hedgerow.data.reading.infer import infer, infer_iso_dates
 from hedgerow.data.table import MICROSECONDS_A_DAY, Column, Kind, Unreadable, spell
 from hedgerow.data.text import factorize, text_column
 
+log = logging.getLogger(__name__)
 INEXACT = Unreadable(
     "holds whole numbers that are too large for floating point to keep exactly, so they cannot "
     "serve as ids or categories. Export them again from their source as text or integers."
@@ -39,12 +44,12 @@ def unsupported(type_name: str) -> Unreadable:
     )
 
 
-def from_array(array: NDArray[Any], as_text: bool) -> Column | Unreadable:
+def from_array(array: NDArray[Any], how: How) -> Column | Unreadable:
     """Floats are not copied unless some are masked."""
     code = array.dtype.kind
     if code in "OUST":
-        return from_objects(array.tolist(), as_text)
-    if code in "iu" and as_text:
+        return from_objects(array.tolist(), how)
+    if code in "iu" and (how.as_text if isinstance(how, CellByCell) else how):
         return _integers_as_text(array)
     if code not in "biufmM":
         return unsupported(array.dtype.name)
@@ -58,7 +63,42 @@ def from_array(array: NDArray[Any], as_text: bool) -> Column | Unreadable:
     if np.ma.is_masked(array):
         values = np.where(np.ma.getmaskarray(array), np.nan, values)
     column = Column.of("boolean" if code == "b" else "date" if code == "M" else "number", values)
-    return exact_text(column) if as_text else column
+    return from_column(column, how)
+
+
+def from_column(column: Column, how: How) -> Column | Unreadable:
+    if not isinstance(how, CellByCell):
+        return exact_text(column) if how else column
+    if how.as_number:
+        return Column("number", numbers_of(column, how.mark))
+    return column.as_text() if how.as_text else column
+
+
+def numbers_of(column: Column, mark: spellings.Mark | None) -> NDArray[Any]:
+    """Each cell's number or NaN, whatever the other cells hold."""
+    if column.kind == "text":
+        return np.append(numbers_from_text(column.levels, mark), np.nan)[column.values]
+    return np.full(column.n_rows, np.nan) if column.kind == "date" else column.values
+
+
+def numbers_from_text(
+    cells: Sequence[str], mark: spellings.Mark | None, *, prefers_comma: bool = False
+) -> NDArray[np.float64]:
+    if mark != ",":
+        with suppress(ValueError):  # what `number_alone` tries first, on all cells at once
+            return np.array([float("nan" if its in spellings.MISSING else its) for its in cells])
+    codes, levels = factorize(cells)
+    numbers = [spellings.number_alone(its, mark, prefers_comma=prefers_comma) for its in levels]
+    if any(n is None and _is_word(its) for its, n in zip(levels, numbers, strict=True)):
+        log.warning("A column of numbers has cells that are not, which count as missing.")
+    commas = (its for its in levels if "," in its)
+    if not mark and not prefers_comma and spellings.decimal_mark(commas) == ",":
+        log.warning('A column has decimal commas. Declare decimal = ",", or 1,234 is over 1000.')
+    return np.array(numbers, np.float64)[codes]
+
+
+def _is_word(cell: str) -> bool:
+    return cell.strip() not in spellings.MISSING | spellings.PLACEHOLDERS
 
 
 def exact_text(column: Column) -> Column | Unreadable:
@@ -80,7 +120,9 @@ def _integers_as_text(array: NDArray[Any]) -> Column:
     return Column("text", codes, tuple(map(str, distinct.tolist())))
 
 
-def from_objects(cells: Sequence[Any], as_text: bool) -> Column | Unreadable:
+def from_objects(cells: Sequence[Any], as_text: How) -> Column | Unreadable:
+    if isinstance(as_text, CellByCell):
+        return _cell_by_cell(cells, as_text)
     types = set(map(type, cells))
     if types <= {str, type(None)}:
         text = text_column(cells)
@@ -112,8 +154,35 @@ def from_objects(cells: Sequence[Any], as_text: bool) -> Column | Unreadable:
     return infer(text_column(written, spellings.MISSING), ".")
 
 
-def from_categories(codes: NDArray[Any], categories: Sequence[Any], as_text: bool) -> Column:
-    """`codes` are places in `categories`, or -1 for missing. The result is text."""
+def _cell_by_cell(cells: Sequence[Any], how: CellByCell) -> Column:
+    """A cell of an unsupported type is missing."""
+    if not how.as_number:
+        return text_column([_spelt_alone(cell) for cell in cells])
+    words = numbers_from_text([cell if isinstance(cell, str) else "" for cell in cells], how.mark)
+    typed = np.array([_typed_number(cell) for cell in cells], np.float64)
+    return Column("number", np.where(np.isnan(words), typed, words))
+
+
+def _spelt_alone(cell: Any) -> str | None:
+    if type(cell) is str and cell.isascii():
+        return cell
+    with suppress(ValueError, ArithmeticError):
+        if _kind_of(type(cell)) != "empty" and not _is_absent(cell):
+            return spell_cell(cell).encode(errors="replace").decode()
+    return None
+
+
+def _typed_number(cell: Any) -> float | None:
+    with suppress(ValueError, TypeError, ArithmeticError):
+        if _kind_of(type(cell)) in ("number", "boolean") and not _is_absent(cell):
+            return float(_as_number(cell))
+    return None
+
+
+def from_categories(codes: NDArray[Any], categories: Sequence[Any], as_text: How) -> Column:
+    """`codes` are places in `categories`, or -1 for missing. They give text, as a rule."""
+    if isinstance(as_text, CellByCell):
+        return _cell_by_cell([*categories, None], as_text).take(codes)
     order, used = factorize(codes.tolist())
     named = text_column([None if code < 0 else spell_cell(categories[code]) for code in used])
     column = Column.of("text", named.values[order], named.levels)
@@ -140,6 +209,7 @@ def spell_cell(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, Integral) else cell)
 
 
+@cache
 def _kind_of(cell_type: type) -> Kind:
     return next((kind for types, kind in KINDS if issubclass(cell_type, types)), "empty")
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.data.text import tidy
 from hedgerow.errors import DataError
@@ -29,14 +30,20 @@ def is_row_index(name: str, place: int) -> bool:
     return bool(UNNAMED.fullmatch(tidy(name))) and (place == 0 or name.startswith("__"))
 
 
-def assemble(names: Sequence[str], columns: Sequence[Column | Unreadable], n_rows: int) -> Table:
+def assemble(
+    names: Sequence[str], columns: Sequence[Column | Unreadable], n_rows: int, asked: Asked
+) -> Table:
     """Leave out row labels and empty unnamed columns; mark other badly named ones unreadable."""
     names = [tidy(name) for name in names]
     uses = Counter(map(fold, names))
     named: dict[str, tuple[str, Column | Unreadable]] = {}
     for place, (name, column) in enumerate(zip(names, columns, strict=True)):
         if UNNAMED.fullmatch(name):
-            if is_row_index(name, place) or (isinstance(column, Column) and column.kind == "empty"):
+            if asked.marks is None:
+                is_unused = isinstance(column, Column) and column.kind == "empty"
+            else:
+                is_unused = name not in asked
+            if is_row_index(name, place) or is_unused:
                 continue
             if not name:
                 name = f"column {place + 1}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.spellings import MISSING, is_value
 from hedgerow.data.table import Column, Unreadable
 from hedgerow.errors import DataError
@@ -31,6 +32,16 @@ def find_header(head: Sequence[Row]) -> int:
     if all(map(_is_name, filter(None, head[first_full]))) and any(map(is_value, below)):
         return first_full
     return first_wide
+
+
+def header_alone(head: Sequence[Row], asked: Asked) -> int:
+    """The same, going by no row below the header. Only lines of one cell are taken for titles."""
+    filled = [place for place, row in enumerate(head) if any(row)]
+    if not filled:
+        raise DataError("The file is empty. Export the table again.")
+    wide = next((place for place in filled if sum(map(bool, head[place])) > 1), filled[0])
+    is_wanted = [any(name in asked for name in head[place]) for place in (filled[0], wide)]
+    return wide if is_wanted == [False, True] else filled[0]
 
 
 def _size(row: Row) -> int:

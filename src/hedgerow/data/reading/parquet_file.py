@@ -11,6 +11,7 @@ import duckdb
 from duckdb import DuckDBPyConnection as Database
 
 from hedgerow.data.reading.arrays import from_array, unsupported
+from hedgerow.data.reading.asked import Asked, CellByCell
 from hedgerow.data.reading.database import literal_path
 from hedgerow.data.reading.folders import stamp
 from hedgerow.data.reading.header import check_width
@@ -30,7 +31,7 @@ class Plan(NamedTuple):
 
 
 class ParquetFile:
-    def __init__(self, database: Database, path: Path, as_text: frozenset[str]) -> None:
+    def __init__(self, database: Database, path: Path, asked: Asked) -> None:
         self.path, self._stamp = path.absolute(), stamp(path)
         self.names = self._column_names(database)
         check_width(len(self.names))
@@ -38,6 +39,7 @@ class ParquetFile:
         (self.n_rows,) = self._ask(database, "SELECT num_rows FROM parquet_file_metadata($path)")[0]
         types = [row[1] for row in self._ask(database, f"DESCRIBE FROM {SOURCE}")]
         pandas_types = self._pandas_types(database)
+        as_text, self._hows = asked.texts, [asked.of(name) for name in self.names]
         self.stays_text = [
             fold(name) in as_text or pandas_types.get(name) == "categorical" for name in self.names
         ]
@@ -49,7 +51,9 @@ class ParquetFile:
 
     def kind(self, place: int) -> Kind:
         """Going by the column's type alone."""
-        plan = self._plans[place]
+        plan, how = self._plans[place], self._hows[place]
+        if isinstance(how, CellByCell) and how.as_number:
+            return "number"
         return "text" if self.stays_text[place] or isinstance(plan, Unreadable) else plan.kind
 
     def read(
@@ -71,8 +75,10 @@ class ParquetFile:
             if isinstance(plan, Unreadable):
                 columns.append(plan)
             else:
-                as_text = self.stays_text[place] or array.dtype == object
-                columns.append(from_array(array.view(plan.view) if plan.view else array, as_text))
+                how = self._hows[place]
+                if not isinstance(how, CellByCell):
+                    how = self.stays_text[place] or array.dtype == object
+                columns.append(from_array(array.view(plan.view) if plan.view else array, how))
         return columns
 
     def _only(self, rows: slice) -> str:

@@ -19,15 +19,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.reading import layout
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.database import connect, literal_path
 from hedgerow.data.reading.header import assemble, check_width
 from hedgerow.data.reading.infer import infer
+from hedgerow.data.reading.read_csv_rows import NOT_UTF8, SEPARATORS
 from hedgerow.data.spellings import MISSING, PLAIN_NUMBER, Mark, decimal_mark
 from hedgerow.data.table import Column, Table, fold
 from hedgerow.data.text import text_column, tidy
 from hedgerow.errors import DataError
 
-SEPARATORS = ",;\t|"
 HEAD_CELLS = 20_000
 DIALECT = """$path, compression=$compression, hive_partitioning=false, header=false, comment='',
     quote='"', escape='"'"""
@@ -45,9 +46,7 @@ def read_csv(path: Path, as_text: frozenset[str], *, gzipped: bool) -> Table:
         with connect() as database:
             return _read(CsvFile(database, path, gzipped), as_text)
     except UnicodeError:
-        raise DataError(
-            'The file is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").'
-        ) from None
+        raise DataError(NOT_UTF8) from None
     except (duckdb.Error, csv.Error, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise DataError(
             "The file is damaged or is not CSV: it may be cut short, or have a stray quotation "
@@ -173,7 +172,7 @@ def _read(file: CsvFile, as_text: frozenset[str]) -> Table:
         for column, keep in zip(written, wanted_as_text, strict=True)
     ]
     layout.refuse_totals(written, typed)
-    return assemble(file.names, typed, len(written[0].values))
+    return assemble(file.names, typed, len(written[0].values), Asked(as_text))
 
 
 def _fetch_columns(file: CsvFile, as_text: Sequence[bool], mark: Mark | None) -> list[Column]:

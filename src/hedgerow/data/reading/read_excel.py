@@ -7,6 +7,7 @@ import python_calamine as calamine
 
 from hedgerow.data.reading import layout
 from hedgerow.data.reading.arrays import INEXACT, from_objects, spell_cell
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.header import assemble, check_width
 from hedgerow.data.reading.infer import infer
 from hedgerow.data.spellings import MISSING, Mark, decimal_mark
@@ -17,9 +18,11 @@ from hedgerow.errors import DataError
 FIRST_INEXACT = 1e15  # spreadsheets keep 15 digits
 
 
-def read_excel(path: Path, as_text: frozenset[str]) -> Table:
+def read_excel(path: Path, asked: Asked) -> Table:
     rows = [row for row in _only_sheet(path) if any(map(_is_filled, row))]
     head = [[tidy(spell_cell(cell)) for cell in row] for row in rows[: layout.HEAD_ROWS]]
+    if asked.marks is not None:
+        return _cell_by_cell(rows, head, asked)
     used = [
         place for place, cells in enumerate(zip(*rows, strict=True)) if any(map(_is_filled, cells))
     ]
@@ -30,12 +33,28 @@ def read_excel(path: Path, as_text: frozenset[str]) -> Table:
     # Beside decimal commas, a point may group thousands.
     usual: Mark | None = None if decimal_mark(typed) == "," else "."
     columns = [
-        _column([row[place] for row in body], fold(name) in as_text, usual)
+        _column([row[place] for row in body], fold(name) in asked.texts, usual)
         for place, name in zip(used, names, strict=True)
     ]
     words = ([row[place] if isinstance(row[place], str) else "" for row in body] for place in used)
     layout.refuse_totals([text_column(cells) for cells in words], columns)
-    return assemble(names, columns, len(body))
+    return assemble(names, columns, len(body), asked)
+
+
+def _cell_by_cell(rows: list[list[Any]], head: list[list[str]], asked: Asked) -> Table:
+    start = layout.header_alone(head, asked)
+    named = [(place, name) for place, name in enumerate(head[start]) if name]
+    check_width(len(named))
+    body = rows[start + 1 :]
+    columns = [
+        from_objects(_without_missing([row[place] for row in body]), asked.of(name))
+        for place, name in named
+    ]
+    return assemble([name for _, name in named], columns, len(body), asked)
+
+
+def _without_missing(cells: list[Any]) -> list[Any]:
+    return [None if isinstance(cell, str) and cell.strip() in MISSING else cell for cell in cells]
 
 
 def _only_sheet(path: Path) -> list[list[Any]]:
@@ -70,7 +89,7 @@ def _is_filled(cell: Any) -> bool:
 
 
 def _column(cells: list[Any], as_text: bool, usual: Mark | None) -> Column | Unreadable:
-    cells = [None if isinstance(cell, str) and cell.strip() in MISSING else cell for cell in cells]
+    cells = _without_missing(cells)
     words = [cell for cell in cells if isinstance(cell, str)]
     numbers = [cell for cell in cells if type(cell) in (int, float)]
     if as_text and any(abs(number) >= FIRST_INEXACT for number in numbers):

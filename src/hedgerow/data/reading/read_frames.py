@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from hedgerow.data.reading.arrays import from_array, from_categories, from_objects, unsupported
+from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.header import assemble, check_width
-from hedgerow.data.table import Column, Table, Unreadable, fold
+from hedgerow.data.table import Column, Table, Unreadable
 from hedgerow.data.text import factorize
 from hedgerow.errors import DataError
 
 
-def read_frame(source: Any, as_text: frozenset[str]) -> Table | None:
+def read_frame(source: Any, asked: Asked) -> Table | None:
     """None if `source` is not a data frame."""
     dask: Any = sys.modules.get("dask.dataframe")
     if dask and isinstance(source, dask.DataFrame):
@@ -26,10 +27,10 @@ def read_frame(source: Any, as_text: frozenset[str]) -> Table | None:
         check_width(source.shape[1])
         names = [name if isinstance(name, str) else f"x{i}" for i, name in enumerate(source)]
         columns = [
-            _from_pandas(series, fold(name) in as_text)
+            _from_pandas(series, asked.of(name))
             for name, (_, series) in zip(names, source.items(), strict=True)
         ]
-        return assemble(names, columns, len(source))
+        return assemble(names, columns, len(source), asked)
 
     import narwhals as nw
 
@@ -42,16 +43,16 @@ def read_frame(source: Any, as_text: frozenset[str]) -> Table | None:
     if not isinstance(frame, nw.DataFrame):
         return None
     if frame.implementation.is_pandas():
-        return read_frame(frame.to_native(), as_text)
+        return read_frame(frame.to_native(), asked)
     check_width(len(frame.columns))
-    columns = [_from_narwhals(s, fold(s.name) in as_text) for s in frame.iter_columns()]
-    return assemble(frame.columns, columns, len(frame))
+    columns = [_from_narwhals(s, asked.of(s.name)) for s in frame.iter_columns()]
+    return assemble(frame.columns, columns, len(frame), asked)
 
 
-def read_series(source: Any, as_text: bool) -> Column | Unreadable | None:
+def read_series(source: Any, how: How) -> Column | Unreadable | None:
     """None if `source` is not a series."""
     if _is_pandas(source, "Series", "Index", "api.extensions.ExtensionArray"):
-        return _from_pandas(sys.modules["pandas"].Series(source, copy=False), as_text)
+        return _from_pandas(sys.modules["pandas"].Series(source, copy=False), how)
 
     import narwhals as nw
 
@@ -61,8 +62,8 @@ def read_series(source: Any, as_text: bool) -> Column | Unreadable | None:
     if not isinstance(series, nw.Series):
         return None
     if series.implementation.is_pandas():
-        return _from_pandas(series.to_native(), as_text)
-    return _from_narwhals(series, as_text)
+        return _from_pandas(series.to_native(), how)
+    return _from_narwhals(series, how)
 
 
 def _is_pandas(source: Any, *class_names: str) -> bool:
@@ -70,43 +71,43 @@ def _is_pandas(source: Any, *class_names: str) -> bool:
     return pandas is not None and isinstance(source, attrgetter(*class_names)(pandas))
 
 
-def _from_pandas(series: Any, as_text: bool) -> Column | Unreadable:
+def _from_pandas(series: Any, how: How) -> Column | Unreadable:
     dtype = series.dtype
     if isinstance(dtype, np.dtype):
-        return from_array(series.to_numpy(), as_text)
+        return from_array(series.to_numpy(), how)
     if dtype.name == "category":
-        return from_categories(series.cat.codes.to_numpy(), list(dtype.categories), as_text)
+        return from_categories(series.cat.codes.to_numpy(), list(dtype.categories), how)
     if dtype.name.startswith("dictionary"):  # PyArrow's categorical
-        return _from_categorical(series.to_numpy(object, na_value=None).tolist(), as_text)
+        return _from_categorical(series.to_numpy(object, na_value=None).tolist(), how)
     if dtype.name.startswith("period"):
-        return _from_pandas(series.dt.to_timestamp(), as_text)
+        return _from_pandas(series.dt.to_timestamp(), how)
     if getattr(dtype, "tz", None):
-        return _from_pandas(series.dt.tz_convert(None), as_text)
+        return _from_pandas(series.dt.tz_convert(None), how)
     if dtype.name.startswith("Sparse"):
-        return _from_pandas(series.sparse.to_dense(), as_text)
+        return _from_pandas(series.sparse.to_dense(), how)
     if dtype.kind in "biuf":
         filled = series.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0).item())
-        return from_array(np.ma.array(filled, mask=series.isna().to_numpy()), as_text)
-    return from_objects(series.to_numpy(object, na_value=None).tolist(), as_text)
+        return from_array(np.ma.array(filled, mask=series.isna().to_numpy()), how)
+    return from_objects(series.to_numpy(object, na_value=None).tolist(), how)
 
 
-def _from_narwhals(series: Any, as_text: bool) -> Column | Unreadable:
+def _from_narwhals(series: Any, how: How) -> Column | Unreadable:
     import narwhals as nw
 
     dtype = series.dtype
     if dtype.is_nested():
         return unsupported(str(dtype))
     if dtype in (nw.Categorical, nw.Enum):
-        return _from_categorical(series.to_list(), as_text)
+        return _from_categorical(series.to_list(), how)
     if dtype == nw.Datetime and dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     if dtype.is_float() or dtype in (nw.Date, nw.Datetime, nw.Duration):
-        return from_array(series.to_numpy(), as_text)
+        return from_array(series.to_numpy(), how)
     if dtype == nw.Boolean or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)):
         filled = series.fill_null(False if dtype == nw.Boolean else 0).to_numpy()
-        return from_array(np.ma.array(filled, mask=series.is_null().to_numpy()), as_text)
-    return from_objects(series.to_list(), as_text)
+        return from_array(np.ma.array(filled, mask=series.is_null().to_numpy()), how)
+    return from_objects(series.to_list(), how)
 
 
-def _from_categorical(cells: list[Any], as_text: bool) -> Column:
-    return from_categories(*factorize(cells), as_text)
+def _from_categorical(cells: list[Any], how: How) -> Column:
+    return from_categories(*factorize(cells), how)

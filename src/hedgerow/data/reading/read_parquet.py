@@ -9,24 +9,28 @@ from numpy.typing import NDArray
 
 from hedgerow.data.batches import Store, compact, is_large
 from hedgerow.data.encoding import KIND_WORDS, are_compatible
+from hedgerow.data.reading.arrays import from_column
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.database import parquet_cursor
 from hedgerow.data.reading.folders import Folder
 from hedgerow.data.reading.header import assemble, is_row_index
 from hedgerow.data.reading.infer import infer, infer_iso_dates
 from hedgerow.data.reading.parquet_file import ParquetFile
 from hedgerow.data.table import Column, Table, Unreadable, fold
-from hedgerow.data.text import text_column
+from hedgerow.data.text import joined_text, text_column
 from hedgerow.errors import DataError
 
 _TEXT_CELLS = 1 << 20  # read at a time, since each is a Python string on the way
 
 
-def read_parquet(folder: Folder, as_text: frozenset[str]) -> Table:
+def read_parquet(folder: Folder, asked: Asked) -> Table:
     with parquet_cursor() as database:
-        files = _Files([ParquetFile(database, path, as_text) for path in folder.files])
+        files = _Files([ParquetFile(database, path, asked) for path in folder.files])
     names, n_rows = files.names, files.n_rows
     columns: dict[int, Column | Unreadable] = {}
-    if is_large(n_rows, len(names)):
+    if asked.marks is not None:
+        columns.update((place, files.cell_by_cell(place)) for place in range(len(names)))
+    elif is_large(n_rows, len(names)):
         store = _Numbers(files)
         columns.update(zip(store.places, store.columns() if store.places else [], strict=True))
         others = [place for place in range(len(names)) if place not in columns]
@@ -36,9 +40,9 @@ def read_parquet(folder: Folder, as_text: frozenset[str]) -> Table:
                 columns[place] = compact(column) if isinstance(column, Column) else column
     else:
         columns.update(enumerate(files.whole(range(len(names)), max(n_rows, 1))))
-    of_paths = _partition_columns(folder, files, as_text)
+    of_paths = _partition_columns(folder, files, asked)
     ordered = [columns[place] for place in range(len(names))]
-    return assemble([*names, *of_paths], [*ordered, *of_paths.values()], n_rows)
+    return assemble([*names, *of_paths], [*ordered, *of_paths.values()], n_rows, asked)
 
 
 class _Files:
@@ -83,6 +87,12 @@ class _Files:
             columns.append(column)
         return columns
 
+    def cell_by_cell(self, place: int) -> Column | Unreadable:
+        """Files that give the column different types are joined as text."""
+        parts = [its for (its,) in self.read([place], slice(0, self.n_rows))]
+        kinds = {file.kind(own) for file, own in self.each(place)}
+        return _joined(parts, kinds == {"text"} or len(kinds) > 1) if parts else text_column([])
+
 
 class _Numbers(Store):
     """The columns that are numbers, booleans or dates in every file."""
@@ -117,7 +127,7 @@ def _joined(parts: Sequence[Column | Unreadable], as_text: bool) -> Column | Unr
         return next((part for part in parts if isinstance(part, Unreadable)), parts[0])
     kinds = sorted({column.kind for column in columns if not column.missing().all()})
     if as_text or kinds == ["text"]:
-        return _joined_text([column.as_text() for column in columns])
+        return joined_text([column.as_text() for column in columns])
     if kinds and not all(are_compatible(kinds[0], kind) for kind in kinds):
         return Unreadable(
             f"holds {KIND_WORDS[kinds[0]]} in some of the folder's files, and "
@@ -131,25 +141,15 @@ def _joined(parts: Sequence[Column | Unreadable], as_text: bool) -> Column | Unr
     )
 
 
-def _joined_text(parts: Sequence[Column]) -> Column:
-    merged = text_column([level for part in parts for level in (*part.levels, "")])
-    stops = accumulate(len(part.levels) + 1 for part in parts)
-    # A missing value's -1 takes the blank at the end of its part's levels.
-    codes = [
-        merged.values[stop - len(part.levels) - 1 : stop][part.values]
-        for part, stop in zip(parts, stops, strict=True)
-    ]
-    return Column("text", np.concatenate([merged.values[:0], *codes]), merged.levels)
-
-
 def _partition_columns(
-    folder: Folder, files: _Files, as_text: frozenset[str]
+    folder: Folder, files: _Files, asked: Asked
 ) -> dict[str, Column | Unreadable]:
     by_file = [folder.partition(path) for path in folder.files]
     stored, sizes = set(map(fold, files.names)), [file.n_rows for file in files.files]
     columns: dict[str, Column | Unreadable] = {}
     for name in dict.fromkeys(name for its in by_file for name in its if fold(name) not in stored):
         text = text_column([its.get(name) for its in by_file])
-        typed = text if fold(name) in as_text else infer(text, ".")
+        how = asked.of(name)
+        typed = infer(text, ".") if how is False else from_column(text, how)
         columns[name] = typed.take(np.arange(len(sizes)).repeat(sizes))
     return columns

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hedgerow.crypto.keystream import Keystream
-from hedgerow.vertical.sealed import scoring
+from hedgerow.vertical import rounding
 from hedgerow.vertical.shares import Shareholder
 from tests.vertical.parties import divide, recorded, small
 
@@ -49,7 +49,7 @@ def with_a_fixed_token_key():
 
 
 def without_rounding():
-    return patch.object(scoring, "_RESULT_BITS", 16)
+    return patch.object(rounding, "RESULT_BITS", 16)
 
 
 def with_control(*safeguards_off):

@@ -26,6 +26,8 @@ class SiteCheckpoint(Stored, frozen=True):
         kept = vault.get(checkpoint_name(run), cls)
         if kept and kept.checksum != checksum:
             raise DataError(CHANGED_TABLE)
+        if kept is None:
+            vault.releases.starts_afresh()
         return kept
 
 

@@ -1,7 +1,7 @@
 """Finding the ids that all sites have, without showing anyone the others.
 
 Sites send sorted tokens of their ids under a key that only they have, and the coordinator tells
-each which of its tokens are common.
+each which of its tokens are common. For training, it first holds their number against the floor.
 """
 
 from dataclasses import dataclass
@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.tokens import intersect, tokenise
 from hedgerow.data.ids import Ids
-from hedgerow.errors import DataError
+from hedgerow.data.table import Table
+from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.job import Job, Vault
 from hedgerow.federation.messages import Array, Message, expect
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.vertical.shares import pack, unpack
 
 MAX_IDS = 50_000_000  # at one site; their tokens must fit one message
+NO_FLOOR = Floor()  # for scoring, which may be of one person
+_SPELLING = "Check that they write ids alike: letter case and leading zeros count."
 
 
 class Tokens(Message):
@@ -33,21 +38,29 @@ class Overlap:
     common: int
     ids: dict[str, int]  # how many each site has
 
-    def require_some(self) -> None:
+    def require(self, floor: Floor) -> None:
+        require_common(floor, self.common)
         if not self.common:
             counts = ", ".join(f"{name!r} has {count:,}" for name, count in self.ids.items())
             raise DataError(
-                "The sites have 0 ids in common. Check that they write ids alike: "
-                "letter case and leading zeros count.",
-                private=f"Of ids, {counts}.",
+                f"The sites have 0 ids in common. {_SPELLING}", private=f"Of ids, {counts}."
             )
 
 
-def match(sites: CoordinatorChannel) -> Overlap:
+def require_common(floor: Floor, n_ids: int) -> None:
+    """Of a list of ids, or of the common ones. Without it, one id would be a test of membership."""
+    if floor.binds and n_ids < floor.rows:
+        raise PolicyError(
+            f"Training needs at least {floor.rows} ids that every site has. {_SPELLING} Bring "
+            "more rows, or ask the sites for a lower min_leaf."
+        )
+
+
+def match(sites: CoordinatorChannel, floor: Floor = NO_FLOOR) -> Overlap:
     tokens = {name: sent.tokens for name, sent in sites.gather(Tokens, MAX_MESSAGE_BYTES).items()}
     positions = intersect(tokens)
     overlap = Overlap(len(positions[sites.names[0]]), {n: len(t) for n, t in tokens.items()})
-    overlap.require_some()
+    overlap.require(floor)
     for name, common in positions.items():
         is_common = np.zeros(len(tokens[name]), bool)
         is_common[common] = True
@@ -55,12 +68,22 @@ def match(sites: CoordinatorChannel) -> Overlap:
     return overlap
 
 
-def find_common_rows(coordinator: SiteChannel, ids: Ids) -> NDArray[np.int64]:
+def find_common_rows(
+    coordinator: SiteChannel, ids: Ids, floor: Floor = NO_FLOOR
+) -> NDArray[np.int64]:
     """This site's rows of the common ids, in an order that all sites share."""
     if len(ids) > MAX_IDS:
         raise DataError(f"The table has more rows than the limit of {MAX_IDS:,}.")
     ids.refuse_repeats()
     tokens, rows = tokenise(coordinator.common_key(), ids.data, ids.offsets)
+    require_common(floor, len(rows))
     coordinator.send(Tokens(tokens))
     is_common = expect(coordinator.receive_own(Common).is_common, np.uint8, -(-len(rows) // 8))
-    return rows[unpack(is_common, len(rows)).view(bool)]
+    common = rows[unpack(is_common, len(rows)).view(bool)]
+    require_common(floor, len(common))
+    return common
+
+
+def remember_rows(job: Job, common: Table, vault: Vault) -> None:
+    """Before training. Jobs on nearly the same people need the consent of the site's owner."""
+    vault.releases.check_rows(common, job.subset or "")

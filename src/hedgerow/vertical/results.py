@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.ids import Ids, canonical_ids
 from hedgerow.data.roles import Named, named_roles
-from hedgerow.data.table import Table
+from hedgerow.data.table import Table, fold
 from hedgerow.data.write import write_table
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
@@ -25,11 +25,13 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.losses import AnyLoss
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.target import Target
+from hedgerow.models.vertical.sealed import Part
 from hedgerow.vertical.job import IdColumns, own_columns, own_part
 from hedgerow.vertical.matching import find_common_rows
 
 TableForm = Literal["csv", "csv.gz", "tsv", "parquet"]
 Form = Literal[TableForm, "npy", "metrics"]
+FEW_COLUMNS = 3  # with fewer at its partners, the label holder can all but read them off a score
 
 
 class JointScoringJob(Job, kw_only=True):
@@ -134,10 +136,27 @@ def ids_to_score(job: JointScoringJob, table: Table, coordinator: SiteChannel) -
 
 
 def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: Vault) -> None:
-    """Charge the common rows against the policy's cap."""
-    vault.charge_scoring(job.model, len(common))
-    if job.part.label and job.form == "metrics":  # bad labels must stop the job before any score
+    """Count the common rows against the policy's quotas. A request is admitted whole or not at
+    all, so that no row goes without a score in silence."""
+    if not job.part.label:  # another order of a key's columns must not make other people
+        ids = canonical_ids(table.take(common), sorted(job.id_columns, key=fold))
+        vault.releases.count_scores(ids.text())
+    elif job.form == "metrics":  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
+    vault.charge_scoring(job.model, len(common))
+
+
+def shows_columns(part: Part) -> bool:
+    """Whether a model's trees use this partner's columns, and too few of all the partners'.
+
+    A site cannot count another's columns, so each other partner that has a split counts for one.
+    """
+    if part.label or not part.n_used_columns:
+        return False
+    outline = part.outline
+    partners = set().union(*outline.trees) - {-1, outline.label_holder}
+    own = part.n_used_columns if part.n_varying is msgspec.UNSET else part.n_varying
+    return own + len(partners) - 1 < FEW_COLUMNS
 
 
 def deliver(

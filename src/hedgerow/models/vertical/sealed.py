@@ -88,6 +88,7 @@ class Part(Stored, frozen=True, kw_only=True):
     splits: list[dict[int, Split]]  # for each tree, by node
     leaf_shares: list[list[Annotated[int, msgspec.Meta(ge=0)]]]  # modulo 2**64
     label: Label | None = None
+    n_varying: int | msgspec.UnsetType = msgspec.UNSET  # columns whose splits divide the rows
 
     def __post_init__(self) -> None:
         number = self.outline.sites.index(self.site)
@@ -100,6 +101,10 @@ class Part(Stored, frozen=True, kw_only=True):
             fits &= all(split.feature < len(self.features) for split in own.values())
         if not fits:
             raise ValueError("The part does not fit its outline")
+
+    @property
+    def n_used_columns(self) -> int:
+        return len({split.feature for splits in self.splits for split in splits.values()})
 
     @property
     def text_columns(self) -> list[str]:

@@ -25,7 +25,7 @@ from hedgerow.vertical.checkpoints import Unfinished, checkpoint_name, table_che
 from hedgerow.vertical.columns import BinnedColumns, choose_features
 from hedgerow.vertical.job import MAX_ROWS, SealedJob, check_rows
 from hedgerow.vertical.labels import Labels, Magnitudes, Problem
-from hedgerow.vertical.matching import find_common_rows, match
+from hedgerow.vertical.matching import find_common_rows, match, remember_rows
 from hedgerow.vertical.sealed.recipe import recipe_for
 from hedgerow.vertical.sealed.regrowing import RegrowingConductor, RegrowingPlayer
 from hedgerow.vertical.sealed.rounds import Conductor, Grown, Player, Round
@@ -66,7 +66,7 @@ def coordinate(job: SealedJob, sites: CoordinatorChannel, hooks: Hooks) -> Overv
     settings, recipe = job.settings, recipe_for(job.settings)
     state = hooks.restore(Progress) or Progress(secrets.token_hex(8), (), recipe.judge())
     cast = casting.cast_sites(job, sites)
-    overlap = match(sites)
+    overlap = match(sites, sites.floor)
     check_rows(overlap.common)
     seed = fresh_key()
     sites.broadcast(Begin(state.run, seed))
@@ -116,8 +116,10 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     kinds = casting.feature_kinds(job, table, coordinator.name)
     holds_label = casting.holds_label(job, table, coordinator.name)
     used = [*job.id_columns, *kinds, *(job.roles.special if holds_label else ())]
-    table = table.take(find_common_rows(coordinator, canonical_ids(table, job.id_columns)))
+    ids = canonical_ids(table, job.id_columns)
+    table = table.take(find_common_rows(coordinator, ids, coordinator.floor))
     require(0 < table.n_rows <= MAX_ROWS, "there are no common rows, or too many")
+    remember_rows(job, table, vault)
     labels = Labels(job, table, coordinator) if holds_label else None
 
     begin = coordinator.receive(Begin)

@@ -9,23 +9,20 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.table import Table
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Vault
-from hedgerow.federation.messages import expect, require
-from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.models.vertical.sealed import Outline, Part
 from hedgerow.vertical.columns import OwnColumns
 from hedgerow.vertical.forest import Forest
 from hedgerow.vertical.matching import Overlap, match
-from hedgerow.vertical.results import JointScoringJob, deliver, rows_to_score
-from hedgerow.vertical.shares import Dealer, Opening, Shareholder, Words, batches
+from hedgerow.vertical.results import JointScoringJob, deliver, rows_to_score, shows_columns
+from hedgerow.vertical.rounding import deal_opening, open_to_label_holder
+from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
 
 Indices = NDArray[np.int64]
 _BATCH_WORDS = 1 << 21  # nodes times rows, in hand at a time
 FEW_TREES = 10  # in a smaller model, rows with equal scores are likely to share their leaves
-_RESULT_BITS = 10  # after the point. Finer scores would spell out which leaves were added.
 
 
 class ScoringJob(JointScoringJob, kw_only=True):
@@ -43,6 +40,7 @@ class ScoringJob(JointScoringJob, kw_only=True):
             model=outline.settings.model,
             strategy="sealed",
             shows_leaves=outline.n_rounds < FEW_TREES,
+            shows_columns=shows_columns(self.part),
         )
 
 
@@ -55,7 +53,7 @@ def coordinate(job: ScoringJob, sites: CoordinatorChannel, hooks: Hooks) -> Over
         hooks.progress(rows.start, overlap.common)
         for level in forest.levels:
             dealer.select(forest.owners[level], rows.stop - rows.start)
-    sites.relay(MAX_MESSAGE_BYTES)
+    deal_opening(dealer, job.outline.n_outputs * overlap.common, job.outline.score_bits)
     return overlap
 
 
@@ -98,18 +96,3 @@ def _add_up_trees(party: Shareholder, part: Part, columns: OwnColumns) -> Words:
         by_tree = values_of(forest.roots, below, known)
         sums[:, rows] = by_tree.reshape(-1, n_outputs, known.shape[1]).sum(axis=0)
     return sums
-
-
-def open_to_label_holder(party: Shareholder, number: int, shares: Words, n_bits: int) -> Indices:
-    """Rounded, from `n_bits` after the point. The coordinator must `relay`."""
-    coordinator, holder = party.coordinator, party.names[number]
-    shares += party.zeros(Keystream(coordinator.common_key()), shares.shape)
-    rounded = party.truncate(shares, n_bits - _RESULT_BITS)
-    if coordinator.name != holder:
-        coordinator.exchange({holder: Opening([rounded])}, Opening, senders=[])
-        return rounded[:0].view(np.int64)
-    others = [site for site in party.names if site != holder]
-    for opening in coordinator.exchange({}, Opening, others, MAX_MESSAGE_BYTES).values():
-        require(len(opening.arrays) == 1, "a bad opening")
-        rounded += expect(opening.arrays[0], np.uint64, *shares.shape)
-    return rounded.view(np.int64)

@@ -15,6 +15,7 @@ from hedgerow.models.vertical.sealed import Split, round_size
 from hedgerow.models.vertical.two_party import Buckets, TwoPartyOutline
 from hedgerow.vertical.cast import Cast
 from hedgerow.vertical.columns import BinnedColumns, choose_features
+from hedgerow.vertical.matching import remember_rows
 from hedgerow.vertical.twoparty import buckets, messages
 from hedgerow.vertical.twoparty.intersection import follow_matching
 from hedgerow.vertical.twoparty.job import TwoPartyJob
@@ -27,7 +28,8 @@ from hedgerow.vertical.twoparty.partner import Partner
 def follow(
     job: TwoPartyJob, cast: Cast, run: str, table: Table, line: Line, vault: Vault
 ) -> TwoPartyOutline:
-    rows = follow_matching(line, canonical_ids(table, job.id_columns))
+    rows = follow_matching(line, canonical_ids(table, job.id_columns), line.coordinator.floor)
+    remember_rows(job, table.take(rows), vault)
     keeper = Keeper(job, run, line, vault)
     if isinstance(job.protocol, Buckets):
         finish, state = _send_buckets(job, run, table, rows, line, keeper, vault)

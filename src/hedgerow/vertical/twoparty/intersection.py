@@ -1,7 +1,8 @@
 """Private set intersection by Diffie-Hellman, between the label holder and each partner.
 
 The label holder learns which of its ids each partner has. A partner learns which of its ids every
-site has. Each learns how many ids the other has.
+site has. Each learns how many ids the other has. Under a floor, a partner first learns how many
+they share, but not which, and answers only if those are enough.
 """
 
 import numpy as np
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from hedgerow.crypto.curve import POINT_BYTES, Blinder, Points
 from hedgerow.data.ids import Ids
 from hedgerow.errors import DataError
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
-from hedgerow.vertical.matching import Overlap
+from hedgerow.vertical.matching import NO_FLOOR, Overlap, require_common
 from hedgerow.vertical.twoparty.line import Line
 
 Indices = NDArray[np.int64]
@@ -27,46 +29,55 @@ class Shared(Message):
     places: Array  # in the partner's own list, in the order that all sites will use
 
 
-def lead_matching(line: Line, ids: Ids) -> tuple[Indices, Overlap]:
+def lead_matching(line: Line, ids: Ids, floor: Floor = NO_FLOOR) -> tuple[Indices, Overlap]:
     """The label holder's rows of the common ids, in an order that says nothing of its table."""
-    blinder, rows, points = _blind(line, ids)
+    blinder, rows, points = _blind(line, ids, floor)
     for partner in line.partners:
         line.send(partner, Blinded(points))
     counts = dict.fromkeys(line.coordinator.names, len(rows))
     places = np.full((len(line.partners), len(rows)), -1)
     for found, partner in zip(places, line.partners, strict=True):
         theirs = blinder.blind(_points(line.receive(partner, Blinded)))[:, :_COMPARED_BYTES]
+        if floor.binds:
+            line.send(partner, Blinded(theirs[np.argsort(_keys(theirs))]))
         ours = expect(line.receive(partner, Blinded).points, np.uint8, len(rows), _COMPARED_BYTES)
         _, at_ours, at_theirs = np.intersect1d(_keys(ours), _keys(theirs), return_indices=True)
         found[at_ours], counts[partner] = at_theirs, len(theirs)
     is_common = (places >= 0).all(axis=0)
     overlap = Overlap(int(is_common.sum()), counts)
-    overlap.require_some()
+    overlap.require(floor)
     for found, partner in zip(places, line.partners, strict=True):
         line.send(partner, Shared(found[is_common].astype(np.uint32)))
     return rows[is_common], overlap
 
 
-def follow_matching(line: Line, ids: Ids) -> Indices:
+def follow_matching(line: Line, ids: Ids, floor: Floor = NO_FLOOR) -> Indices:
     """A partner's rows of the common ids, in the same order."""
-    blinder, rows, points = _blind(line, ids)
+    blinder, rows, points = _blind(line, ids, floor)
     theirs = _points(line.receive(line.holder, Blinded))
     line.send(line.holder, Blinded(points))  # first, so that both can work at once
-    line.send(line.holder, Blinded(blinder.blind(theirs)[:, :_COMPARED_BYTES]))
+    twice = blinder.blind(theirs)[:, :_COMPARED_BYTES]
+    if floor.binds:
+        sent = line.receive(line.holder, Blinded).points
+        ours = expect(sent, np.uint8, len(rows), _COMPARED_BYTES)
+        require_common(floor, len(np.intersect1d(_keys(ours), _keys(twice))))
+    line.send(line.holder, Blinded(twice))
     places = expect(line.receive(line.holder, Shared).places, np.uint32, None)
     require(
         0 < len(places) == len(np.unique(places)) <= len(theirs) and places.max() < len(rows),
         "the common ids are not among this site's",
     )
+    require_common(floor, len(places))
     return rows[places]
 
 
-def _blind(line: Line, ids: Ids) -> tuple[Blinder, Indices, Points]:
+def _blind(line: Line, ids: Ids, floor: Floor) -> tuple[Blinder, Indices, Points]:
     """The rows that have an id and their points, sorted by point to hide the order of the rows."""
     if len(ids) > MAX_IDS:
         raise DataError(f"The table has more rows than the limit of {MAX_IDS:,}.")
     ids.refuse_repeats()
     blinder, rows = Blinder(), np.flatnonzero(~ids.blank())
+    require_common(floor, len(rows))
     points = blinder.blind_ids(ids.data, np.unique(ids.offsets), line.coordinator.common_key())
     order = np.argsort(_keys(points))
     return blinder, rows[order], points[order]

@@ -13,6 +13,7 @@ from hedgerow.models.vertical.sealed import round_size
 from hedgerow.models.vertical.two_party import SecureBoost, TwoPartyOverview
 from hedgerow.vertical.cast import Cast
 from hedgerow.vertical.columns import BinnedColumns
+from hedgerow.vertical.matching import remember_rows
 from hedgerow.vertical.twoparty import messages
 from hedgerow.vertical.twoparty.boosters import BucketBooster, EncryptedBooster
 from hedgerow.vertical.twoparty.intersection import lead_matching
@@ -25,8 +26,11 @@ from hedgerow.vertical.twoparty.objective import Objective
 def lead(
     job: TwoPartyJob, cast: Cast, run: str, table: Table, line: Line, vault: Vault
 ) -> TwoPartyOverview:
-    rows, overlap = lead_matching(line, canonical_ids(table, job.id_columns))
+    rows, overlap = lead_matching(
+        line, canonical_ids(table, job.id_columns), line.coordinator.floor
+    )
     table, own_order, settings = table.take(rows), np.argsort(rows), job.settings
+    remember_rows(job, table, vault)
     keeper, objective = Keeper(job, run, line, vault), Objective(job, table, line.coordinator)
     state, n_outputs = keeper.recall(table), len(objective.totals)
     if state.totals:

@@ -37,6 +37,7 @@ class Line:
         self._couriers: dict[tuple[str, str], Courier] = {}
 
     def send(self, peer: str, message: Message) -> None:
+        self.coordinator._observe("sent", message, peer)
         self.coordinator.send(Relayed({peer: self.seal(peer, message)}))
 
     def receive(self, peer: str, *kinds: type[M]) -> M:
@@ -50,7 +51,9 @@ class Line:
         return memoryview(self._courier(peer, self.coordinator.name).seal(encode(message)))
 
     def open(self, peer: str, box: memoryview, *kinds: type[M]) -> M:
-        return decode(self._courier(peer, peer).open(box), *kinds)
+        message = decode(self._courier(peer, peer).open(box), *kinds)
+        self.coordinator._observe("received", message, peer)
+        return message
 
     def _courier(self, peer: str, sender: str) -> Courier:
         if (peer, sender) not in self._couriers:

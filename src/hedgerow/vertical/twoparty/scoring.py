@@ -1,8 +1,8 @@
 """Prediction after Fed-EINI: no site learns a path, or a single tree's value.
 
 A score is a sum of terms, each the label holder's number times a partner's bit. Oblivious transfers
-give the two sides shares of every term, and the partner returns its total for each score. The
-total goes with the wishes for the next batch, so a batch takes one exchange.
+give the two sides shares of every term. More transfers find the carry from the low bits of their
+totals, so that the partner can return its share of each score rounded to the nearest step.
 """
 
 from typing import Annotated
@@ -22,6 +22,7 @@ from hedgerow.models.vertical.two_party import SCORE_BITS
 from hedgerow.vertical.columns import OwnColumns
 from hedgerow.vertical.matching import Overlap
 from hedgerow.vertical.results import admit, deliver, ids_to_score
+from hedgerow.vertical.rounding import DIGIT_BITS, RESULT_BITS, digits_of
 from hedgerow.vertical.shares import Words, batches, pack
 from hedgerow.vertical.twoparty.intersection import follow_matching, lead_matching
 from hedgerow.vertical.twoparty.job import TwoPartyScoringJob
@@ -30,7 +31,8 @@ from hedgerow.vertical.twoparty.messages import flags
 from hedgerow.vertical.twoparty.terms import Factors, Terms
 
 Point = Annotated[bytes, Meta(min_length=32, max_length=32)]
-_BLUR_BITS = SCORE_BITS - 10  # exact scores would spell out which leaves were added
+_DROPPED_BITS = SCORE_BITS - RESULT_BITS  # a whole number of digits
+_CARRIES, _DIGITS = np.divmod(np.arange(2 << DIGIT_BITS, dtype=np.uint64)[:, None], 1 << DIGIT_BITS)
 _BATCH_CELLS = 1 << 22  # rows times nodes; a transfer counts for four nodes
 
 
@@ -59,7 +61,7 @@ class Menu(Message):
 
 
 class Picked(Message):
-    totals: Array  # (outputs, rows)
+    totals: Array
 
 
 def score(
@@ -91,6 +93,15 @@ def _ask(line: Line, terms: Terms, factors: Factors, spans: list[slice]) -> Word
         return np.hstack([factors.of_holder(rows)[1] for rows in spans])
     offerer = Offerer(line.receive(picker, Greeting).point)
     line.send(picker, Replies(offerer.replies))
+
+    def offer(factors: Words) -> Words:
+        wishes = line.receive(picker, Wishes).wishes
+        offers, shares = offerer.offer(
+            expect(wishes, np.uint64, WIDTH, n_words(factors.size)), factors
+        )
+        line.send(picker, Menu(offers))
+        return shares
+
     streams, totals = [_mask_stream(line, helper) for helper in terms.helpers], []
     for rows in spans:
         line.coordinator.send(Headway(rows.start, spans[-1].stop))
@@ -99,30 +110,46 @@ def _ask(line: Line, terms: Terms, factors: Factors, spans: list[slice]) -> Word
         own, sums = factors.of_holder(rows)
         # A term counts in the variant that the picker takes if every helper's factor is 1.
         own = terms.spread(own, [~_masks(stream, own.shape) for stream in streams])
-        wishes = expect(line.receive(picker, Wishes).wishes, np.uint64, WIDTH, n_words(own.size))
-        offers, shares = offerer.offer(wishes, own)
-        line.send(picker, Menu(offers))
-        sums += terms.totals(shares)
-        totals.append(sums + expect(line.receive(picker, Picked).totals, np.uint64, *sums.shape))
-    return np.hstack(totals)
+        totals.append(sums + terms.totals(offer(own)))
+    scores = np.ascontiguousarray(np.hstack(totals)) + (1 << _DROPPED_BITS >> 1)
+    for shares in _in_batches(scores):
+        carry = np.zeros_like(shares)
+        for digits in digits_of(shares, _DROPPED_BITS):
+            carry = offer(digits + _DIGITS + (carry & 1 ^ _CARRIES) >> DIGIT_BITS).sum(axis=0)
+        picked = expect(line.receive(picker, Picked).totals, np.uint64, len(shares))
+        shares[:] = picked + ((shares >> _DROPPED_BITS) + carry << _DROPPED_BITS)
+    return scores
 
 
 def _pick(line: Line, terms: Terms, factors: Factors, spans: list[slice]) -> None:
     chooser, holder = Chooser(), line.holder
     line.send(holder, Greeting(chooser.greeting))
     chooser.meet(line.receive(holder, Replies).points)
+
+    def choose(bits: NDArray[np.bool_]) -> Words:
+        wishes, pads = chooser.choose(bits)
+        line.send(holder, Wishes(wishes))
+        return pads + bits * expect(line.receive(holder, Menu).offers, np.uint64, *bits.shape)
+
+    totals = []
     for rows in spans:
         own = factors.of_partner(rows)
         heard = [
             line.open(its, line.receive(holder, ForPicker).box, Masked) for its in terms.helpers
         ]
         own = terms.spread(own, [flags(its.factors, *own.shape) for its in heard])
-        wishes, pads = chooser.choose(own)
-        line.send(holder, Wishes(wishes))
-        offers = expect(line.receive(holder, Menu).offers, np.uint64, *own.shape)
-        totals = terms.totals(pads + own * offers)
-        blur = Keystream().draw(totals.shape, np.int64) >> 64 - _BLUR_BITS
-        line.send(holder, Picked(totals + blur.view(np.uint64)))
+        totals.append(terms.totals(choose(own)))
+    for shares in _in_batches(np.hstack(totals)):
+        carry = np.zeros_like(shares)  # its lowest bit is an XOR share
+        for digits in digits_of(shares, _DROPPED_BITS):
+            carry = choose((digits == _DIGITS) & (carry & 1 == _CARRIES)).sum(axis=0)
+        line.send(holder, Picked((shares >> _DROPPED_BITS) + carry << _DROPPED_BITS))
+
+
+def _in_batches(scores: Words) -> list[Words]:
+    """Views, for rounding."""
+    size = max(1, _BATCH_CELLS // (4 * len(_DIGITS)))
+    return [scores.ravel()[span] for span in batches(scores.size, size)]
 
 
 def _help(line: Line, terms: Terms, factors: Factors, spans: list[slice]) -> None:

@@ -81,6 +81,15 @@ def scatter(frame, n_sites=3, seed=0):
     return hr.simulate([shuffled.iloc[site::n_sites] for site in range(n_sites)])
 
 
+class NoPad:
+    """Stands in for the keystream that hides a total from the coordinator."""
+
+    draw = staticmethod(np.zeros)
+
+    def __init__(self, _key):
+        pass
+
+
 class Wiretap:
     """Records every message that the coordinator of these sites sends and receives."""
 

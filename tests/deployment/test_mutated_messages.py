@@ -15,6 +15,7 @@ import hedgerow as hr
 from hedgerow.federation.messages import encode
 from tests.deployment.consortium import patients
 from tests.deployment.wiretap import tapped
+from tests.helpers import NoPad
 
 TRIALS = 12  # for each kind of message
 MEMORY_LIMIT = 150 << 20
@@ -25,11 +26,21 @@ ODD_VALUES = {
     str: ["", "age", "ill", "ward", "text", "empty", "survival", "poisson", "u1", "i8", "f8"],
 }
 TO_SITE = [
-    "Invitation", "KeyShares", "Relayed", "Columns", "Begin", "Refine", "Measure", "Spell",
-    "AgreedTarget", "AgreedFeatures", "AgreedLoss", "Plan", "Rewind", "Round", "Look", "Close",
-    "Finish", "Offset",
+    "Invitation", "KeyShares", "Relayed", "Columns", "Begin", "HiddenSum", "AgreedLoss", "Plan",
+    "Rewind", "Round", "Look", "Close", "Finish", "Offset",
 ]  # fmt: skip
-FROM_SITE = ["KeyShare", "Relayed", "Columns", "MaskedSum", "Done"]
+FROM_SITE = [
+    "KeyShare", "Relayed", "Columns", "HiddenSum", "Counted", "Coding", "MaskedSum", "Pruned",
+    "Ranked", "Done",
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_pads():
+    """A replayed total would be noise under a fresh pad, and no mutation would get any further."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hedgerow.federation.channel.Keystream", NoPad)
+        yield
 
 
 class Recording:
@@ -138,24 +149,9 @@ def test_the_coordinator_finishes_or_gives_a_clear_error(seen, kind):
             play_to_coordinator(script)
 
 
-def many_classes(fields):
-    fields["target"]["classes"] += [f"class {number}" for number in range(20_000)]
-    return fields
-
-
-@pytest.mark.parametrize(
-    ("kind", "inflate"),
-    [
-        ("AgreedFeatures", lambda fields: {"features": fields["features"] * 1000}),
-        ("AgreedTarget", many_classes),
-        ("Refine", lambda _: {"n_cells": np.array([1 << 21]), "lows": np.zeros(1 << 21, "u8")}),
-        ("Spell", lambda _: {"lengths": np.array([1 << 23, 1 << 23])}),
-    ],
-    ids=["features", "classes", "cells", "letters"],
-)
-def test_a_message_cannot_ask_for_far_more_memory_than_it_takes(sites, seen, kind, inflate):
+def test_a_total_cannot_be_larger_than_the_site_expects(sites, seen):
     messages = [message for message in seen if message.is_to_site]
-    place = [message.kind for message in messages].index(kind)
-    inflated = encode([place, messages[place].fields | inflate(messages[place].fields)])
-    with bounded_memory(), pytest.raises((hr.ProtocolError, hr.DataError)):
+    place = [message.kind for message in messages].index("HiddenSum")
+    inflated = encode([place, messages[place].fields | {"parts": [[np.zeros(1 << 21, "u8")]]}])
+    with bounded_memory(), pytest.raises(hr.ProtocolError, match="the limit is"):
         play_to_site(sites, [*(message.data for message in messages[:place]), inflated])

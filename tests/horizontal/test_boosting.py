@@ -8,6 +8,7 @@ from sklearn.metrics import log_loss, mean_tweedie_deviance
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
+from hedgerow.disclosure.leaves import Pruned
 from tests.helpers import LOSSES, estimator, fit, outputs, patients, scatter
 
 
@@ -42,34 +43,36 @@ def test_huber_shrugs_off_outliers():
 
 
 @pytest.mark.parametrize("loss", ["logistic", "squared_error", "poisson"])
-def test_no_leaf_value_rests_on_fewer_than_twenty_rows(loss):
+def test_a_leaf_that_proves_small_is_pruned_and_its_rows_join_others(loss):
     # Uneven weights make small leaves look large to a screen that goes by Hessians.
     frame = patients(loss).assign(w=np.random.default_rng(0).lognormal(sigma=2, size=600))
-    model = fit(estimator(loss, 1, max_depth=8), scatter(frame), sample_weight="w")
+    sites = scatter(frame)
+    with sites.observe() as view:
+        model = fit(estimator(loss, 1, max_depth=8), sites, sample_weight="w")
+    assert len(view.messages(Pruned)[0].origins)
     (tree,) = model.model_.trees
     leaves = np.array(tree.rows)[np.array(tree.feature) < 0]
-    assert leaves.min() < 20 and leaves.sum() == 600
+    assert leaves.min() >= 20 and leaves.sum() == 600
 
-    # A leaf's value must be the Newton step of a node of twenty rows or more, at or above it.
+    # A leaf's value must be the Newton step of the rows that the pruned tree sends to it.
     fitted, X, left = model.model_, model.encode(frame), tree.left_children()
     labels, start = fitted.labels(read_table(frame)), np.full((1, 600), fitted.base[0])
     g, h = (values[0] * frame.w for values in fitted.loss.derivatives(labels, start))
 
-    def check(node, rows, step):
+    def check(node, rows):
         assert rows.sum() == tree.rows[node]
-        if rows.sum() >= 20:
+        if left[node] < 0:
             limit = fitted.loss.max_step
             step = np.clip(-g[rows].sum() / (h[rows].sum() + 1), -limit, limit)
-        if left[node] < 0:
             assert tree.value[node] == pytest.approx(0.1 * step, abs=1e-6)
             return
         x, codes = X[:, tree.feature[node]], tree.left_categories.get(node)
         goes_left = x < tree.value[node] if codes is None else np.isin(x, codes)
         goes_left |= np.isnan(x) & tree.missing_left[node]
-        check(left[node], rows & goes_left, step)
-        check(left[node] + 1, rows & ~goes_left, step)
+        check(left[node], rows & goes_left)
+        check(left[node] + 1, rows & ~goes_left)
 
-    check(0, np.ones(600, bool), 0)
+    check(0, np.ones(600, bool))
 
 
 @pytest.mark.parametrize("loss", ["logistic", "squared_error", "huber", "tweedie", "aft"])
@@ -101,7 +104,7 @@ def test_a_warm_start_equals_one_long_run(loss, first, tmp_path):
     resumed = fit(
         hr.load(tmp_path / "model.json").set_params(n_estimators=7, warm_start=True), sites
     )
-    straight = fit(estimator(loss, 7, **options), frame)
+    straight = fit(estimator(loss, 7, **options), sites)
     assert_array_equal(outputs(resumed, frame), outputs(straight, frame))
 
 
@@ -153,18 +156,18 @@ def test_subsamples_take_their_share_of_rows_and_columns_afresh_each_round():
 
 @pytest.mark.parametrize("loss", ["logistic", "softmax"])
 @pytest.mark.parametrize("depth", [1, 4])
-def test_a_round_takes_an_exchange_for_each_level_and_one_more(loss, depth):
+def test_a_round_takes_an_exchange_for_each_level_and_two_more(loss, depth):
     sites = scatter(patients(loss))
     validation = 0.2 if loss == "softmax" else None  # the search for AUC varies in length
     few, many = (
         fit(estimator(loss, n, max_depth=depth), sites, validation=validation).cost_ for n in (2, 6)
     )
-    assert many["rounds"] - few["rounds"] == 4 * (depth + 1)
+    assert many["rounds"] - few["rounds"] == 4 * (depth + 2)
     assert many["bytes_sent"] > few["bytes_sent"] > 0
 
 
-@pytest.mark.parametrize(("limit", "complaint"), [(1000, "Rows times"), (2000, "level of the")])
+@pytest.mark.parametrize(("limit", "complaint"), [(1000, "Rows times"), (1800, "level of the")])
 def test_a_job_too_large_for_memory_is_refused(limit, complaint, monkeypatch):
     monkeypatch.setattr("hedgerow.models.boosting.shard.MAX_WORDS", limit)
     with pytest.raises(hr.DataError, match=complaint):
-        fit(estimator("softmax"), patients("softmax"))
+        fit(estimator("softmax", min_samples_leaf=2), patients("softmax"))

@@ -1,4 +1,7 @@
-"""However the rows are divided, the model is the pooled one, to the last bit."""
+"""However the rows are divided, the model is the pooled one, to the last bit.
+
+Rows are drawn by site, unless they have a person, so jobs that draw rows here name one.
+"""
 
 import numpy as np
 import pandas as pd
@@ -29,7 +32,7 @@ def test_sorted_and_cut_unevenly_or_shuffled(loss):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_with_every_option_at_once(loss):
-    frame = patients(loss, 900)
+    frame = patients(loss, 900).assign(who=np.arange(900))
     frame["weight"] = np.random.default_rng(1).choice([0, 0.1, 1, 2.7], len(frame))
     options = {
         "subsample": 0.7,
@@ -42,7 +45,8 @@ def test_with_every_option_at_once(loss):
     }
     if loss in ("logistic", "softmax"):
         options["class_weight"] = "balanced"
-    assert_equals_pooled(scatter(frame), frame, loss, {"sample_weight": "weight"}, **options)
+    roles = {"sample_weight": "weight", "person": "who"}
+    assert_equals_pooled(scatter(frame), frame, loss, roles, **options)
 
 
 def test_another_seed_gives_another_model():
@@ -53,14 +57,14 @@ def test_another_seed_gives_another_model():
 
 @pytest.mark.parametrize("loss", ["logistic", "softmax", "tweedie"])
 def test_rows_in_several_shards_and_bags_in_several_messages(loss, monkeypatch):
-    frame = patients(loss)
+    frame = patients(loss).assign(who=np.arange(600))
     model = estimator(loss, subsample=0.8, validation_fraction=0.2)
-    expected = outputs(fit(model, frame), frame)
+    expected = outputs(fit(model, frame, person="who"), frame)
     monkeypatch.setattr(
         rounds, "spans", lambda n, at_least: [slice(0, 1), slice(1, 70), slice(70, n)]
     )
     monkeypatch.setattr(blind, "_MESSAGE_WORDS", 1)
-    assert_array_equal(outputs(fit(model, scatter(frame, 2)), frame), expected)
+    assert_array_equal(outputs(fit(model, scatter(frame, 2), person="who"), frame), expected)
 
 
 def test_sites_of_one_row():

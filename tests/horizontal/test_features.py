@@ -46,10 +46,10 @@ def test_an_unseen_category_joins_the_rare_ones():
     assert model.predict({"name": ["new", "common", None]}).tolist() == [True, False, False]
 
 
-@pytest.mark.parametrize(("rows", "is_named"), [(9, False), (10, True)])
-def test_a_category_is_named_once_ten_rows_anywhere_carry_it(rows, is_named):
+@pytest.mark.parametrize(("rows", "is_named"), [(19, False), (20, True)])
+def test_a_category_is_named_once_twenty_rows_anywhere_carry_it(rows, is_named):
     frame = patients()
-    frame.loc[np.arange(rows) * 60, "ward"] = "Ysbyty Môn"
+    frame.loc[np.arange(rows) * 30, "ward"] = "Ysbyty Môn"
     features = fit(estimator("logistic", 1), cut(frame, 200, 400)).model_.features
     assert ("Ysbyty Môn" in features[3].categories) == is_named
 
@@ -62,7 +62,7 @@ def test_letter_case_and_outer_spaces_do_not_make_new_categories():
 
 
 def test_the_commonest_of_very_many_categories_are_kept():
-    sizes = np.where(np.arange(400) < 100, 12, 10)
+    sizes = np.where(np.arange(400) < 100, 22, 20)
     frame = pd.DataFrame({"code": np.char.add("c", np.arange(400).repeat(sizes).astype(str))})
     frame["y"] = np.arange(len(frame)) < 600
     (feature,) = fit(estimator("logistic", 1), scatter(frame)).model_.features
@@ -79,7 +79,7 @@ def test_a_step_is_found_at_any_scale(scale, shift):
 
 
 def test_thresholds_are_not_peoples_values():
-    frame = patients()
+    frame = patients(n=2000)
     trees = fit(estimator("logistic", 10), scatter(frame)).model_.trees
     thresholds = {v for t in trees for f, v in zip(t.feature, t.value, strict=True) if f == 1}
     assert len(thresholds) > 5

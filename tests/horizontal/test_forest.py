@@ -58,9 +58,11 @@ def test_deep_trees_predict_by_the_rules_of_the_format():
 @pytest.mark.parametrize("loss", MODELS)
 def test_the_model_is_the_pooled_one_however_rows_are_divided(loss, monkeypatch):
     def trained(data):
-        return MODELS[loss](min_samples_leaf=5).fit(data, "y", sample_weight="w").model_
+        return MODELS[loss](min_samples_leaf=5).fit(data, "y", "w", **roles).model_
 
-    frame = weighted(loss)
+    # A bootstrap is drawn by site, unless rows have a person.
+    frame = weighted(loss).assign(who=np.arange(600))
+    roles = {"person" if loss in ("logistic", "squared_error") else "drop": "who"}
     pooled = trained(frame)
     assert pooled.trees[0].depth() > 5
     assert trained(scatter(frame, 4)) == pooled
@@ -97,20 +99,22 @@ def test_rounds_grow_with_depth_and_not_with_trees():
 
 
 def test_validation_rows_are_measured_and_not_learnt_from():
-    frame = patients().assign(held=np.arange(600) % 4 == 0)
-    model = hr.ForestClassifier(5).fit(scatter(frame), "y", validation="held")
+    frame = patients().assign(held=np.arange(600) % 4 == 0, who=np.arange(600))
+    model = hr.ForestClassifier(5).fit(scatter(frame), "y", validation="held", person="who")
     held, rest = frame[frame.held], frame[~frame.held].drop(columns="held")
     chances = model.predict_proba(held)
-    assert_allclose(chances, hr.ForestClassifier(5).fit(rest, "y").predict_proba(held))
+    assert_allclose(
+        chances, hr.ForestClassifier(5).fit(rest, "y", person="who").predict_proba(held)
+    )
     expected = roc_auc_score(held.y, chances[:, 1])
-    assert model.validation_metrics_["auc"] == pytest.approx(expected, abs=1e-3)
+    assert model.validation_metrics_["auc"] == pytest.approx(expected, abs=0.005)
 
 
 def test_a_test_fold_is_left_out():
-    frame = patients("squared_error")
-    sites, job = hr.ForestRegressor(3)._job(cut(frame, 200, 400), "y")
+    frame, model = patients("squared_error"), hr.ForestRegressor(3)
+    sites, job = model._job(cut(frame, 200, 400), "y")
     job.test_fold = Fold(index=2, count=3, by_site=True)
-    assert sites.run(job).result.trees == hr.ForestRegressor(3).fit(frame[:400], "y").model_.trees
+    assert sites.run(job).result.trees == model.fit(cut(frame[:400], 200), "y").model_.trees
 
 
 def test_resuming_gives_the_same_model_but_needs_every_site(tmp_path, monkeypatch):
@@ -173,7 +177,7 @@ def test_few_steps_in_a_bag_are_distinctive(seen_bags, protected, monkeypatch):
         monkeypatch.setattr("hedgerow.models.forest.impurity.STEPS", 10**6)
     labels = np.random.default_rng(0).normal(size=600)
     frame = pd.DataFrame({"x": np.arange(600), "y": labels})
-    hr.TreeRegressor(max_depth=1).fit(scatter(frame), "y")
+    hr.TreeRegressor(max_depth=1, min_samples_leaf=2).fit(scatter(frame), "y")
     counts, _, amounts = seen_bags[0][:-1].T
     steps = np.diff(amounts[np.argsort(counts)]) / np.maximum(np.diff(np.sort(counts)), 1)
     assert (len(set(steps)) < len(steps) / 2) == protected

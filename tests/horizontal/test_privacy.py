@@ -10,16 +10,24 @@ import pytest
 
 import hedgerow as hr
 from hedgerow.crypto.keystream import Keystream
-from hedgerow.federation import handshake, wire
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.horizontal.agreeing import categories
+from hedgerow.federation import channel, handshake, wire
+from hedgerow.federation.channel import SiteChannel
 from hedgerow.horizontal.boosting import joint as boosting
 from hedgerow.horizontal.boosting import rounds
 from hedgerow.models import grower
 from hedgerow.models.tree import Tree
-from tests.helpers import LOSSES, Wiretap, bodies, cut, estimator, fit, patients, scatter
+from tests.helpers import LOSSES, NoPad, Wiretap, bodies, estimator, fit, patients, scatter
 
 SECRET = "zanzibar-fever"
+CONCLUSIONS = {
+    "Counted",
+    "Coding",
+    "Quartiles",
+    "Pruned",
+    "Ranked",
+    "Summarised",
+    "Done",
+}
 JOBS = {
     "logistic": lambda sites: fit(
         estimator("logistic", 2, validation_fraction=0.2, class_weight="balanced"), sites
@@ -39,29 +47,31 @@ def masked_vectors(messages):
     """The bytes of each contribution to a secure sum."""
     return [
         np.frombuffer(b"".join(raw.data for part in body["parts"] for *_, raw in part), np.uint8)
-        for body in bodies(messages, "MaskedSum")
+        for body in bodies(messages)
+        if body["type"] in ("MaskedSum", "HiddenSum")
     ]
 
 
 @pytest.mark.parametrize("job", JOBS)
 def test_no_site_vector_arrives_unmasked(job, protected, monkeypatch):
-    plain, contribute = defaultdict(list), SiteChannel.contribute
+    plain, masked = defaultdict(list), SiteChannel._masked
 
-    def noting(channel, *parts):
+    def noting(own, parts, pad=()):
         planes = [plane for form, values in parts for plane in form.mask(values, [], 1)]
-        plain[channel.name].append(np.frombuffer(b"".join(map(bytes, planes)), np.uint8))
-        contribute(channel, *parts)
+        plain[own.name].append(np.frombuffer(b"".join(map(bytes, planes)), np.uint8))
+        return masked(own, parts, pad)
 
-    monkeypatch.setattr(SiteChannel, "contribute", noting)
+    monkeypatch.setattr(SiteChannel, "_masked", noting)
     if not protected:
         monkeypatch.setattr(handshake, "neighbours", lambda *_: [])
+        monkeypatch.setattr(channel, "Keystream", NoPad)
     sites = scatter(patients(job if job in LOSSES else "logistic"))
     tap = Wiretap(sites)
     JOBS[job](sites)
 
     for name, messages in tap.received.items():
         kinds = {body["type"] for body in bodies(messages)}
-        assert kinds == {"KeyShare", "Relayed", "Columns", "MaskedSum", "Done"}
+        assert kinds <= {"KeyShare", "Relayed", "Columns", "MaskedSum", "HiddenSum", *CONCLUSIONS}
         pairs = list(zip(masked_vectors(messages), plain[name], strict=True))
         # One byte in 256 matches by chance.
         exposed = [(seen == own).sum() > 6 + len(own) / 32 for seen, own in pairs if len(own) > 6]
@@ -77,34 +87,29 @@ def test_masks_do_not_come_from_the_seed(protected, monkeypatch):
     tap = Wiretap(sites)
     for _ in range(2):
         fit(estimator("logistic", 1, random_state=0), sites)
-        runs.append(masked_vectors(tap.received["site1"])[0])
+        runs.append(masked_vectors(tap.received["site1"])[-1])
         tap.received["site1"].clear()
     assert (runs[0] != runs[1]).any() == protected
 
 
 @pytest.mark.parametrize("job", ["logistic", "stats"])
-def test_a_rare_category_is_never_named(job, protected, monkeypatch):
-    totals, total = [], CoordinatorChannel.total
-
-    def noting(channel, *forms):
-        sums = total(channel, *forms)
-        totals.extend(its.tobytes() for its in sums if isinstance(its, np.ndarray))
-        return sums
-
-    monkeypatch.setattr(CoordinatorChannel, "total", noting)
-    if not protected:
-        monkeypatch.setattr(categories, "CROWD", 1)
+def test_a_rare_category_is_never_named(job, protected):
     frame = patients()
-    frame.loc[:8, "ward"] = SECRET
-    sites = cut(frame, 200, 400)
+    frame.loc[:18, "ward"] = SECRET
+    policy = hr.Policy(actions=("train", "stats"), min_leaf=20 if protected else 1)
+    sites = hr.simulate([frame[:200], frame[200:400], frame[400:]], policy=policy)
     tap = Wiretap(sites)
-    result = JOBS[job](sites)
+    with sites.observe("site3") as view:
+        result = JOBS[job](sites)
 
     # A name would be spelt as the sum of each of its bytes over its rows.
     letters = np.array(list(SECRET.encode()), np.int64)
-    is_summed = any((rows * letters).tobytes() in its for rows in range(1, 10) for its in totals)
+    totals = [its for parts in view.totals() for its in parts if isinstance(its, np.ndarray)]
+    is_summed = any(
+        (n * letters).tobytes() in its.tobytes() for its in totals for n in range(1, 20)
+    )
     seen = tap.everything() + msgspec.json.encode(getattr(result, "model_", result))
-    assert b"north" in seen
+    assert b"north" in seen or b"south" in seen
     assert (is_summed, SECRET.encode() in seen) == (not protected, not protected)
 
 
@@ -132,7 +137,7 @@ def test_every_bag_is_in_an_order_of_its_own(hessian_bags, protected, monkeypatc
     frame = pd.DataFrame(np.random.default_rng(0).random((1000, 6)), columns=list("abcdef"))
     sites = scatter(frame.assign(y=frame.a))
     for _ in range(2):
-        fit(estimator("squared_error", 2, max_depth=2), sites)
+        fit(estimator("squared_error", 2, max_depth=2, min_samples_leaf=4), sites)
 
     # In canonical order, Hessian sums climb through each column in every node alike.
     assert len(hessian_bags) == 2 * 2 * 3
@@ -199,7 +204,7 @@ def test_the_private_part_of_an_error_stays_at_its_site(error, protected, monkey
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(boosting.SiteRows, "select", fail)
+    monkeypatch.setattr(boosting.SiteRows, "agree", fail)
     if not protected:
         monkeypatch.setattr(wire, "public_reason", str)
     sites = scatter(patients(n=60))

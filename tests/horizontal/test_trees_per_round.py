@@ -15,10 +15,10 @@ SAMPLED = {"trees_per_round": 3, "subsample": 0.7, "max_features": 0.5}
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_model_is_the_pooled_one_and_exports(loss, tmp_path):
-    frame = patients(loss)
+    frame = patients(loss).assign(who=np.arange(600))
     model = estimator(loss, 4, monotonic_cst={"age": 1, "marker": -1}, **SAMPLED)
-    pooled = fit(model, frame).model_
-    assert fit(model, cut(frame, 3, 90)).model_ == pooled
+    pooled = fit(model, frame, person="who").model_
+    assert fit(model, cut(frame, 3, 90), person="who").model_ == pooled
     assert model.n_iter_ == 4
     assert len(pooled.trees) == 4 * 3 * len(pooled.base)
 
@@ -65,7 +65,7 @@ def test_each_tree_has_its_own_rows_and_columns():
 def test_more_trees_take_no_more_exchanges():
     sites = scatter(patients(n=2000))
     short, long = (fit(estimator("logistic", n, **SAMPLED), sites).cost_["rounds"] for n in (2, 7))
-    assert long - short == 5 * (3 + 1)
+    assert long - short == 5 * (3 + 2)
 
 
 def test_monotone_constraints_hold():

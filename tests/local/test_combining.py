@@ -129,7 +129,7 @@ def test_one_species_a_site(labels):
 
 def test_more_categories_than_a_model_holds_are_pooled():
     def site(first):
-        codes = np.repeat(np.arange(first, first + 150), 10)
+        codes = np.repeat(np.arange(first, first + 150), 20)
         return pd.DataFrame({"code": [f"c{code}" for code in codes], "y": codes % 2})
 
     model = forest().fit(hr.simulate([site(0), site(140)]), "y")
@@ -171,7 +171,8 @@ def test_validation_gives_the_pooled_metrics():
 def test_a_fold_by_site_scores_the_forest_of_the_others():
     tables = list(hospitals().values())
     scores = hr.cross_val_score(forest(), hr.simulate(tables), "y", by="site")
-    assert scores[0] == pytest.approx(forest().fit(hr.simulate(tables[1:]), "y").score(tables[0]))
+    others = hr.simulate({f"site{n}": table for n, table in enumerate(tables[1:], 2)})
+    assert scores[0] == pytest.approx(forest().fit(others, "y").score(tables[0]))
 
 
 def test_exchanges_do_not_grow_with_the_forest():
@@ -180,7 +181,7 @@ def test_exchanges_do_not_grow_with_the_forest():
         forest("logistic", n, depth).fit(sites, "y").cost_["rounds"]
         for n, depth in [(1, 1), (9, 9)]
     ]
-    assert rounds == [4, 4]  # two for the keys, one for the trees, and one to confirm the model
+    assert rounds == [5, 5]  # two for the keys, and one each for the count, the trees and the model
 
 
 def test_a_local_forest_runs_in_onnxruntime(tmp_path):

@@ -34,8 +34,8 @@ def test_every_leaf_has_a_crowd(extra_trees):
     assert smallest_leaf(1) < 20 <= smallest_leaf(20)
 
 
-@pytest.mark.parametrize(("rows", "is_named"), [(9, False), (10, True)])
-def test_a_category_is_named_only_with_ten_rows_at_one_site(rows, is_named):
+@pytest.mark.parametrize(("rows", "is_named"), [(19, False), (20, True)])
+def test_a_category_is_named_only_with_twenty_rows_at_one_site(rows, is_named):
     tables = hospitals()
     for table in tables.values():
         table.loc[: rows - 1, "ward"] = "leper colony"

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import hedgerow as hr
 from hedgerow.cli.main import app
+from hedgerow.crypto.keys import site_secret
 from hedgerow.estimators.membership import combine_trees, verify_trees, write_trees
 from hedgerow.runtime import tree_files
 from hedgerow.runtime.identity import Identity, generate
@@ -54,24 +55,27 @@ def us(tmp_path_factory):
     return Consortium(tmp_path_factory.mktemp("consortium"))
 
 
-def coordinated(tables, **way):
-    return forest("softmax", **way).fit(hr.simulate(tables), "y").model_.digest()
+def coordinated(us, tables, **way):
+    sites = hr.simulate(tables)
+    for name, site in sites.sites.items():  # which then draw their bootstraps as the real ones do
+        site.secret = site_secret(Identity.load(us.folder / f"{name}.key").key)
+    return forest("softmax", **way).fit(sites, "y").model_.digest()
 
 
 @pytest.mark.parametrize("way", [{}, {"combine": "all"}, {"combine": "random", "n_kept": 2}])
 def test_files_give_the_forest_that_a_coordinator_would(us, way):
     combined = combine_trees(us.files, federation=us.roster, head=us.head, **way)
-    assert combined.model_.digest() == coordinated(us.tables, **way)
+    assert combined.model_.digest() == coordinated(us, us.tables, **way)
 
 
 def test_a_later_file_refreshes_and_a_retired_key_revokes(us):
     table = patients("softmax", seed=7)
     us.write("hull", "newer.trees", table, after=us.files)
     refreshed = combine_trees([*us.files, us.folder / "newer.trees"], federation=us.roster)
-    assert refreshed.model_.digest() == coordinated(us.tables | {"hull": table})
+    assert refreshed.model_.digest() == coordinated(us, us.tables | {"hull": table})
     rest = without(us.tables, "bath")
     revoked = combine_trees(us.files, federation=us.roster_of("later.toml", rest, ["bath"]))
-    assert revoked.model_.digest() == coordinated(rest)
+    assert revoked.model_.digest() == coordinated(us, rest)
 
 
 @pytest.mark.parametrize("order", [(1, 2, 3), (0, 2, 3), (0, 2, 1, 3), (1, 0), (0, 1, 1)])

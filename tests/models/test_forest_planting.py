@@ -31,6 +31,7 @@ def grown(rows=slice(None), **settings):
         LABELS[rows],
         weights,
         HASHES[rows],
+        HASHES[rows],
     )
 
 

@@ -74,7 +74,7 @@ def measure_locally(loss: Loss, labels: Floats, scores: Floats) -> dict[str, flo
 def counts_by_score(labels: Floats, scores: Floats) -> NDArray[np.int64]:
     """(distinct scores, 2) counts of negatives and positives."""
     distinct, places = np.unique(scores, return_inverse=True)
-    return np.bincount(2 * places + labels.astype(int), minlength=2 * len(distinct)).reshape(-1, 2)
+    return np.bincount(2 * places + (labels == 1), minlength=2 * len(distinct)).reshape(-1, 2)
 
 
 def ranking_metrics(counts: NDArray[np.int64], within: int = 0) -> dict[str, float]:

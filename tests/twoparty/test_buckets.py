@@ -26,7 +26,7 @@ def noisy(epsilon=4, n_estimators=3, **parameters):
 
 def noised(frame, n_buckets=4, **terms):
     table = read_table(frame)
-    features = choose_features(table, {name: table[name].kind for name in table.names}, 256)
+    features = choose_features(table, {name: table[name].kind for name in table.names}, 256, 10)
     return buckets.NoisedColumns(features, table, n_buckets, Buckets(**terms), fresh_key())
 
 

@@ -26,7 +26,7 @@ def trained(loss="logistic", n_sites=2):
 @pytest.mark.parametrize(
     ("loss", "n_sites"), [("logistic", 2), ("softmax", 3), ("squared_error", 4), ("poisson", 2)]
 )
-def test_joint_scores_are_the_opened_models_slightly_blurred(loss, n_sites):
+def test_joint_scores_are_the_opened_models_rounded(loss, n_sites):
     model, rows = trained(loss, n_sites), patients(loss, n=45, seed=1)
     rows.loc[::5, "ward"], rows.loc[::4, "dose"] = "unheard of", np.nan
     with patch.object(scoring, "_BATCH_CELLS", 4000):
@@ -34,8 +34,7 @@ def test_joint_scores_are_the_opened_models_slightly_blurred(loss, n_sites):
     expected = outputs(model.open(), rows)
     assert joint == pytest.approx(expected, abs=1e-3, rel=1e-3)
     assert joint != pytest.approx(expected, abs=1e-5)
-    with patch.object(scoring, "_BLUR_BITS", 1):
-        assert outputs(model, divide(rows, n_sites)) == pytest.approx(expected, abs=1e-5)
+    assert (outputs(model, divide(rows, n_sites)) == joint).all()
 
 
 def test_neither_sides_factors_show_in_a_transfer():
@@ -47,7 +46,7 @@ def test_neither_sides_factors_show_in_a_transfer():
 
         with overheard() as heard, patch.object(Factors, "of_partner", nothing):
             model.predict(sites)
-        (wishes,), (menu,) = heard.of("bank", "Wishes"), heard.of("telco", "Menu")
+        wishes, menu = heard.of("bank", "Wishes")[0], heard.of("telco", "Menu")[0]
         return [np.unpackbits(its.view(np.uint8)).mean() for its in (wishes.wishes, menu.offers)]
 
     assert shares_of_ones() == pytest.approx([0.5, 0.5], abs=0.01)

@@ -6,19 +6,20 @@ import pytest
 import hedgerow as hr
 from hedgerow.data.encoding import encode_table
 from hedgerow.data.read import read_table
+from hedgerow.disclosure.bins import own_bins
 from hedgerow.models.binning import bin_rows
 from hedgerow.models.candidates import Layout, unpack
 from hedgerow.models.grower import grow
-from hedgerow.models.own_coding import own_bins
 from hedgerow.models.partition import Histogrammer, Partition
 from hedgerow.models.splitting import Bags
 from hedgerow.vertical.twoparty import leading, messages
-from hedgerow.vertical.twoparty.objective import Objective, _by_gradient
+from hedgerow.vertical.twoparty.objective import Objective, _chances
 from tests.helpers import outputs, patients
 from tests.twoparty.eavesdropping import overheard
 from tests.vertical.parties import divide, small, tables
 
 FRAME = patients(n=400)
+FLOOR = 10
 
 
 def secureboost(loss="logistic", n_estimators=3, **parameters):
@@ -30,25 +31,28 @@ class PooledSource:
 
     def __init__(self, features, table, words, sampled):
         encoded = encode_table(features, table)
-        bins = [own_bins(f, column, 16) for f, column in zip(features, encoded, strict=True)]
+        bins = [own_bins(f, column, 16, FLOOR) for f, column in zip(features, encoded, strict=True)]
         n = len(bins)
         self.layout = Layout(bins, [f.kind == "text" for f in features], [0] * n, range(n))
         self.columns, self.words = bin_rows(encoded, bins), words
         self.partition = Partition(np.flatnonzero(sampled).astype(np.uint32), 1)
-        totals = self.histograms(np.zeros(1, int))[:, self.layout.category_slots]
+        totals = self.histograms(words, np.zeros(1, int))[:, self.layout.category_slots]
         order = self.layout.order_categories(*unpack(totals))
         self.candidates = self.layout.candidates(np.ones(n, bool), order)
 
-    def histograms(self, nodes):
+    def histograms(self, words, nodes):
         out = np.empty((len(nodes), self.layout.n_slots), np.int64)
         builder = Histogrammer(self.columns.T.copy(), self.layout.sizes)
-        builder.build(self.words[None], self.partition, nodes, out, np.arange(len(nodes)))
+        builder.build(words[None], self.partition, nodes, out, np.arange(len(nodes)))
         return out
 
     def bags(self, nodes, _):
-        histograms, rows = self.histograms(nodes), np.arange(len(nodes))
+        histograms, rows = self.histograms(self.words, nodes), np.arange(len(nodes))
         order = np.tile(np.arange(len(self.candidates), dtype=np.uint32), (len(nodes), 1))
         sums = self.candidates.left_sums(histograms, rows, 0 * rows, order)
+        counts = self.histograms(np.ones_like(self.words), nodes)
+        left = self.candidates.left_sums(counts, rows, 0 * rows, order)
+        sums *= np.minimum(left, self.partition.sizes(nodes)[:, None] - left) >= FLOOR
         totals = np.column_stack(unpack(histograms[:, : self.layout.sizes[0]].sum(axis=1)))
         yield Bags(sums, 32, self.candidates.groups, totals, self.partition.sizes(nodes))
 
@@ -83,7 +87,7 @@ def test_trees_are_those_of_pooled_training_on_the_same_rounded_gradients(loss, 
         matched.extend(original(*arguments))
         return matched
 
-    model = secureboost(loss, share_first_tree=True, min_samples_leaf=10, **options)
+    model = secureboost(loss, share_first_tree=True, min_samples_leaf=FLOOR, **options)
     with (
         patch.object(Objective, "add_tree", add_tree),
         patch.object(leading, "lead_matching", lead_matching),
@@ -121,7 +125,9 @@ def test_by_default_partners_hear_nothing_of_the_first_round():
 def test_sampling_by_gradient_is_unbiased_and_favours_large_gradients():
     gradients = np.random.default_rng(0).standard_t(3, 50_000)
     trains = np.arange(50_000) % 10 > 0
-    sampled, factors = _by_gradient(gradients, trains, 0.3)
+    chances = _chances(gradients, trains, 0.3)
+    sampled = np.random.default_rng(1).random(50_000) < chances
+    factors = sampled / np.where(sampled, chances, 1)
     assert sampled.sum() == pytest.approx(0.3 * trains.sum(), rel=0.05)
     assert not sampled[~trains].any() and sampled[trains & (abs(gradients) > 6)].all()
     assert factors @ abs(gradients) == pytest.approx(trains @ abs(gradients), rel=0.04)

@@ -76,9 +76,10 @@ class Ids:
             subject = "1 id is" if len(repeats) == 1 else f"{len(repeats):,} ids are"
             example = next(iter(repeats)).replace(SEPARATOR, ", ")
             raise DataError(
-                f"{subject} repeated, in {sum(repeats.values()):,} rows. Keep one row for each id,"
-                " or add a column to the id that tells the rows apart.",
-                private=f"One is {example[:80]!r}.",
+                "Ids must not repeat. Keep one row for each id, or add a column to the id that "
+                "tells the rows apart.",
+                private=f"{subject} repeated, in {sum(repeats.values()):,} rows. "
+                f"One is {example[:80]!r}.",
             )
 
 
@@ -141,9 +142,9 @@ def _canonical_part(column: Column, name: str) -> _Part:
 
 def _rounded(name: str, count: int, example: str) -> DataError:
     return DataError(
-        f"In {count:,} of its rows, id column {name!r} holds a floating-point number that may have"
-        " lost digits. Export the column again from its source, as text or as integers.",
-        private=f"One is {example[:80]!r}.",
+        f"Id column {name!r} holds a floating-point number that may have lost digits. Export the "
+        "column again from its source, as text or as integers.",
+        private=f"In {count:,} of its rows it does. One is {example[:80]!r}.",
     )
 
 

@@ -6,9 +6,10 @@ from hedgerow.data.encoding import Feature
 from hedgerow.data.fingerprint import fingerprints
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError
-from hedgerow.federation.job import Vault
+from hedgerow.federation.job import Hooks, Vault
 from hedgerow.models.vertical.common import Stored
 from hedgerow.models.vertical.sealed import Owners, Split
+from hedgerow.vertical.job import VerticalJob
 
 CHANGED_TABLE = (
     "The table, or the common ids, have changed since the job was interrupted. "
@@ -38,6 +39,13 @@ class Unfinished(SiteCheckpoint, frozen=True):
 
     trees: list[Owners]
     splits: list[dict[int, Split]]
+
+
+def must_start_again(job: VerticalJob, hooks: Hooks) -> bool:
+    """An earlier release's trees are kept, unless it chose the validation rows."""
+    if is_spoilt := hooks.is_from_version_1 and job.roles.validation_share is not None:
+        hooks.start_again("Its trees were trained on rows that are now held back.")
+    return is_spoilt
 
 
 def checkpoint_name(run: str) -> str:

@@ -1,28 +1,48 @@
 """A site's own columns: binned where they lie, and turned into its private splits."""
 
+import copy
+import math
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import LARGEST, Feature, encode_table, finite
 from hedgerow.data.table import Column, Kind, Table
+from hedgerow.disclosure.bins import bin_sums, merging_notes, own_bins, require_splits, settle_bins
 from hedgerow.errors import DataError
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.floor import Floor
 from hedgerow.models.binning import Bins, bin_rows
-from hedgerow.models.own_coding import own_bins, own_categories
+from hedgerow.models.own_coding import own_categories
 from hedgerow.models.vertical.sealed import Split
+from hedgerow.vertical.job import VerticalJob
+from hedgerow.vertical.results import FEW_COLUMNS
 from hedgerow.vertical.shares import Bits, pack
 
 Reach = NDArray[np.bool_]  # (columns, bins): where a site's own splits still allow a node's rows
+_VARYING_SHARE = 0.05  # of the rows, which a column must set apart if it is to count
+_VARYING_ROWS = 10_000  # are enough to tell
 
 
-def choose_features(table: Table, kinds: Mapping[str, Kind], n_bins: int) -> tuple[Feature, ...]:
+def partner_floor(job: VerticalJob, floor: Floor) -> int:
+    """For a site that is not told which rows are held back, so that it can expect the floor."""
+    return math.ceil(floor.rows / (1 - (job.roles.validation_share or 0) * floor.binds))
+
+
+def choose_features(
+    table: Table, kinds: Mapping[str, Kind], n_bins: int, floor: int
+) -> tuple[Feature, ...]:
     return tuple(
-        _categorical(name, table[name], n_bins - 2) if kind == "text" else Feature(name, kind)
+        _categorical(name, table[name], n_bins - 2, floor)
+        if kind == "text"
+        else Feature(name, kind)
         for name, kind in kinds.items()
     )
 
@@ -49,24 +69,84 @@ class OwnColumns:
             out[:] = pack(split.goes_left(self.encoded[split.feature][rows]))
         return bits
 
+    def n_varying(self, trees: Sequence[Mapping[int, Split]]) -> int:
+        """How many columns, up to `FEW_COLUMNS`, the trees really use.
+
+        One counts if its splits set rows apart from those that the columns before leave together.
+        So a column that is nearly constant does not, and nor does a copy.
+        """
+        rows = slice(None, None, -(-self.n_rows // _VARYING_ROWS))
+        cells, count = np.zeros(len(range(self.n_rows)[rows]), np.intp), 0
+        by_column: dict[int, dict[bytes, Split]] = defaultdict(dict)
+        for split in (split for splits in trees for split in splits.values()):
+            by_column[split.feature][encode(split)] = split
+        for column, splits in sorted(by_column.items()):
+            turns = [split.goes_left(self.encoded[column][rows]) for split in splits.values()]
+            keys = np.column_stack([cells, pack(np.column_stack(turns))])
+            parts, finer, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+            largest = np.zeros(cells.max() + 1)
+            np.maximum.at(largest, parts[:, 0], sizes)
+            if largest.sum() <= (1 - _VARYING_SHARE) * len(cells):
+                cells, count = finer.ravel(), count + 1
+            if count == FEW_COLUMNS:
+                break
+        return count
+
 
 class BinnedColumns(OwnColumns):
     """Every column has `n_bins` bins, the last for missing values. Those it has no use for stay
-    empty."""
+    empty, and the others each have `floor` rows: of those with `weights`, if there are any."""
 
-    def __init__(self, features: Sequence[Feature], table: Table, n_bins: int) -> None:
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        table: Table,
+        n_bins: int,
+        floor: int,
+        weights: NDArray[np.float64] | None = None,
+    ) -> None:
         super().__init__(features, table)
-        self._bins = [
-            _padded_bins(feature, column, n_bins)
+        self._n_bins, self._floor = n_bins, floor
+        rows = slice(None) if weights is None else weights > 0
+        uneven = weights[rows] if weights is not None and np.ptp(weights[rows]) else None
+        self._unpadded = [
+            own_bins(feature, column[rows], n_bins, floor, uneven)
             for feature, column in zip(features, self.encoded, strict=True)
         ]
+        self._has_blanks = [bool(np.isnan(column).any()) for column in self.encoded]
+        self._fill(self._unpadded)
+
+    def on_sample(self, sampled: NDArray[np.bool_]) -> "BinnedColumns":
+        """With bins merged until each has the floor's number of these rows."""
+        settled, coarser = [], copy.copy(self)
+        for feature, column, bins in zip(self.features, self.encoded, self._unpadded, strict=True):
+            draft = Bins(bins.thresholds, has_missing=True)
+            sums = bin_sums(draft, column[sampled], None)
+            settled.append(settle_bins(feature, draft, sums, self._floor))
+        coarser._fill(settled)
+        return coarser
+
+    def report(self, job: VerticalJob, coordinator: SiteChannel) -> None:
+        """Say what the floor has changed. Other parties hear it, so only the job names columns."""
+        features, bins = self.features, self._unpadded
+        require_splits(
+            coordinator.floor, features, bins, [*job.roles.categorical, *job.constraints]
+        )
+        if merging_notes(features, bins, self._floor):
+            coordinator.notes.append(
+                f"Site {coordinator.name!r} has merged categories or blanks of under {self._floor} "
+                "rows, or left out a column that cannot be split into parts of that size."
+            )
+
+    def _fill(self, bins: Sequence[Bins]) -> None:
+        self._bins = [_padded(its, self._n_bins) for its in bins]
         self._columns = np.empty((0, self.n_rows), np.uint8)
-        if features:
+        if self.features:
             self._columns = bin_rows(self.encoded, self._bins)
         self.binned = np.ascontiguousarray(self._columns.T)
         sizes = [np.bincount(column, minlength=256) for column in self._columns]
         self._sizes = np.array(sizes).reshape(-1, 256)
-        self.root_reach: Reach = self._sizes[:, :n_bins] > 0
+        self.root_reach: Reach = self._sizes[:, : self._n_bins] > 0
 
     def narrow(self, reach: Reach, split: Split | None) -> tuple[Reach, Reach]:
         """For a node's children. Another site's split, given as None, rules nothing out."""
@@ -89,8 +169,10 @@ class BinnedColumns(OwnColumns):
     def split(self, column: int, cut: int, goes_left: NDArray[np.bool_]) -> Split:
         """The candidate that sends the bins marked in `goes_left` to the left."""
         feature, bins = self.features[column], self._bins[column]
+        goes_left = goes_left.copy()
+        bins.route_merged(goes_left)
         missing_left = bool(goes_left[bins.n_codes])
-        if not bins.has_missing:  # one that comes later goes where most of this column does
+        if not self._has_blanks[column]:  # one that comes later goes where most rows do
             missing_left = bool(2 * self._sizes[column][goes_left].sum() >= self.n_rows)
         if feature.kind == "text":
             codes = np.flatnonzero(goes_left[: feature.n_codes]).tolist()
@@ -98,13 +180,16 @@ class BinnedColumns(OwnColumns):
         return Split(column, missing_left, bins.thresholds[cut] if cut >= 0 else -LARGEST)
 
 
-def _categorical(name: str, column: Column, limit: int) -> Feature:
-    feature = own_categories(name, column, limit)
+def _categorical(name: str, column: Column, limit: int, floor: int) -> Feature:
+    feature = own_categories(name, column, limit, floor)
     # Other parties see the codes put in order, so a code must not hint at a name or a size.
     shuffled = secrets.SystemRandom().sample(feature.categories, len(feature.categories))
     return replace(feature, categories=tuple(shuffled))
 
 
-def _padded_bins(feature: Feature, column: NDArray[np.floating], n_bins: int) -> Bins:
-    bins = own_bins(feature, column, n_bins)
-    return replace(bins, thresholds=bins.thresholds + (LARGEST,) * (n_bins - 1 - bins.n_codes))
+def _padded(bins: Bins, n_bins: int) -> Bins:
+    return replace(
+        bins,
+        thresholds=bins.thresholds + (LARGEST,) * (n_bins - 1 - bins.n_codes),
+        merged=tuple(code if code < bins.n_codes else n_bins - 1 for code in bins.merged),
+    )

@@ -1,25 +1,36 @@
 """The label holder's own preparations: its classes, weights and starting scores."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.data.fingerprint import salt, uniform
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import split_rows
 from hedgerow.disclosure.floor import effective_rows, require_rows, require_sets
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message
-from hedgerow.models.target import Target, class_weights, classes_from, infer_task
+from hedgerow.models.target import (
+    Target,
+    class_weights,
+    classes_from,
+    in_declared_order,
+    infer_task,
+)
 from hedgerow.models.vertical.sealed import Label
 from hedgerow.vertical.job import SealedJob, VerticalJob
+from hedgerow.vertical.matching import NO_FLOOR
 from hedgerow.vertical.sealed.recipe import recipe_for
 
 Floats = NDArray[np.float64]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e300)]
+_MOST_DRAWS = 200  # of one sample
 
 
 class Problem(Message):
@@ -54,14 +65,20 @@ class Labels:
 
     def __init__(self, job: VerticalJob, table: Table, coordinator: SiteChannel) -> None:
         recipe = recipe_for(job.settings)
-        self._recipe = recipe
+        self._recipe, self._floor, self._units = recipe, coordinator.floor, table.units
+        self._seed = job.settings.random_state
         earlier = job.part.label if isinstance(job, SealedJob) and job.part else None
-        target = earlier.target if earlier else own_target(job, table)
+        target = earlier.target if earlier else own_target(job, table, self._floor)
         labels = target.labels(table)
         self.weights, self.validation_weights = set_weights(job, table, target, coordinator)
         weights = self.weights + self.validation_weights
         trained = self.weights[self.weights > 0]
         rows, validation_rows = len(trained), int(np.count_nonzero(self.validation_weights))
+        # Class weights say how much an error matters, and make no row stand out from its class.
+        self.floor_weights = job.roles.weights(table) if self._floor.binds else np.ones(len(labels))
+        self.floor_weights = self.floor_weights * (self.weights > 0)
+        if self._floor.binds:
+            self._require_sample(effective(self.weights) * recipe.share_of_rows)
 
         loss, has_link = recipe.loss(target), recipe.moves_scores and target.task != "regression"
         values = loss.targets(labels).astype(float)
@@ -87,16 +104,31 @@ class Labels:
             problem, rows, validation_rows, scale, float(trained.mean()), heaviest
         )
 
-    def sample(self) -> Floats:
-        """A tree's weights, as multiples of the mean.
+    @property
+    def relative_weights(self) -> Floats:
+        return self.weights / self.magnitudes.mean_weight
 
-        The draw is secret. Were it from the seed, a coordinator that guessed an id could see which
-        sums rise in the rounds that take that row.
+    def sample(self, number: int, rule: Callable[[Floats, Floats], Floats] | None = None) -> Floats:
+        """A sample's relative weights, by a `rule` on each row's weight and a uniform draw.
+
+        One that falls short of the floor is drawn again.
         """
-        return self._recipe.sample(self.weights / self.magnitudes.mean_weight)
+        recipe, weights = self._recipe, self.relative_weights
+        for attempt in range(_MOST_DRAWS):
+            # With the share in the key, two nearly equal shares do not differ by one person.
+            key = salt("sample", self._seed, recipe.share_of_rows, number, attempt)
+            drawn = (rule or recipe.sample)(weights, uniform(self._units, key))
+            if not self._floor.binds or effective(drawn) >= self._floor.rows:
+                break
+        else:
+            self._require_sample(0)
+        return drawn
+
+    def _require_sample(self, rows: float) -> None:
+        require_rows(self._floor, rows, "Each tree's sample", "Sample more rows")
 
 
-def own_target(job: VerticalJob, table: Table) -> Target:
+def own_target(job: VerticalJob, table: Table, floor: Floor = NO_FLOOR) -> Target:
     name = next(name for name in table.names if fold(name) == fold(job.roles.label))
     require_complete(table, name, "label")
     if job.task in ("regression", "poisson"):
@@ -106,13 +138,16 @@ def own_target(job: VerticalJob, table: Table) -> Target:
         raise DataError(f"The label column {name!r} holds infinity.")
     n_values = len(np.unique(column.values))
     has_fractions = column.kind == "number" and bool((column.values % 1).any())
+    if floor.binds and n_values < 2:  # in the words for a second class of too few rows
+        _require_classes(floor, name, 0)
     task = infer_task(name, column.kind, job.task, n_values, table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)
     names = column.as_text().levels
     if len(set(map(fold, names))) < len(names):
         raise DataError(f"The label {name!r} has a class in more than one letter case.")
-    return Target(name, task, classes_from(column.kind, names))
+    classes = in_declared_order(classes_from(column.kind, names), table.declared_levels(name))
+    return Target(name, task, classes)
 
 
 def set_weights(
@@ -121,14 +156,29 @@ def set_weights(
     """Each row's weight in the training set and in the validation set, which rest on the floor."""
     labels, held_back = target.labels(table), rows_held_back(job, table, coordinator)
     weights, floor = job.roles.weights(table), coordinator.floor
-    if target.classes and floor.binds:  # before class weights, whose errors tell of an empty class
-        codes, own = labels.astype(int), weights * ~held_back / (weights.max() or 1)
-        sums = (np.bincount(codes, its, len(target.classes)) for its in (own, own**2))
-        require_rows(floor, effective_rows(*sums), "Each class in the training set")
     weights = balanced(target, labels, weights, held_back, job.settings.class_weight or None)
     training, validation = weights * ~held_back, weights * held_back
     require_sets(job.roles, floor, effective(training), effective(validation))
+    if floor.binds:
+        _require_variety(floor, target, labels, training / training.max())
     return training, validation
+
+
+def _require_variety(floor: Floor, target: Target, labels: Floats, weights: Floats) -> None:
+    """Each class must reach the floor, or the amounts that differ from the commonest."""
+    if target.classes:
+        codes = labels.astype(int)
+        sums = (np.bincount(codes, its, len(target.classes)) for its in (weights, weights**2))
+        _require_classes(floor, target.name, effective_rows(*sums))
+        return
+    values, counts = np.unique(labels[weights > 0], return_counts=True)
+    what = f"The part of the label {target.name!r} that differs from its commonest value"
+    require_rows(floor, effective(weights[labels != values[counts.argmax()]]), what)
+
+
+def _require_classes(floor: Floor, label: str, sizes: Any) -> None:
+    remedy = "Merge rare classes in the study, give --task regression if they are amounts"
+    require_rows(floor, sizes, f"Each of two or more classes of {label!r}", remedy)
 
 
 def effective(weights: Floats) -> float:

@@ -21,8 +21,13 @@ from hedgerow.models.model import Record
 from hedgerow.models.stopping import Judge
 from hedgerow.models.vertical.sealed import Outline, Overview, Owners, Part, part_name, round_size
 from hedgerow.vertical import cast as casting
-from hedgerow.vertical.checkpoints import Unfinished, checkpoint_name, table_checksum
-from hedgerow.vertical.columns import BinnedColumns, choose_features
+from hedgerow.vertical.checkpoints import (
+    Unfinished,
+    checkpoint_name,
+    must_start_again,
+    table_checksum,
+)
+from hedgerow.vertical.columns import BinnedColumns, choose_features, partner_floor
 from hedgerow.vertical.job import MAX_ROWS, SealedJob, check_rows
 from hedgerow.vertical.labels import Labels, Magnitudes, Problem
 from hedgerow.vertical.matching import find_common_rows, match, remember_rows
@@ -65,6 +70,8 @@ def coordinate(job: SealedJob, sites: CoordinatorChannel, hooks: Hooks) -> Overv
     job.check_sites(sites.names)
     settings, recipe = job.settings, recipe_for(job.settings)
     state = hooks.restore(Progress) or Progress(secrets.token_hex(8), (), recipe.judge())
+    if must_start_again(job, hooks):
+        state = Progress(state.run, (), recipe.judge())
     cast = casting.cast_sites(job, sites)
     overlap = match(sites, sites.floor)
     check_rows(overlap.common)
@@ -124,12 +131,18 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
 
     begin = coordinator.receive(Begin)
     checkpoint, checksum = checkpoint_name(begin.run), table_checksum(table, used)
+    n_bins = job.settings.max_bins
+    floor = coordinator.floor.rows if labels else partner_floor(job, coordinator.floor)
     state = Unfinished.recall(vault, begin.run, checksum) or Unfinished(
         checksum,
-        job.part.features if job.part else choose_features(table, kinds, job.settings.max_bins),
+        job.part.features if job.part else choose_features(table, kinds, n_bins, floor),
         [],
         [],
     )
+    columns = BinnedColumns(
+        state.features, table, n_bins, floor, labels.floor_weights if labels else None
+    )
+    columns.report(job, coordinator)
     coordinator.send(Recalled(len(state.trees)))
     if labels:
         coordinator.send(labels.magnitudes)
@@ -141,7 +154,6 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     require(resume.n_trees <= len(state.trees) and not resume.n_trees % size, "no such trees")
     del state.trees[resume.n_trees :], state.splits[resume.n_trees :]
     vault.put(checkpoint, state)  # or a later attempt could take a dropped tree for its successor
-    columns = BinnedColumns(state.features, table, job.settings.max_bins)
     playing = RegrowingPlayer if job.revocation else Player
     player = playing(job, coordinator, cast, problem, columns, labels, begin.seed)
     for number, tree in enumerate(zip(state.trees, state.splits, strict=True)):
@@ -175,6 +187,7 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         splits=state.splits[: order.n_trees],
         leaf_shares=[its.tolist() for its in shares],
         label=labels.label if labels else None,
+        n_varying=columns.n_varying(state.splits[: order.n_trees]),
     )
     vault.put(part_name(order.name), part)
     vault.discard(checkpoint)

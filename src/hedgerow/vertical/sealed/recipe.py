@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.crypto.keystream import Keystream
 from hedgerow.models import losses
 from hedgerow.models.candidates import Layout
 from hedgerow.models.forest.plot import criterion_of
@@ -62,8 +61,8 @@ class Boosting:
     def plan(self, layout: Layout, task: Task, sample: int) -> Plan:
         return Plan(self._settings.max_depth, layout.sample_columns(self._settings, sample))
 
-    def sample(self, weights: Floats) -> Floats:
-        return weights * (Keystream().draw(len(weights), np.uint32) < self.share_of_rows * 2**32)
+    def sample(self, weights: Floats, draws: Floats) -> Floats:
+        return weights * (draws < self.share_of_rows)
 
     def judge(self, losses_so_far: tuple[float, ...] = ()) -> Judge:
         return Judge(1, losses_so_far)
@@ -79,7 +78,7 @@ class Forest:
         self._settings = settings
         self.rate = 1 / settings.n_estimators
         self.share_of_rows = 1 - 1 / math.e if settings.resamples else 1.0
-        self.most_repeats = 8 if settings.resamples else 1  # but for one row in a million
+        self.most_repeats = 8 if settings.resamples else 1
 
     def loss(self, target: Target) -> losses.AnyLoss:
         criterion_of(self._settings, target)  # which refuses one that does not suit the task
@@ -104,13 +103,13 @@ class Forest:
         takes_all = draw == Draw(n_columns, has_one_cut=False)
         return Plan(settings.max_depth, np.ones(n_columns, bool), None if takes_all else draw)
 
-    def sample(self, weights: Floats) -> Floats:
+    def sample(self, weights: Floats, draws: Floats) -> Floats:
+        """A Poisson bootstrap."""
         if not self._settings.resamples:
             return weights
-        rows = np.flatnonzero(weights)
-        picks = rows[Keystream().draw(len(rows)) % np.uint64(len(rows))]
-        drawn = weights * np.bincount(picks, minlength=len(weights))
-        return drawn * (weights.sum() / drawn.sum())  # the steps were sized for this total
+        chances = [1 / math.e / math.factorial(times) for times in range(self.most_repeats)]
+        drawn = weights * np.searchsorted(np.cumsum(chances), draws)
+        return drawn * (weights.sum() / (drawn.sum() or 1))  # the steps were sized for this total
 
     def judge(self, losses_so_far: tuple[float, ...] = ()) -> Judge:
         """Only the whole forest is judged."""

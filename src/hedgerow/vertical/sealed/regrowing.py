@@ -18,7 +18,6 @@ from hedgerow.vertical.sealed.gradients import GUARD_BITS, HESSIAN_BITS
 from hedgerow.vertical.sealed.levels import in_batches
 from hedgerow.vertical.sealed.rounds import Conductor, Floats, OwnTree, Player
 from hedgerow.vertical.sealed.routing import Membership, follow
-from hedgerow.vertical.sealed.source import SealedSource
 from hedgerow.vertical.shares import Words
 
 _TRUNK = -1  # among the pieces of a tree; a branch goes by its stump's number
@@ -67,9 +66,6 @@ class RegrowingConductor(Conductor):
     def _grow(self, tree: int, steps: Floats) -> tuple[Owners, Growth]:
         dealer, n_rows, plan = self.dealer, self._public.n_rows, self._plan(tree)
         trunk = Trunk(self._job, tree, dealer.names)
-        if trunk.stumps and self._layout.category_slots.size:
-            root = SealedSource(dealer, self._public, self._layout, replace(plan, max_depth=1), 0)
-            plan = replace(plan, category_order=root.begin())
         for parents in trunk.batches(n_rows):
             dealer.select(np.array(trunk.owners)[parents], n_rows)
         (totals,) = dealer.sites.total(Residues(trunk.shape.leaves.shape))
@@ -91,9 +87,6 @@ class RegrowingPlayer(Player):
         party, columns, plan = self.party, self._columns, self._plan(tree)
         trunk, old = Trunk(self._job, tree, party.names), self._job.part.splits[tree]
         kept = {node: old[was] for node, was in enumerate(trunk.old_nodes) if was in old}
-        if trunk.stumps and self._layout.category_slots.size:
-            root = self._site(replace(plan, max_depth=1))
-            plan = replace(plan, category_order=root.begin(root_words.copy()))
         words, reaches = {0: root_words}, {0: columns.root_reach}
         for parents in trunk.batches(columns.n_rows):
             bits = columns.goes_left([kept[node] for node in parents if node in kept])

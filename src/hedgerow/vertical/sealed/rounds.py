@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.crypto.lattice import Public
+from hedgerow.disclosure.floor import effective_rows
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message
@@ -54,6 +55,7 @@ class Schedule:
     def __init__(self, job: SealedJob, cast: Cast, problem: Problem) -> None:
         self._job, self._problem, self._recipe = job, problem, recipe_for(job.settings)
         self._layout = cast.layout(job.settings.max_bins)
+        self._orders: dict[int, NDArray[np.int64]] = {}  # of the categories, by output
 
     def _trees(self, number: int, grows: bool) -> list[tuple[int, int, bool]]:
         """Each one's number in the model, its output, and whether the scores are judged first."""
@@ -66,7 +68,23 @@ class Schedule:
         ]
 
     def _plan(self, tree: int) -> Plan:
-        return self._recipe.plan(self._layout, self._problem.task, tree // self._problem.n_outputs)
+        sample, output = divmod(tree, self._problem.n_outputs)
+        plan = self._recipe.plan(self._layout, self._problem.task, sample)
+        return replace(plan, category_order=self._orders.get(output))
+
+    def _ordering(self, tree: int) -> Plan | None:
+        """For a pass over all the training rows that puts the categories in order, if one is due.
+
+        A tree's own root will not serve if it has a sample, in which a category may have one row.
+        """
+        n_outputs, recipe = self._problem.n_outputs, self._recipe
+        is_apart = recipe.share_of_rows < 1 or self._job.revocation
+        is_due = tree % n_outputs not in self._orders
+        if recipe.moves_scores:
+            is_due = tree % round_size(self._job.settings, n_outputs) < n_outputs
+        if self._layout.category_slots.size and is_apart and is_due:
+            return Plan(1, np.ones(len(self._layout.sizes), bool))
+        return None
 
 
 class Conductor(Schedule):
@@ -92,7 +110,11 @@ class Conductor(Schedule):
         """The round's trees, and the validation loss before them."""
         self.dealer.sites.broadcast(Round(grows))
         trees, losses, n_rows = [], [], self._public.n_rows
-        for tree, _, judges in self._trees(number, grows):
+        for tree, output, judges in self._trees(number, grows):
+            if grows and (plan := self._ordering(tree)):
+                deal_gradients(self.dealer, self._holder, self._told, n_rows, judges=False)
+                root = SealedSource(self.dealer, self._public, self._layout, plan, 0)
+                self._orders[output] = root.begin()
             steps = deal_gradients(self.dealer, self._holder, self._told, n_rows, judges=judges)
             if steps.validation_loss is not None:
                 losses.append(steps.validation_loss)
@@ -117,9 +139,10 @@ class Conductor(Schedule):
 
     def _add_leaves(self, owners: Owners, growth: Growth) -> Grown:
         shape = growth.shape
-        leaf_of_row, sizes = see_leaves(self.dealer, shape, self._public.n_rows)
-        rows = shape.add_up(sizes)
+        leaf_of_row, sums = see_leaves(self.dealer, shape, self._public.n_rows)
+        rows, *weights = shape.add_up(sums).T
         weighed = rows * (growth.sums[:, 1] > 0)  # very light rows can all be rounded to nothing
+        weighed *= effective_rows(*weights) >= self.dealer.sites.floor.rows
         values = node_values(growth, growth.sums, weighed, self._rules)[shape.leaves]
         values *= self._recipe.rate / self._unit
         if not (np.abs(values) < 2.0**40).all():
@@ -158,16 +181,19 @@ class Player(Schedule):
 
     def run(self, number: int, grows: bool) -> list[OwnTree]:
         fitted = self._scores.copy() if self._recipe.moves_scores or not grows else self._first
-        trees, weights = [], None
+        labels, trees, weights, counted = self._labels, [], None, None
         for tree, output, judges in self._trees(number, grows):
-            if self._labels and output == 0:
-                weights = self._labels.sample()
+            if grows and (plan := self._ordering(tree)):
+                everyone = labels.relative_weights if labels else None
+                all_words = self._gradients.words(fitted[output], output, everyone, False)
+                self._orders[output] = self._site(plan).begin(all_words)
+            if labels and output == 0:
+                weights = labels.sample(tree // self._problem.n_outputs)
+                counted = labels.floor_weights * (weights > 0)
             root_words = self._gradients.words(fitted[output], output, weights, judges)
             if grows:
                 own, membership = self._grow(tree, root_words)
-                membership.add_leaves(
-                    self._scores[output], None if weights is None else weights > 0
-                )
+                membership.add_leaves(self._scores[output], counted)
                 trees.append(own)
         return trees
 

@@ -1,6 +1,7 @@
 """Which rows are in which node, known to nobody, and the step from leaves to scores."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +11,13 @@ from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.models.grower import Shape
 from hedgerow.models.vertical.sealed import Split, shape_of
 from hedgerow.vertical.columns import OwnColumns
+from hedgerow.vertical.job import MAX_DEPTH
 from hedgerow.vertical.shares import Choosers, Dealer, Owners, Shareholder, Words, unpack
 
 Indices = NDArray[np.int64]
-_TRAINS = 15  # the bit of a path that says whether the row counts towards its leaf's size
+# Above its turns, a path has 0 if the row does not count towards its leaf's size, and otherwise 1
+# more than the number of halvings from the heaviest weight to its own.
+_LIGHTEST = (1 << 16 - MAX_DEPTH) - 1
 
 
 class Paths(Message):
@@ -51,13 +55,16 @@ class Membership:
         self._members = np.stack([left, right], axis=1).reshape(-1, left.shape[1])
         return choosers
 
-    def add_leaves(self, scores: Words, trains: NDArray[np.bool_] | None) -> None:
+    def add_leaves(self, scores: Words, weights: NDArray[np.float64] | None) -> None:
         """Show the coordinator the shuffled leaves, and add the values that it deals back.
 
-        Only the label holder knows which rows `trains`.
+        Only the label holder has the `weights` with which rows count towards the floor.
         """
         party, n_rows = self._party, len(self._paths)
-        paths = self._paths if trains is None else self._paths | trains.astype(np.uint16) << _TRAINS
+        paths = self._paths.copy()
+        if weights is not None and weights.any():
+            halvings = np.rint(np.log2(weights.max()) - np.log2(weights[weights > 0]))
+            paths[weights > 0] |= np.minimum(halvings + 1, _LIGHTEST).astype(np.uint16) << MAX_DEPTH
         stream = Keystream(party.coordinator.common_key())
         order = stream.permutations(1, n_rows)[0]
         # The dealer knows much of each share, so the sites hide them under shares of zero.
@@ -75,8 +82,9 @@ def follow(dealer: Dealer, owners: Sequence[int], n_rows: int) -> Shape:
     return shape
 
 
-def see_leaves(dealer: Dealer, shape: Shape, n_rows: int) -> tuple[Indices, Indices]:
-    """The leaf of each row, in the sites' secret order, and each leaf's training rows."""
+def see_leaves(dealer: Dealer, shape: Shape, n_rows: int) -> tuple[Indices, Any]:
+    """The leaf of each row, in the sites' secret order. And for each leaf, its training rows and
+    the sums of their rough weights and squared weights."""
     paths = np.zeros(n_rows, np.uint16)
     for sent in dealer.sites.gather(Paths).values():
         paths ^= expect(sent.shares, np.uint16, n_rows)
@@ -84,8 +92,12 @@ def see_leaves(dealer: Dealer, shape: Shape, n_rows: int) -> tuple[Indices, Indi
     for level, parents in enumerate(shape.levels):
         path_of_node[left[parents]] = path_of_node[parents]
         path_of_node[left[parents] + 1] = path_of_node[parents] | 1 << level
-    leaf_of_path = np.full(1 << _TRAINS, -1)
+    leaf_of_path = np.full(1 << MAX_DEPTH, -1)
     leaf_of_path[path_of_node[shape.leaves]] = np.arange(len(shape.leaves))
-    leaves = leaf_of_path[paths & ((1 << _TRAINS) - 1)]
+    leaves = leaf_of_path[paths & ((1 << MAX_DEPTH) - 1)]
     require(leaves.min() >= 0, "the sites' rows reached no leaf")
-    return leaves, np.bincount(leaves[paths >= 1 << _TRAINS], minlength=len(shape.leaves))
+    weights = np.append(0, 0.5 ** np.arange(_LIGHTEST))[paths >> MAX_DEPTH]
+    sums = [
+        np.bincount(leaves, its, len(shape.leaves)) for its in (weights > 0, weights, weights**2)
+    ]
+    return leaves, np.column_stack(sums)

@@ -79,7 +79,8 @@ class Booster:
         objective, allowed = self._objective, self._allowed(tree)
         at_hand = np.concatenate([allowed.pop(name) for name in self._plain_sites])
         remote = self._remote(tree, sample, allowed)
-        source = HolderSource(self._plain, at_hand, remote, sample.words, sample.sampled)
+        floor = self._line.coordinator.floor.rows
+        source = HolderSource(self._plain, at_hand, remote, sample.words, sample.sampled, floor)
         growth = grow(source, objective.rules, sample.steps[None])
         output = tree % len(objective.totals)
         leaves, rows = objective.add_tree(output, sample, growth, source.nodes.leaf_of_rows())

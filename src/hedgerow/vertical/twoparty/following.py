@@ -29,13 +29,14 @@ def follow(
     job: TwoPartyJob, cast: Cast, run: str, table: Table, line: Line, vault: Vault
 ) -> TwoPartyOutline:
     rows = follow_matching(line, canonical_ids(table, job.id_columns), line.coordinator.floor)
-    remember_rows(job, table.take(rows), vault)
+    common = table.take(rows)
+    remember_rows(job, common, vault)
     keeper = Keeper(job, run, line, vault)
     if isinstance(job.protocol, Buckets):
         finish, state = _send_buckets(job, run, table, rows, line, keeper, vault)
     else:
-        finish, state = _sum_gradients(job, cast, table.take(rows), line, keeper)
-    outline = keeper.finish(finish, state)
+        finish, state = _sum_gradients(job, cast, common, line, keeper)
+    outline = keeper.finish(finish, state, common)
     keeper.forget()
     return outline
 
@@ -57,7 +58,7 @@ def _send_buckets(
     state = keeper.recall(table)
     # A bucket may hold many categories, so the model can name more of them than there are buckets.
     kinds = {feature.name: feature.kind for feature in state.features}
-    features = choose_features(table, kinds, MAX_CODES + 1)
+    features = choose_features(table, kinds, MAX_CODES + 1, line.coordinator.floor.rows)
     line.receive(line.holder, messages.Ready)
     key = buckets.pay(vault.ledger, job, run, len(features), state.checksum)
     columns = buckets.NoisedColumns(features, table, job.settings.max_bins, job.protocol, key)
@@ -83,7 +84,8 @@ def _sum_gradients(
     splits: list[dict[int, Split]] = list(state.splits[: start.n_trees])
     most_trees = settings.n_estimators * round_size(settings, start.n_outputs)
     outward = cast.columns[line.coordinator.names.index(line.coordinator.name)]
-    columns = BinnedColumns(state.features, table, settings.max_bins)
+    columns = BinnedColumns(state.features, table, settings.max_bins, line.coordinator.floor.rows)
+    columns.report(job, line.coordinator)
     layout, key = layout_of(outward, settings.max_bins), PublicKey.from_bytes(start.key)
     partner = Partner(line, key, columns, layout, settings.max_depth)
     kinds = messages.Sapling, messages.Choices, messages.Descend, messages.Keep, messages.Finish

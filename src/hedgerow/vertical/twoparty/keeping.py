@@ -13,7 +13,7 @@ from hedgerow.models.vertical.sealed import Label, Split, part_name
 from hedgerow.models.vertical.two_party import SCORE_BITS, TwoPartyOutline, TwoPartyPart
 from hedgerow.vertical import cast as casting
 from hedgerow.vertical.checkpoints import SiteCheckpoint, checkpoint_name, table_checksum
-from hedgerow.vertical.columns import choose_features
+from hedgerow.vertical.columns import OwnColumns, choose_features
 from hedgerow.vertical.job import check_rows
 from hedgerow.vertical.sealed.rounds import Grown
 from hedgerow.vertical.twoparty.job import TwoPartyJob
@@ -45,12 +45,15 @@ class Keeper:
         if kept := Kept.recall(self._vault, self._run, checksum):
             return kept
         kinds = casting.feature_kinds(job, table, self._line.coordinator.name)
-        return Kept(checksum, choose_features(table, kinds, job.settings.max_bins))
+        floor = self._line.coordinator.floor.rows
+        return Kept(checksum, choose_features(table, kinds, job.settings.max_bins, floor))
 
     def keep(self, state: Kept) -> None:
         self._vault.put(checkpoint_name(self._run), state)
 
-    def finish(self, finish: Finish, state: Kept, label: Label | None = None) -> TwoPartyOutline:
+    def finish(
+        self, finish: Finish, state: Kept, table: Table, label: Label | None = None
+    ) -> TwoPartyOutline:
         job, coordinator, trees = self._job, self._line.coordinator, finish.trees
         name, splits = part_name(finish.name), state.splits + ({},) * len(trees)
         require(self._vault.get(name, TwoPartyPart) is None, "another model has that name")
@@ -77,6 +80,7 @@ class Keeper:
                 splits=list(splits[: len(trees)]),
                 leaf_shares=leaves,
                 label=label,
+                n_varying=OwnColumns(state.features, table).n_varying(splits[: len(trees)]),
             )
         except ValueError:
             raise ProtocolError("The finished model does not fit this site's splits.") from None

@@ -36,8 +36,11 @@ def lead(
     if state.totals:
         objective.totals[:, own_order] = np.frombuffer(state.totals, "<i8").reshape(n_outputs, -1)
     is_encrypted = isinstance(job.protocol, SecureBoost)
+    floor, weights = line.coordinator.floor.rows, objective.floor_weights
+    columns = BinnedColumns(state.features, table, settings.max_bins, floor, weights)
+    columns.report(job, line.coordinator)
     booster = (EncryptedBooster if is_encrypted else BucketBooster)(
-        job, cast, line, objective, BinnedColumns(state.features, table, settings.max_bins), state
+        job, cast, line, objective, columns, state
     )
 
     size = round_size(settings, n_outputs)
@@ -58,7 +61,7 @@ def lead(
     kept = state.trees[: state.judge.best(done) * size]
     finish = messages.Finish(secrets.token_hex(8), n_outputs, [tree.owners for tree in kept])
     booster.finish(finish)
-    outline, told = keeper.finish(finish, state, objective.label), objective.told
+    outline, told = keeper.finish(finish, state, table, objective.label), objective.told
     keeper.forget()
     return TwoPartyOverview(
         outline=outline,

@@ -50,10 +50,15 @@ class Ranking(Message):
 
 
 class Sums(Message):
-    """The left-hand sums of some nodes' candidates, shuffled within groups of one constraint."""
+    """The left-hand sums of some nodes' candidates, shuffled within groups of one constraint.
+
+    `usable` has a bit for each candidate that leaves the floor's rows on both sides: for each of
+    the nodes, and then for each one's sibling.
+    """
 
     groups: Annotated[list[tuple[Count, Sign]], msgspec.Meta(max_length=3)]
     compressed: Array
+    usable: Array
 
 
 class Choices(Message):

@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.fingerprint import fingerprints, salt, uniform
 from hedgerow.data.table import Table
+from hedgerow.disclosure.floor import effective_rows
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.models.boosting.shard import DIVERGED
@@ -45,6 +45,8 @@ class Objective:
     def __init__(self, job: TwoPartyJob, table: Table, coordinator: SiteChannel) -> None:
         self._job, self._settings = job, job.settings
         labels = Labels(job, table, coordinator)
+        self._draw, self.floor_weights = labels.sample, labels.floor_weights
+        self._floor = coordinator.floor.rows
         self.label, self.told = labels.label, labels.magnitudes
         self._weights, self._validation_weights = labels.weights, labels.validation_weights
         self._labels = self.label.target.labels(table)
@@ -70,11 +72,11 @@ class Objective:
         settings, counted, raised = self._settings, self._weights > 0, derivatives
         sampled = counted
         if self._job.samples_by_gradient:
-            sampled, factors = _by_gradient(derivatives[0], counted, settings.subsample)
-            raised = derivatives * factors
+            chances = _chances(derivatives[0], counted, settings.subsample)
+            sampled = self._draw(tree, lambda weights, draws: weights * (draws < chances)) > 0
+            raised = derivatives / np.where(sampled, chances, 1)
         elif settings.subsample < 1:
-            key = salt("subsample", settings.random_state, tree // len(self.totals))
-            sampled = counted = counted & (uniform(self._hashes, key) < settings.subsample)
+            sampled = counted = self._draw(tree // len(self.totals)) > 0
         raised = raised * sampled
         steps = np.abs(raised).sum(axis=1) / max(sampled.sum(), 1) * _STEP_SHARES
         steps[steps < 1e-300] = 1
@@ -89,13 +91,15 @@ class Objective:
         self, output: int, sample: Sample, growth: Growth, leaf_of_row: NDArray[np.uint32]
     ) -> tuple[Indices, Indices]:
         """Set the leaves from precise sums. Returns their values, and every node's rows."""
-        shape = growth.shape
+        shape, weights = growth.shape, self.floor_weights / self.floor_weights.max()
         by_leaf = [
             np.bincount(leaf_of_row, values, len(shape.leaves))
-            for values in (*(sample.derivatives * sample.counted), sample.counted)
+            for values in np.vstack([sample.derivatives, weights > 0, weights, weights**2])
+            * sample.counted
         ]
         sums = shape.add_up(np.column_stack(by_leaf))
-        values = node_values(growth, sums[:, :2], sums[:, 2], self.rules)[shape.leaves]
+        rows = sums[:, 2] * (effective_rows(*sums[:, 3:].T) >= self._floor)
+        values = node_values(growth, sums[:, :2], rows, self.rules)[shape.leaves]
         values *= self._settings.learning_rate / self._settings.trees_per_round / self._unit
         if not (np.abs(values) < _LARGEST_LEAF).all():
             raise DataError(DIVERGED)
@@ -116,9 +120,8 @@ class Objective:
         return self.label.scores(self.totals, SCORE_BITS)
 
 
-def _by_gradient(gradients: Floats, trains: Flags, share: float) -> tuple[Flags, Floats]:
-    """Take rows with chances in proportion to their gradients, up to 1, and give the factors that
-    keep sums unbiased. The draw is secret, or a partner could bound each gradient by it."""
+def _chances(gradients: Floats, trains: Flags, share: float) -> Floats:
+    """Of being sampled: in proportion to the gradients, up to 1."""
     sizes = np.abs(gradients[trains])
     pulls = sizes / (sizes.mean() or 1) + _LEAST_PULL
     ordered, wanted = np.sort(pulls)[::-1], share * len(pulls)
@@ -126,5 +129,4 @@ def _by_gradient(gradients: Floats, trains: Flags, share: float) -> tuple[Flags,
     rates = (wanted - np.arange(len(pulls))) / np.cumsum(ordered[::-1])[::-1]
     chances = np.zeros(len(trains))
     chances[trains] = np.minimum(pulls * rates[np.argmax(rates * ordered <= 1)], 1)
-    sampled = Keystream().draw(len(trains), np.uint32) < chances * 2**32
-    return sampled, np.divide(1, chances, out=np.zeros_like(chances), where=sampled)
+    return chances

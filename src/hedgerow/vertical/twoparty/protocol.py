@@ -11,8 +11,9 @@ from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, Token
-from hedgerow.models.vertical.two_party import TwoPartyOutline, TwoPartyOverview
+from hedgerow.models.vertical.two_party import SecureBoost, TwoPartyOutline, TwoPartyOverview
 from hedgerow.vertical import cast as casting
+from hedgerow.vertical.checkpoints import must_start_again
 from hedgerow.vertical.matching import Overlap
 from hedgerow.vertical.twoparty.job import TwoPartyJob, TwoPartyScoringJob
 from hedgerow.vertical.twoparty.line import Line, carry
@@ -33,7 +34,10 @@ class Delivered(Message):
 def coordinate(job: TwoPartyJob, sites: CoordinatorChannel, hooks: Hooks) -> TwoPartyOverview:
     if hooks.roster_shrank:
         raise DataError("A vertical job cannot go on without a site's columns.")
-    name = hooks.restore(RunName) or RunName(secrets.token_hex(8))
+    name = hooks.restore(RunName)
+    # Buckets keep no trees, and under a new name their noise would be paid for again.
+    if name is None or (isinstance(job.protocol, SecureBoost) and must_start_again(job, hooks)):
+        name = RunName(secrets.token_hex(8))
     cast = casting.cast_sites(job, sites)
     hooks.save(name)
     sites.broadcast(name)

@@ -31,6 +31,7 @@ class EncryptedColumns:
         self._line, self._key, self._layouts = line, key, layouts
         self._allowed = {name: flags for name, flags in allowed.items() if flags.any()}
         self.groups: dict[str, Groups] = {}  # known from the root's sums on
+        self.usable: list[Flags] = []  # by partner, as in its latest `Sums`
 
     def plant(self, tree: int, words: Indices, sampled: Flags) -> None:
         """The partners then sum the root."""
@@ -59,9 +60,9 @@ class EncryptedColumns:
         if self._allowed:  # meanwhile, get on with the next tree's encryption
             self._key.prepare(self._n_sampled // _USUAL_DESCENTS, most=self._n_sampled)
 
-    def left_sums(self, n_nodes: int) -> list[Indices]:
+    def left_sums(self, n_nodes: int, is_root: bool) -> list[Indices]:
         """Each partner's (nodes, candidates) words."""
-        by_partner = []
+        by_partner, self.usable = [], []
         for name in self._allowed:
             sums = self._line.receive(name, messages.Sums)
             count = sum(size for size, _ in sums.groups)
@@ -70,6 +71,7 @@ class EncryptedColumns:
                 and count <= 2 * self._layouts[name].n_slots,
                 f"site {name!r} has other candidates than it can",
             )
+            self.usable.append(messages.flags(sums.usable, n_nodes * (1 if is_root else 2), count))
             by_partner.append(self._words(sums.compressed, n_nodes * count).reshape(n_nodes, count))
         return by_partner
 

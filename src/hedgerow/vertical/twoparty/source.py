@@ -53,7 +53,7 @@ class PlainColumns:
 
 class HolderSource:
     """For one tree. Of each pair of children only the smaller is summed, and the other's sums
-    follow by subtraction, in the clear."""
+    follow by subtraction, in the clear. Where partners sum, every node has `floor` sampled rows."""
 
     def __init__(
         self,
@@ -62,16 +62,18 @@ class HolderSource:
         remote: EncryptedColumns | None,
         words: Indices,
         sampled: Flags,
+        floor: int,
     ) -> None:
         self._plain, self._remote, self._words = plain, remote, words
-        self.nodes = Nodes(sampled)
+        self.nodes, self._floor = Nodes(sampled), floor
         self.cuts: dict[int, Cut] = {}
         self.partners: dict[int, str] = {}  # who has each other split
         root, layout = np.zeros(1, np.int64), plain.layout
         histograms = plain.histograms(words, self.nodes, root)
         order = layout.order_categories(*unpack(histograms[:, layout.category_slots]))
         self._candidates = layout.candidates(allowed, order)
-        self._sums = dict(enumerate(self._left_sums(histograms)))
+        self._sums = dict(enumerate(self._left_sums(histograms, is_root=True)))
+        self._summed = root  # and their siblings, as the partners list them
         by_partner = remote.groups if remote else {}
         by_site = [self._candidates.groups, *by_partner.values()]
         self._groups = [group for groups in by_site for group in groups]
@@ -84,6 +86,8 @@ class HolderSource:
         else:
             self._descend(nodes)
         sums = np.stack([self._sums[node] for node in nodes.tolist()])
+        if self._remote:
+            sums *= self._usable(nodes, self._remote)  # an empty side is never chosen
         yield Bags(sums, HESSIAN_BITS, self._groups, totals, self.nodes.sample.sizes(nodes))
 
     def split(self, choices: list[Choice]) -> None:
@@ -122,15 +126,26 @@ class HolderSource:
         smaller = lefts + (tree.sample.sizes(lefts + 1) < tree.sample.sizes(lefts))
         if self._remote:
             self._remote.descend(level, tree.turns(level), smaller)
-        sums = self._left_sums(self._plain.histograms(self._words, tree, smaller))
+        sums = self._left_sums(self._plain.histograms(self._words, tree, smaller), is_root=False)
         above, self._sums = self._sums, dict(zip(smaller.tolist(), sums, strict=True))
         larger = 2 * lefts + 1 - smaller
+        self._summed = np.concatenate([smaller, larger])
         for node, parent, sibling in zip(larger.tolist(), parents.tolist(), sums, strict=True):
             self._sums[node] = above[parent] - sibling
 
-    def _left_sums(self, histograms: Indices) -> Indices:
+    def _usable(self, nodes: Indices, remote: EncryptedColumns) -> Flags:
+        counts = self._plain.histograms(np.ones_like(self._words), self.nodes, nodes)
+        left, sizes = self._own_left_sums(counts), self.nodes.sample.sizes(nodes)
+        places = list(map(self._summed.tolist().index, nodes.tolist()))
+        own = np.minimum(left, sizes[:, None] - left) >= self._floor
+        return np.hstack([own, *(its[places] for its in remote.usable)])
+
+    def _left_sums(self, histograms: Indices, is_root: bool) -> Indices:
         """(nodes, candidates) words: those at hand, and then each partner's."""
+        own, remote = self._own_left_sums(histograms), self._remote
+        return np.hstack([own, *remote.left_sums(len(own), is_root)]) if remote else own
+
+    def _own_left_sums(self, histograms: Indices) -> Indices:
         nodes, candidates = np.arange(len(histograms)), self._candidates
         in_order = np.tile(np.arange(len(candidates), dtype=np.uint32), (len(nodes), 1))
-        own = candidates.left_sums(histograms, nodes, 0 * nodes, in_order)
-        return np.hstack([own, *self._remote.left_sums(len(nodes))]) if self._remote else own
+        return candidates.left_sums(histograms, nodes, 0 * nodes, in_order)

@@ -57,12 +57,16 @@ def pooled(frame, task, weights=None, offset=None):
     return sm.GLM(frame.y, x, FAMILIES[task], freq_weights=weights, offset=offset).fit(tol=1e-12)
 
 
-def assert_agrees(summary, oracle, terms=None):
-    """Coefficients to a hundredth of their standard errors, and those to a part in 200."""
+def assert_agrees(summary, oracle, terms=None, roughly=False):
+    """Coefficients to a millionth of themselves or of their standard errors, and those to four
+    digits. `roughly` is for an oracle that fits other rows."""
     estimates = pd.DataFrame(summary.columns()).set_index("term")
     if terms is None:
         terms = list(oracle.params.index)
         assert sorted(estimates.index) == sorted(terms)
     errors = oracle.bse[terms]
-    assert (abs(estimates.coefficient[terms] - oracle.params[terms]) < 0.01 * errors).all()
-    assert (abs(estimates.standard_error[terms] / errors - 1) < 0.005).all()
+    allowed = 0.01 * errors if roughly else 1e-6 * np.maximum(errors, abs(oracle.params[terms]))
+    assert (abs(estimates.coefficient[terms] - oracle.params[terms]) / allowed).max() < 1
+    found, digit = estimates.standard_error[terms], 10 ** (np.floor(np.log10(errors)) - 3)
+    assert all(float(f"{its:.4g}") == its for its in found)
+    assert (abs(found - errors) / (0.005 * errors if roughly else digit)).max() < 1

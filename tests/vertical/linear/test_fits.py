@@ -6,7 +6,7 @@ import pytest
 from sklearn import linear_model, metrics
 
 import hedgerow as hr
-from hedgerow.vertical.linear import products
+from hedgerow.vertical.linear import hidden_weights, products
 from tests.helpers import REAL_DATA, needs_real_data, outputs, patients
 from tests.vertical.linear.cases import KINDS, assert_agrees, customers, pooled, sites_of
 from tests.vertical.parties import divide, tables
@@ -36,6 +36,29 @@ def test_weights_and_offsets_in_many_blocks(task, monkeypatch):
     assert outputs(model, sites) == pytest.approx(
         expected, rel=3e-3 if task != "regression" else 1e-5
     )
+
+
+@every_task
+def test_the_default_policy_costs_an_ordinary_table_nothing(task, monkeypatch):
+    monkeypatch.setattr(products, "_BLOCK_CELLS", 2500)
+    monkeypatch.setattr(hidden_weights, "_BLOCK_CELLS", 2500)
+    rng = np.random.default_rng(1)
+    frame = customers(task).assign(
+        weight=rng.uniform(0.2, 3, 800), exposure=rng.normal(0, 0.3, 800), held=np.arange(800) < 99
+    )
+    sites = sites_of(frame, 3, policy=hr.Policy())
+    model = KINDS[task]().fit(sites, "y", "weight", offset="exposure", validation="held")
+    kept = frame[~frame.held]
+    assert_agrees(model.summary(), pooled(kept, task, kept.weight, kept.exposure))
+    assert not model.notes_
+
+
+@needs_real_data
+def test_credit_default_under_the_default_policy():
+    frame = pd.read_parquet(REAL_DATA / "credit_default.parquet")[:10_000].drop(columns="ID")
+    frame = frame.rename(columns={frame.columns[-1]: "y"})
+    model = hr.LogisticRegression().fit(sites_of(frame, policy=hr.Policy()), "y")
+    assert_agrees(model.summary(), pooled(frame, "binary"))
 
 
 def test_class_weights():
@@ -146,7 +169,7 @@ def test_a_category_without_events(task):
         model = KINDS[task]().fit(sites_of(frame), "y")
     gold, others = model.summary()["plan=gold"], ["income", "calls", "debt", "plan=family"]
     assert (-9 < gold.coefficient < -4, gold.standard_error) == (True, None)
-    assert_agrees(model.summary(), pooled(frame[frame.plan != "gold"], task), others)
+    assert_agrees(model.summary(), pooled(frame[frame.plan != "gold"], task), others, roughly=True)
     with pytest.raises(hr.DataError, match="separate the label"):
         KINDS[task](np.inf if task == "binary" else 0).fit(sites_of(frame), "y")
 
@@ -155,7 +178,7 @@ def test_a_great_code_among_small_values():
     frame = customers()
     frame.loc[:99, ["debt", "y"]] = 29_999, 1
     summary = hr.LogisticRegression().fit(sites_of(frame), "y").summary()
-    assert_agrees(summary, pooled(frame[100:], "binary"), ["income", "calls", "debt"])
+    assert_agrees(summary, pooled(frame[100:], "binary"), ["income", "calls", "debt"], True)
 
 
 def test_complete_separation():

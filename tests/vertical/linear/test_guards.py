@@ -16,10 +16,10 @@ ROWS = np.arange(800)
 pytestmark = pytest.mark.filterwarnings("ignore:Site .* of its columns")
 
 
-def with_partner_columns(frame=FRAME, **columns):
+def with_partner_columns(frame=FRAME, policy=None, **columns):
     by_site = tables(frame)
     by_site["telco"] = by_site["telco"].sort_index().assign(**columns)
-    return hr.simulate(by_site, id="id")
+    return hr.simulate(by_site, id="id", policy=policy)
 
 
 @pytest.mark.parametrize(
@@ -67,27 +67,18 @@ def test_merging_a_rare_category_or_a_few_blanks_is_announced():
     assert not hr.LinearRegression().fit(sites_of(FRAME), "y").model_.notes
 
 
-def test_too_few_rows_for_the_columns_are_refused():
-    sites = with_partner_columns(**{f"x{k}": np.sin(k * k * ROWS) for k in range(1, 90)})
-    with pytest.raises(hr.DataError, match=r"'telco'.*fewer than 10 training rows"):
-        hr.LinearRegression().fit(sites, "y")
-    hr.LinearRegression(min_samples_leaf=1).fit(sites, "y")
+def test_too_few_rows_for_the_columns_are_refused_where_the_floor_binds():
+    wide = {f"x{k}": np.sin(k * k * ROWS) for k in range(1, 90)}
+    with pytest.raises(hr.PolicyError, match=r"'telco'.*must be 10 training rows"):
+        hr.LinearRegression().fit(with_partner_columns(policy=hr.Policy(), **wide), "y")
+    assert len(hr.LinearRegression().fit(with_partner_columns(**wide), "y").open().coef_) == 96
 
 
 @pytest.mark.parametrize(
     ("model", "columns", "roles", "message"),
     [
-        (hr.LogisticRegression(), {"y": ROWS < 5}, {}, "all but fewer than 20"),
-        (hr.LinearRegression(), {"y": 3.5 + (ROWS < 5)}, {}, "all but fewer than 20"),
         (hr.PoissonRegressor(), {"y": 0}, {}, "one value"),
         (hr.LogisticRegression(), {"y": ROWS % 3}, {}, "binary, squared-error and Poisson"),
-        (hr.LinearRegression(), {"held": ROWS < 5}, {"validation": "held"}, "count for fewer"),
-        (
-            hr.LinearRegression(),
-            {"weight": 1 + 1e6 * (ROWS < 2)},
-            {"sample_weight": "weight"},
-            "count",
-        ),
         (hr.PoissonRegressor(), {"exposure": 365}, {"offset": "exposure"}, "logarithm"),
         (hr.LinearRegression(1, l1_ratio=0.5), {}, {}, "ridge penalty only"),
         (hr.LinearRegression(solver="lbfgs"), {}, {}, "one solver"),
@@ -98,6 +89,41 @@ def test_too_few_rows_for_the_columns_are_refused():
 def test_refusals(model, columns, roles, message):
     with pytest.raises((hr.DataError, hr.SettingError), match=message):
         model.fit(sites_of(FRAME.assign(**columns)), "y", **roles)
+
+
+WEIGHT, HELD = {"sample_weight": "weight"}, {"validation": "held"}
+
+
+@pytest.mark.parametrize(
+    ("model", "columns", "roles", "message"),
+    [
+        (hr.LogisticRegression(), {"y": ROWS < 7}, {}, "classes of 'y' must have at least 20"),
+        (hr.LinearRegression(), {"y": 3.5 + (ROWS < 7)}, {}, "commonest value must have"),
+        (hr.LinearRegression(), {"held": ROWS < 7}, HELD, "validation set must have at least"),
+        (hr.LinearRegression(), {"held": ROWS < 20}, HELD, "3 rows for each encoded column"),
+        (hr.LinearRegression(), {"weight": 1 + 1e6 * (ROWS < 7)}, WEIGHT, "training set must"),
+        (hr.LinearRegression(), {"weight": 1 + 99 * (ROWS == 7)}, WEIGHT, "weights and offsets"),
+        (hr.LinearRegression(), {"y": FRAME.y + 1e6 * (ROWS == 7)}, {}, "labels make the fit"),
+        (hr.LinearRegression(), {"y": FRAME.debt + 1e-3 * (ROWS == 7)}, {}, "labels make the fit"),
+        (hr.LogisticRegression(), {"y": FRAME.income > 5e4}, {}, "all but settle the label"),
+        (
+            hr.LogisticRegression(class_weight="balanced"),
+            {"y": FRAME.y > 1e6} | {f"x{k}": np.sin(k * k * ROWS) for k in range(1, 30)},
+            {},
+            "the square of the encoded columns",
+        ),
+    ],
+)
+def test_refusals_where_the_floor_binds(model, columns, roles, message):
+    with pytest.raises(hr.PolicyError, match=message) as refusal:
+        model.fit(sites_of(FRAME.assign(**columns), policy=hr.Policy()), "y", **roles)
+    assert "7" not in str(refusal.value)
+
+
+def test_a_column_that_the_job_names_is_not_left_out():
+    sites = with_partner_columns(flag=(ROWS < 7) * 1)
+    with pytest.raises(hr.DataError, match="names 'flag' as categorical"):
+        hr.LinearRegression(categorical_features=["flag"]).fit(sites, "y")
 
 
 @pytest.mark.parametrize(("limit", "width"), [(5, 6), (6, 7)])
@@ -135,7 +161,9 @@ def test_scoring_with_few_partner_columns_needs_consent():
         ("Dealt", {"share": array([[1], [2]], np.uint64)}),
         ("Conclude", {"name": "../elsewhere"}),
         ("Solution", {"coefficients": array([np.nan] * 4, float)}),
-        ("Solution", {"covariance": array([1.0], float)}),
+        ("Plan", {"n_terms": [4, 900]}),
+        ("Solution", {"errors": array([1.0], float)}),
+        ("Features", {"counts": [9, 9]}),
     ],
 )
 def test_bad_field(kind, fields):

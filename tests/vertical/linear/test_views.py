@@ -15,7 +15,6 @@ from tests.vertical.controls import (
     unshuffled,
     with_control,
     without_dealt_randomness,
-    without_rounding,
 )
 from tests.vertical.linear.cases import customers, sites_of
 from tests.vertical.parties import looks_uniform, recorded
@@ -70,13 +69,23 @@ def test_a_site_gets_only_its_own_final_coefficients():
         model = fit()
     assert model.model_.overview.steps > 2
     kinds = {type(message).__name__ for message in views.messages["telco"]}
-    plain = {"Cast", "Common", "Plan", "DealerKey", "Opening", "Expand", "Conclude", "Solution"}
+    plain = {
+        "Cast",
+        "Common",
+        "Plan",
+        "DealerKey",
+        "Opening",
+        "Expand",
+        "Conclude",
+        "Solution",
+        "Groups",
+    }
     with recorded() as other:  # whatever every job begins with
         hr.LinearRegression().fit(sites_of(FRAME), "y")
     assert kinds - plain == {type(m).__name__ for m in other.messages["telco"]} - plain
     (solution,) = views.of("telco", "Solution")
     assert solution.coefficients.shape == (4,)
-    assert solution.covariance.shape == (4, 4)
+    assert solution.errors.shape == (4,)
     assert views.of("telco", "Plan")[0].widths == [4, 4]
 
 
@@ -119,15 +128,8 @@ def test_a_row_cannot_be_followed_by_its_place_among_the_scores(setting, is_safe
     *_, before, last = (sums for bits, sums in views.sums if bits == 32)
     assert (abs(spearmanr(before, last).statistic) < 0.25) == is_safe
     true = model.open().decision_function(FRAME)
-    assert np.sort(last) / 64 == pytest.approx(np.sort(true), abs=3 / 64)
-
-
-@with_control(without_rounding)
-def test_the_label_holder_gets_rounded_sums(setting, is_safe):
-    model = fit()
-    with setting():
-        first, second = (model.predict_proba(sites_of(FRAME))[:, 1] for _ in range(2))
-    assert (np.abs(first - second).max() > 1e-4) == is_safe
+    assert np.sort(last) / 4096 == pytest.approx(np.sort(true), abs=3 / 64)
+    assert not (last % 64).any()  # the fine step shows no more than the others
 
 
 def test_names_stay_at_their_site(tmp_path):

@@ -1,13 +1,15 @@
 """A regression that is split among sites, each of which has its own columns' coefficients."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table
+from hedgerow.files import PathLike
 from hedgerow.models.classical.design import Design, Finite
 from hedgerow.models.classical.linear import HEADLINES, Inference, LinearHead, LinearSettings
 from hedgerow.models.classical.matrix import Floats
@@ -23,6 +25,7 @@ from hedgerow.models.vertical.common import (
     distinct_features,
     every_part,
 )
+from hedgerow.stored import retrieve, version_of
 
 LinearTask = Literal["binary", "regression", "poisson"]
 LOSSES: dict[str, Loss] = {"binary": Logistic(), "regression": Squared(), "poisson": Poisson()}
@@ -32,7 +35,7 @@ class LinearOutline(VerticalOutline, frozen=True, kw_only=True):
     settings: LinearSettings
     task: LinearTask
     unit: Positive  # of a score: under squared loss, the labels' spread to a factor of two
-    n_features: list[Annotated[int, msgspec.Meta(ge=0)]]  # that the model uses, by site
+    n_features: list[Annotated[int, msgspec.Meta(ge=0)]]  # that move a score, by site
 
     def __post_init__(self) -> None:
         if not 0 <= self.label_holder < len(self.sites) == len(self.n_features):
@@ -47,7 +50,15 @@ class LinearLabel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return LOSSES[self.target.task]
 
 
-class LinearPart(Stored, frozen=True, kw_only=True):
+class _Versioned(Stored, frozen=True, kw_only=True):
+    VERSION: ClassVar[int] = 2
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        return retrieve(path, cls.FORMAT, min(version_of(path), cls.VERSION), cls)
+
+
+class LinearPart(_Versioned, frozen=True, kw_only=True):
     """A row's score is the sum of all the parts' scores.
 
     A partner's intercept only centres its terms. So the label holder's intercept is for rows whose
@@ -60,7 +71,9 @@ class LinearPart(Stored, frozen=True, kw_only=True):
     site: str
     design: Design
     head: LinearHead
-    origin: tuple[Finite, ...]  # a row of zeros, in the secret basis of the overview's covariance
+    # In version 1 only: a row of zeros, in the secret basis of the overview's covariance.
+    origin: tuple[Finite, ...] | UnsetType = UNSET
+    coarseness: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | UnsetType = UNSET  # of its terms
     notes: tuple[str, ...] = ()
     label: LinearLabel | None = None
 
@@ -93,7 +106,7 @@ class LinearPart(Stored, frozen=True, kw_only=True):
         return summarise(self.design, self.head, target, notes, level, bool(self.label))
 
 
-class LinearOverview(VerticalOverview, frozen=True, kw_only=True):
+class LinearOverview(VerticalOverview, _Versioned, frozen=True, kw_only=True):
     """It has no coefficient."""
 
     FORMAT: ClassVar[str] = "linear overview"
@@ -101,7 +114,9 @@ class LinearOverview(VerticalOverview, frozen=True, kw_only=True):
     outline: LinearOutline
     steps: int  # of Newton's method
     notes: tuple[str, ...] = ()
-    covariance: tuple[tuple[Finite, ...], ...] = ()  # in the sites' secret bases, if unpenalised
+    intercept_error: Finite | UnsetType | None = UNSET  # of the opened model
+    # In version 1 only, and in the sites' secret bases.
+    covariance: tuple[tuple[Finite, ...], ...] | UnsetType = UNSET
 
     @property
     def task(self) -> LinearTask:
@@ -153,9 +168,13 @@ def _in_design_order(parts: Sequence[LinearPart], rows: Sequence[Sequence[Any]])
 
 
 def _intercept_error(parts: Sequence[LinearPart], overview: LinearOverview | None) -> float | None:
-    origin = np.concatenate([part.origin for part in parts])
+    if overview is None:
+        return None
+    if overview.intercept_error is not UNSET:
+        return overview.intercept_error
+    origin = np.concatenate([part.origin or () for part in parts])
     if any(part.head.inference and part.head.inference.errors[0][0] is None for part in parts):
         return None
-    if not overview or [len(row) for row in overview.covariance] != [len(origin)] * len(origin):
+    if [len(row) for row in overview.covariance or ()] != [len(origin)] * len(origin):
         return None
     return float(np.sqrt(abs(origin @ np.array(overview.covariance) @ origin)))

@@ -1,6 +1,6 @@
 """A site's own columns: encoded, guarded, and turned into a basis that says nothing of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -9,18 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
+from hedgerow.data.roles import without
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError
+from hedgerow.federation.floor import Floor
 from hedgerow.models.classical import screening
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.drafting import own_design
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.vertical.columns import privately
 from hedgerow.vertical.linear import guards
-from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob, check_size
+from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob, check_size, limits_size
+from hedgerow.vertical.linear.labels import Labels
+from hedgerow.vertical.linear.leverage import COLLINEAR
 from hedgerow.vertical.linear.messages import Change
 
-COLLINEAR = 1e-11  # of a column's squares, left once the others have explained all they can
+GroupSums = Callable[
+    [NDArray[np.bool_]], Floats
+]  # the training weights of (sets, rows), and squares
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Basis:
 
     design: Design
     changes: dict[Change, list[str]]  # the columns that each was made to
+    covariance: Floats  # of the design's columns
     transform: Floats
     columns: Floats
 
@@ -44,49 +51,91 @@ class Basis:
         transform = np.pad(self.transform, [(0, 0), (1, len(after))])
         transform[0, 0] = 1
         columns = np.vstack([np.ones(self.columns.shape[1]), self.columns, *after])
-        return Basis(self.design, self.changes, transform, columns)
+        return Basis(self.design, self.changes, self.covariance, transform, columns)
+
+    def spreads(self, point: Floats) -> list[float]:
+        """The standard deviation of each feature's term, under coefficients in this basis."""
+        slopes = self.transform[1:] @ point
+        owners = np.array([feature.name for feature, _ in self.design.columns], str)
+        terms = (slopes * (owners == name) for name in set(owners.tolist()))
+        return [float(abs(its @ self.covariance @ its)) ** 0.5 for its in terms]
 
 
 def own_basis(
-    table: Table, names: Sequence[str], training: NDArray[np.bool_], job: VerticalLinearJob
+    job: VerticalLinearJob,
+    table: Table,
+    names: Sequence[str],
+    floor: Floor,
+    labels: Labels | None,
+    group_sums: GroupSums | None,
 ) -> Basis:
-    """Uncorrelated columns with a mean square of at most 1, under a secret random rotation."""
-    minimum, n_rows = job.settings.min_samples_leaf, int(training.sum())
-    if n_rows < minimum:
-        raise DataError(f"There are fewer than {minimum} common rows to train on.")
-    counted = slice(None) if training.all() else training
-    rows = table if training.all() else table.take(np.flatnonzero(training))
+    """Uncorrelated columns with a mean square of at most 1, under a secret random rotation.
+
+    A partner cannot tell which rows train. It counts them all, and then asks `group_sums`.
+    """
+    minimum, counted = job.minimum(floor), slice(None) if not labels else labels.training
+    rows = table.take(np.flatnonzero(counted)) if labels and not labels.training.all() else table
     with privately():
         draft = own_design(rows, names, minimum=minimum, reference=True)
     check_size(table.n_rows, draft.width)
-    design = guards.screened(draft, rows, minimum)
+    design, floor = guards.screened(draft, rows, minimum), Floor(floor.rows, limits_size(floor))
     repeated: list[str] = []
     while True:
         with privately():
             values = design.matrix(table)
         means = values[counted].mean(axis=0)
         values -= means
-        covariance = values[counted].T @ values[counted] / n_rows
+        covariance = values[counted].T @ values[counted] / rows.n_rows
         repeats = _repeats(design, covariance, job)
         if repeats.any() and not job.ridge:
             repeated += compress(design.names, repeats)
             design = screening.without_columns(design, repeats)
             continue
-        whitening = _whitening(covariance, rank=int((~repeats).sum()))
         if minimum == 1:
             break
-        guards.require_rows(n_rows, whitening.shape[1])
-        safer = guards.with_less_leverage(design, rows, minimum, values[counted], whitening)
-        if safer is None:
+        if floor.binds:
+            guards.require_rows(rows.n_rows, int((~repeats).sum()), floor)
+        safer = guards.with_less_leverage(design, rows, values[counted], floor)
+        if not safer and group_sums:
+            safer, group_sums = _without_thin_sets(design, values, minimum, group_sums), None
+        if not safer and labels and floor.binds:
+            safer = guards.with_less_weighted_leverage(design, rows, values, labels, floor)
+        if not safer:
             break
         design = safer
+    _require_named(job, design, minimum)
+    whitening = _whitening(covariance, rank=int((~repeats).sum()))
     columns = whitening.T @ values.T
     # Rows that are held back may lie further out, and sums must not overflow.
     squares = np.einsum("ji,ji->j", columns, columns).max(initial=table.n_rows)
     shrink = np.sqrt(table.n_rows / squares)
     columns *= shrink
     transform = np.vstack([-means @ whitening, whitening]) * shrink
-    return Basis(design, _changes(draft, design, repeated, rows), transform, columns)
+    return Basis(design, _changes(draft, design, repeated, rows), covariance, transform, columns)
+
+
+def _without_thin_sets(
+    design: Design, values: Floats, minimum: int, group_sums: GroupSums
+) -> Design | None:
+    """Each 0/1 column must have the minimum of effective training rows, either way."""
+    marks = guards.two_valued(design, values)
+    sums = group_sums(np.vstack([values[:, marks].T > 0, np.ones(len(values), bool)]))
+    columns = compress(design.columns, marks)
+    features = [feature.name + "=" * (level is not None) for feature, level in columns]
+    unwanted = np.zeros(design.width, bool)
+    unwanted[marks] = guards.thin_sets(features, sums, minimum)
+    return screening.without_columns(design, unwanted) if unwanted.any() else None
+
+
+def _require_named(job: VerticalLinearJob, design: Design, minimum: int) -> None:
+    used = [feature.name for feature, _ in design.columns]
+    unused = without([feature.name for feature in design.features], used)
+    if lost := without(job.roles.categorical, without(job.roles.categorical, unused)):
+        raise DataError(
+            f"The job names {lost[0]!r} as categorical, but it follows from other columns, or no "
+            f"two of its categories have {minimum} training rows each. Drop it, or lower "
+            "min_samples_leaf (--min-leaf) if the sites' policies allow."
+        )
 
 
 def _changes(

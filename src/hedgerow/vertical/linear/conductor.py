@@ -14,15 +14,22 @@ from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.model import Record
 from hedgerow.models.vertical.linear import LinearOverview
 from hedgerow.vertical.cast import cast_sites
-from hedgerow.vertical.linear import newton
-from hedgerow.vertical.linear.expansion import Expander, Quadratic
-from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob, check_size, check_width
+from hedgerow.vertical.linear import hidden_weights, newton, variances
+from hedgerow.vertical.linear.expansion import LARGEST_FINE_SCORE, Expander, Quadratic
+from hedgerow.vertical.linear.job import (
+    ADD_RIDGE,
+    VerticalLinearJob,
+    check_size,
+    check_width,
+    limits_size,
+)
 from hedgerow.vertical.linear.labels import OFFSET_UNIT, Summary
 from hedgerow.vertical.linear.messages import (
     AskPenalty,
     Conclude,
     Expand,
     Extent,
+    Features,
     Penalty,
     Plan,
     Separation,
@@ -41,15 +48,20 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     cast = cast_sites(job, sites)
     holder = cast.label_holder
     check_width(sum(map(len, cast.columns)))
-    overlap = match(sites)
+    overlap = match(sites, sites.floor)
+    dealer = Dealer(sites, sites.names)
+    if job.hides_rows and job.minimum(sites.floor) > 1:
+        hidden_weights.deal_group_sums(dealer, holder, overlap.common)
     extents = sites.gather(Extent)
     told = sites.hear(sites.names[holder], Summary)
-    plan = _plan(job, holder, list(extents.values()), told)
+    plan = _plan(job, holder, list(extents.values()), told, job.minimum(sites.floor))
     check_size(overlap.common, sum(plan.widths) - 1)
     sites.broadcast(plan)
-    dealer = Dealer(sites, sites.names)
     columns = ColumnMasks(dealer, plan.widths, overlap.common)
-    fit = _Fit(job, sites, hooks, plan, Expander(dealer, columns, told, 0, plan.weighed(job)), told)
+    expander = Expander(dealer, columns, told, 0, plan.weighed(job))
+    if job.hides_rows and limits_size(sites.floor):
+        hidden_weights.check_leverages(dealer, columns, plan, expander.squared.curvatures)
+    fit = _Fit(job, sites, hooks, plan, expander, told)
     hooks.progress(fit.steps, fit.steps)
 
     covariance, flat = fit.covariance, np.hstack([fit.space.flat, fit.endless])
@@ -64,35 +76,41 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
         loss = judge.squared if told.task == "regression" else judge.expand(fit.point)
         mean = loss.value(fit.point) / fit.total_weight(judge)
         metrics = {"rows": told.portions[1].rows, "loss": mean}
-    for site, own in zip(sites.names, map(plan.span, range(len(sites.names))), strict=True):
-        block = np.empty((0, 0)) if covariance is None else covariance[own, own]
-        sites.tell(site, Solution(fit.point[own], block, flat[own] @ flat[own].T * has_errors))
+    errors, intercept_error = np.empty(0), None
+    if covariance is not None:
+        errors = variances.unit_errors(dealer, plan, covariance, flat)
+        intercept_error = variances.four_digits(errors[-1] * plan.origin_unit)
+    for number, site in enumerate(sites.names):
+        sites.tell(site, Solution(fit.point[plan.span(number)], errors[plan.terms(number)]))
+    n_features = [its.counts[0] for its in sites.gather(Features).values()]
+    sites.broadcast(Features(n_features))
 
     notes = end.notes + [note for site, its in extents.items() for note in its.notes(site)]
     losses = [metrics["loss"]] if metrics else []
     return LinearOverview(
-        outline=plan.outline(job, sites.names, name),
+        outline=plan.outline(job, sites.names, name, n_features),
         record=Record(told.portions[0].rows, int(metrics.get("rows", 0)), losses, metrics),
         ids=overlap.ids,
         steps=fit.steps,
         notes=tuple(notes),
-        covariance=() if covariance is None else tuple(map(tuple, covariance.tolist())),
+        intercept_error=intercept_error,
     )
 
 
-def _plan(job: VerticalLinearJob, holder: int, extents: list[Extent], told: Summary) -> Plan:
+def _plan(
+    job: VerticalLinearJob, holder: int, extents: list[Extent], told: Summary, minimum: int
+) -> Plan:
     require(
         len(told.portions) == 1 + (job.roles.validation is not None)
         and extents[holder].width > job.has_offset_column(told.task),
         "the label holder's summary does not fit the job",
     )
-    widths, n_features = [its.width for its in extents], [its.n_features for its in extents]
-    if not any(n_features):
-        raise DataError(
-            f"Every column is constant, or rests on under {job.settings.min_samples_leaf} rows."
-        )
+    widths, n_terms = [its.width for its in extents], [its.n_terms for its in extents]
+    check_width(sum(n_terms) - 1)
+    if sum(n_terms) < 2:
+        raise DataError(f"Every column is constant, or rests on under {minimum} rows.")
     unit = told.unit if told.task == "regression" else 1.0
-    return Plan(holder, widths, n_features, told.task, unit)
+    return Plan(holder, widths, n_terms, max(its.origin_unit for its in extents), told.task, unit)
 
 
 class _Fit:
@@ -167,6 +185,9 @@ class _Fit:
             if not self._job.settings.may_choose_penalty:
                 raise newton.SeparationError
             self.separation = "cut short"
+        else:
+            self._loss = self._expand(self.point, self._expander.largest_score < LARGEST_FINE_SCORE)
+            self.point = self.point + space.step(self._loss, self.point)
 
     def _penalty(self) -> Floats:
         self._sites.broadcast(AskPenalty())
@@ -177,10 +198,10 @@ class _Fit:
         require(np.isfinite(penalty).all(), "a penalty is not finite")
         return penalty
 
-    def _expand(self, point: Floats) -> Quadratic:
+    def _expand(self, point: Floats, is_fine: bool = False) -> Quadratic:
         self._hooks.progress(self.steps, max(self.steps + 1, _USUAL_STEPS))
         self.steps += 1
         if point is self._start and self._free.all():
             return self._expander.expand_at_intercept(self._holders.start, point.sum())
-        self._sites.broadcast(Expand())
-        return self._expander.expand(point)
+        self._sites.broadcast(Expand(is_fine))
+        return self._expander.expand(point, is_fine)

@@ -7,7 +7,8 @@ row's loss is
     level + (slope - label) s + curvature s**2 / 2
 
 The coordinator deals those three, and the sites add them up over their columns. The expansion is
-exact to second order, so the rounding costs the fit next to nothing.
+exact to second order. The last one is fine: the three are then polynomials in the shared remainder
+of the rounding, which makes it exact to third order, and shows the coordinator no more.
 
 `Expander` goes with `Contributor`, in being made and in `expand`.
 """
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto import wide
 from hedgerow.crypto.keystream import Keystream
+from hedgerow.crypto.wide import Wide
 from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LOSSES
@@ -29,8 +31,9 @@ from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns, WideRe
 from hedgerow.vertical.shares import Dealer, Shareholder, words
 
 _COARSE_BITS = 6
-_COEFFICIENT_BITS = 14  # they only choose where to expand
-_DROPPED_BITS = BITS + _COEFFICIENT_BITS - _COARSE_BITS
+_COEFFICIENT_BITS = {False: 14, True: 20}  # by fineness; they only choose where to expand
+_REMAINDER_BITS = 13
+LARGEST_FINE_SCORE = 2.0**17
 # With a weight, two columns, 2**24 rows and the doubling of a Gram matrix, this makes 127 bits.
 _CURVATURE_BITS = 30
 _OTHER_BITS = 52
@@ -64,6 +67,7 @@ class Expander:
         """`weighed` has a 1 for the label holder and 0 for other sites, if there are weights."""
         self._dealer, self._columns, self._told = dealer, columns, told
         self._unit = told.portions[portion].weight_unit / 2**BITS
+        self.largest_score = 0.0  # in the last expansion
         gram, sums = columns.moments()
         self.squared = Quadratic(
             told.portions[portion].constant,
@@ -74,19 +78,28 @@ class Expander:
         if not weighed:
             self._unit = 1.0
 
-    def expand(self, point: Floats) -> Quadratic:
-        sites, told = self._dealer.sites, self._told
-        self._columns.scores(words(np.rint(point * 2**_COEFFICIENT_BITS)))
-        (coarse,) = sites.total(Residues((self._columns.n_rows,), 64 - _DROPPED_BITS))
-        scores = coarse * 2.0**-_COARSE_BITS
+    def expand(self, point: Floats, is_fine: bool = False) -> Quadratic:
+        sites, told, n_rows = self._dealer.sites, self._told, self._columns.n_rows
+        self._columns.scores(words(np.rint(point * 2 ** _COEFFICIENT_BITS[is_fine])))
+        (coarse,) = sites.total(Residues((n_rows,), 32))
+        scores = coarse * 2.0 ** (32 - BITS - _COEFFICIENT_BITS[is_fine])
+        self.largest_score = float(np.abs(scores).max())
         if told.task == "poisson":  # no fitted count exceeds the sum of the labels by much
             scores = np.minimum(scores, np.log(len(scores) * told.unit) + 2)
+        padded = sites.total(WideResidues(n_rows))[0] if is_fine else None
         loss, zeros = LOSSES[told.task], np.zeros(1)
         means, curvatures = (its[0] for its in loss.derivatives(zeros, scores[None]))
-        curvatures, curvature_unit = self._deal(curvatures, _CURVATURE_BITS)
-        slopes, slope_unit = self._deal(means - curvatures * scores, _OTHER_BITS)
+        thirds = curvatures * (1 - 2 * means if told.task == "binary" else 1) * is_fine
+        (curvatures, thirds), curvature_unit = self._deal(
+            [curvatures, thirds], _CURVATURE_BITS, padded
+        )
+        (slopes, *_), slope_unit = self._deal(
+            [means - curvatures * scores, -thirds * scores, -thirds / 2], _OTHER_BITS, padded
+        )
         levels = loss.value(zeros, scores[None]) - (slopes + curvatures * scores / 2) * scores
-        _, level_unit = self._deal(levels, _OTHER_BITS)
+        _, level_unit = self._deal(
+            [levels, thirds * scores**2 / 2, thirds * scores / 2], _OTHER_BITS, padded
+        )
         if self._weights:
             self._weights.scale(3)
         gram, sums = self._columns.moments()
@@ -108,12 +121,26 @@ class Expander:
             constant + level * gram[place, place], slopes + slope * gram[place], curvature * gram
         )
 
-    def _deal(self, values: Floats, n_bits: int) -> tuple[Floats, float]:
-        """Returns the values as they were rounded, and their unit."""
-        unit = power_of_two_above(max(np.abs(values).max(), 1e-100)) / 2**n_bits
-        steps = np.rint(values / unit)
-        deal(self._dealer, wide.widen(steps))
-        return steps * unit, unit
+    def _deal(
+        self, polynomial: list[Floats], n_bits: int, padded: Wide | None
+    ) -> tuple[list[Floats], float]:
+        """Each row's polynomial in its remainder, from the constant up. Given the remainders plus
+        the sites' pads, it is dealt as a polynomial in minus the pads; otherwise only its constant.
+
+        Returns the coefficients as they were rounded, and the constant's unit.
+        """
+        largest = max(1e-100, *(np.abs(its).max() for its in polynomial))
+        unit = power_of_two_above(largest) / 2**n_bits
+        units = [unit * 2.0 ** (_REMAINDER_BITS * power) for power in range(len(polynomial))]
+        steps = [np.rint(its / own) for its, own in zip(polynomial, units, strict=True)]
+        dealt = [wide.widen(its)[None] for its in (steps[:1] if padded is None else steps)]
+        if padded is not None:
+            for lowest in range(len(dealt) - 1):  # a Taylor shift
+                for power in reversed(range(lowest, len(dealt) - 1)):
+                    wide.add(dealt[power], wide.times(dealt[power + 1], padded))
+        for coefficients in reversed(dealt):
+            deal(self._dealer, coefficients)
+        return [its * own for its, own in zip(steps, units, strict=True)], unit
 
 
 class Contributor:
@@ -136,18 +163,28 @@ class Contributor:
         own = shared[: 1 if labels else 0]
         self._weights = MaskedColumns(party, weighed, own) if weighed else None
 
-    def expand(self) -> None:
+    def expand(self, is_fine: bool = False) -> None:
         party, n_rows = self._party, self._columns.n_rows
         coordinator = party.coordinator
         stream = Keystream(coordinator.common_key())
         order = stream.permutations(1, n_rows)[0]
         # From the shares that it dealt and a guess at a row, the dealer could tell how it rounds.
         scores = self._columns.scores() + party.zeros(stream, (n_rows,))
-        coarse = party.truncate(scores, _DROPPED_BITS) >> np.uint64(_DROPPED_BITS)
-        coordinator.contribute((Residues((n_rows,), 64 - _DROPPED_BITS), coarse[order]))
+        dropped = BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS  # 32 or more
+        coarse = party.truncate(scores, dropped)
+        coordinator.contribute((Residues((n_rows,), 32), coarse[order] >> np.uint64(32)))
+        if is_fine:
+            step = 2.0 ** (dropped + _COARSE_BITS - _REMAINDER_BITS)
+            remainders = wide.widen(np.rint((scores - coarse).view(np.int64)[order] / step))
+            minus_pads = stream.draw((n_rows, 2))
+            wide.subtract(remainders, party.constant(minus_pads))
+            coordinator.contribute((WideResidues(n_rows), remainders))
         dealt = np.empty((3, n_rows, 2), np.uint64)
-        for out in dealt:
-            out[order] = party.deal((n_rows, 2))
+        for out, degree in zip(dealt, (1, 2, 2), strict=True):
+            value = party.deal((1, n_rows, 2))
+            for _ in range(degree * is_fine):
+                value = wide.add(wide.times(value, minus_pads), party.deal(value.shape))
+            out[order] = value[0]
         if self._weights:
             self._weights.scale(dealt)
         self._columns.moments(dealt[:2])

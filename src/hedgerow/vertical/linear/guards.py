@@ -1,7 +1,8 @@
 """Keeping single rows out of a site's coefficients.
 
 A site learns a coefficient for each of its columns. A column that stands out in only a few rows
-would tell it those rows' labels, so such a column is clipped, or else left out.
+would tell it the other sites' values in those rows, so such a column is clipped, or else left out.
+What the analyst named, such as the weights or the label, is never changed: the job stops.
 """
 
 from dataclasses import replace
@@ -9,18 +10,31 @@ from itertools import compress
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table
-from hedgerow.errors import DataError
+from hedgerow.disclosure.floor import effective_rows
+from hedgerow.errors import PolicyError
+from hedgerow.federation.floor import Floor
 from hedgerow.models.binning import Cells, sorted_keys
 from hedgerow.models.classical import screening
 from hedgerow.models.classical.design import Design, Term, levels_of
 from hedgerow.models.classical.drafting import Moments
 from hedgerow.models.classical.matrix import Floats
+from hedgerow.vertical.labels import effective
+from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob
+from hedgerow.vertical.linear.labels import Labels
+from hedgerow.vertical.linear.leverage import (
+    ROWS_PER_COLUMN,
+    Bounds,
+    Exposure,
+    exposure,
+    largest_share,
+)
 
-ROWS_PER_COLUMN = 10
-_MOST_LEVERAGE = 0.9
+_FEWER_ROWS_PER_COLUMN = 3  # of rows that are held back, or that a fit has left unsaturated
+_LOWER = "or ask the sites for a lower min_leaf"
 _EXTREME = 0.2  # of a column's squares, in one row
 
 
@@ -56,36 +70,121 @@ def merged(design: Design, table: Table) -> list[str]:
     ]
 
 
-def require_rows(n_rows: int, width: int) -> None:
-    if n_rows < ROWS_PER_COLUMN * width:
-        raise DataError(
-            f"It has fewer than {ROWS_PER_COLUMN} training rows for each encoded column, so its "
-            "coefficients would show it too much of the other sites' rows. Drop columns, or set "
-            "min_samples_leaf (--min-leaf) to 1 if the sites' policies allow."
+def require_rows(n_rows: float, width: int, floor: Floor) -> None:
+    if n_rows < max(ROWS_PER_COLUMN * width, floor.rows):
+        raise PolicyError(
+            f"There must be {ROWS_PER_COLUMN} training rows, as weighted, for each of a site's "
+            f"encoded columns, and {floor.rows} in all. With fewer, its coefficients show too much "
+            "of the other sites' rows. Drop columns, bring more rows, or use more even weights."
         )
 
 
-def with_less_leverage(
-    design: Design, table: Table, minimum: int, values: Floats, whitening: Floats
-) -> Design | None:
+def require_rows_for_all(
+    job: VerticalLinearJob, labels: Labels, widths: list[int], floor: Floor
+) -> None:
+    """At the label holder, which alone knows how many rows count."""
+    require_rows(effective(labels.trains), max(widths), floor)
+    if labels.judges.any() and effective(labels.judges) < _FEWER_ROWS_PER_COLUMN * sum(widths):
+        raise PolicyError(
+            f"The validation set must have {_FEWER_ROWS_PER_COLUMN} rows for each encoded column, "
+            "or its sums would spell out its rows. Hold back more rows, or drop columns."
+        )
+    if job.settings.class_weight and effective(labels.row_weights) < sum(widths) ** 2:
+        raise PolicyError(
+            "With class weights, each pair of columns gives the coordinator a sum over the labels, "
+            "so the training rows must number the square of the encoded columns. Drop columns, or "
+            "leave out class_weight."
+        )
+
+
+def two_valued(design: Design, values: Floats) -> NDArray[np.bool_]:
+    """Which of a design's (rows, columns) mark a set of rows."""
+    numbers = values[:, : len(design.scaled)]
+    at_ends = (numbers == numbers.min(axis=0)) | (numbers == numbers.max(axis=0))
+    return np.r_[at_ends.all(axis=0), np.ones(design.width - len(design.scaled), bool)]
+
+
+def thin_sets(features: list[str], sums: Floats, minimum: int) -> NDArray[np.bool_]:
+    """Which sets of rows must join their feature's other rows, so that all have the minimum.
+
+    `sums` has the weights and their squares, for each set and then for all rows.
+    """
+    owners, sets = np.array(features, str), sums[:-1]
+    thin = effective_rows(*sets.T) < minimum
+    for feature in set(features):
+        for at in sorted(np.flatnonzero((owners == feature) & ~thin), key=lambda at: sets[at, 0]):
+            rest = sums[-1] - sets[(owners == feature) & ~thin].sum(axis=0)
+            thin[at] = effective_rows(*rest) < minimum
+    return thin
+
+
+def with_less_leverage(design: Design, table: Table, values: Floats, floor: Floor) -> Design | None:
     """The design with one column clipped or left out, or None if no row stands out.
 
-    A row's leverage is the share of its own label in what the coefficients predict for it.
-    `values` are the design's centred (rows, columns), which `whitening` makes uncorrelated.
+    `values` are its centred (rows, columns).
     """
-    white = values @ whitening
-    leverages = np.einsum("ij,ij->i", white, white) / len(white)
-    if leverages[row := leverages.argmax()] <= _MOST_LEVERAGE:
-        return None
-    squares = np.einsum("ij,ij->j", values, values)
-    shares = (values[row] ** 2 / squares)[: len(design.scaled)]
+    found = exposure(values, np.ones(len(values)), Bounds.of(floor)) if design.width else None
+    return found and _without(found, design, table, values, floor.rows)
+
+
+def with_less_weighted_leverage(
+    design: Design, table: Table, values: Floats, labels: Labels, floor: Floor
+) -> Design | None:
+    """The same at the label holder, under all that it can do to make some rows count for more.
+
+    `table` has the training rows, and `values` has all. A row counts by its weight times its
+    curvature, which is taken first from the offsets, and then from a fit on the site's own columns.
+    """
+    training, bounds = labels.training, Bounds.of(floor)
+    given = (labels.trains * labels.own_fit(values[:, :0])[1])[training]
+    require_rows(effective(given), design.width, floor)
+    if max(largest_share(given), largest_share(labels.judges)) > bounds.usual:
+        raise _uneven("weights and offsets", "Make them more even")
+    if np.ptp(given) and (found := exposure(values[training], given, bounds)):
+        if safer := _without(found, design, table, values[training], floor.rows, sets_only=True):
+            return safer
+        raise _uneven("weights and offsets", "Make them more even, drop columns")
+
+    residuals, curvatures = labels.own_fit(values)
+    if labels.target.task != "regression":
+        fitted, remedy = (labels.trains * curvatures)[training], f"Drop columns, {ADD_RIDGE}"
+        if effective(fitted) < max(floor.rows, _FEWER_ROWS_PER_COLUMN * design.width):
+            raise _uneven("own columns all but settle the label, and", remedy)
+        if found := exposure(values[training], fitted, Bounds.loose(floor)):
+            if safer := _without(found, design, table, values[training], floor.rows, True):
+                return safer
+            raise _uneven("own columns all but settle the label, and", remedy)
+    if max(largest_share(its * residuals) for its in (labels.trains, labels.judges)) > bounds.most:
+        raise _uneven("labels", "Cap the extreme ones, take their logarithm")
+    return None
+
+
+def _uneven(cause: str, remedy: str) -> PolicyError:
+    return PolicyError(
+        f"The label holder's {cause} make the fit rest on a few rows, which it would expose. "
+        f"{remedy}, {_LOWER}."
+    )
+
+
+def _without(
+    found: Exposure,
+    design: Design,
+    table: Table,
+    values: Floats,
+    minimum: int,
+    sets_only: bool = False,
+) -> Design | None:
+    """Clips the row's extreme value if it has one, and else leaves out the column most to blame."""
+    numbers = values[:, : len(design.scaled)]
+    shares = numbers[found.row] ** 2 / np.einsum("ij,ij->j", numbers, numbers)
     for at in np.flatnonzero(shares > _EXTREME).tolist():
         cells = _cells(*design.scaled[at], table)
         if narrower := _clipped(design, at, cells, np.inf, table, minimum):
             return narrower
-    # The columns' weights in the combination that singles the row out.
-    weights = np.abs(whitening @ white[row]) * np.sqrt(squares)
-    last_of_heaviest = np.flatnonzero(weights >= 0.9 * weights.max())[-1]
+    parts = found.parts * (two_valued(design, values) if sets_only else 1)
+    if not parts.max(initial=0) >= found.parts.max(initial=0) / 2 > 0:
+        return None
+    last_of_heaviest = np.flatnonzero(parts >= 0.9 * parts.max())[-1]
     return screening.without_columns(design, np.arange(design.width) == last_of_heaviest)
 
 

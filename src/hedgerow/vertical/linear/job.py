@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hedgerow.errors import DataError, SettingError
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands
 from hedgerow.models.classical.linear import LinearSettings
 from hedgerow.vertical.job import VerticalJob, check_rows
@@ -33,13 +34,22 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
         return self.settings.l2_regularization or 0.0
 
     @property
+    def hides_rows(self) -> bool:
+        """Whether only the label holder knows which rows train, or for how much."""
+        return bool(self.roles.weight or self.roles.validation)
+
+    @property
     def has_weights(self) -> bool:
         """Whether rows may count differently. Those held back count for nothing."""
-        return bool(self.roles.weight or self.roles.validation or self.settings.class_weight)
+        return self.hides_rows or bool(self.settings.class_weight)
 
     @property
     def most_steps(self) -> int:
         return min(self.settings.max_iter, _MOST_STEPS)
+
+    def minimum(self, floor: Floor) -> int:
+        """The rows that a column must rest on."""
+        return max(floor.rows, self.settings.min_samples_leaf)
 
     def has_offset_column(self, task: str) -> bool:
         """Under squared loss, the label holder just takes offsets off its labels."""
@@ -53,6 +63,10 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
             strategy="sealed",
             smallest_leaf=self.settings.min_samples_leaf,
         )
+
+
+def limits_size(floor: Floor) -> bool:
+    return floor.binds and floor.rows > 1
 
 
 def check_width(width: int) -> None:

@@ -8,26 +8,20 @@ from numpy.typing import NDArray
 
 from hedgerow.data.roles import numbers
 from hedgerow.data.table import Table
-from hedgerow.disclosure.floor import require_sets
 from hedgerow.errors import DataError
-from hedgerow.federation.floor import Floor
+from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import Message
 from hedgerow.models.classical.design import Finite
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LOSSES, LinearTask
-from hedgerow.vertical.job import VerticalJob
-from hedgerow.vertical.labels import (
-    Positive,
-    balanced,
-    own_target,
-    power_of_two_above,
-    rows_held_back,
-)
+from hedgerow.vertical.labels import Positive, own_target, power_of_two_above, set_weights
 from hedgerow.vertical.linear.job import NO_MULTICLASS, VerticalLinearJob
 
 BITS = 24  # after the point of a column, a label or a weight, each in its own unit
 OFFSET_UNIT = 64
 _LARGEST_OFFSET = 40
+_SLIGHT_RIDGE = 0.01  # keeps the label holder's own fit finite under separation
+_OWN_STEPS = 40
 
 
 class Portion(Message):
@@ -50,20 +44,22 @@ class Summary(Message):
 class Labels:
     """Under squared loss, the offsets and then the mean, `base`, are taken off the labels."""
 
-    def __init__(self, job: VerticalLinearJob, table: Table) -> None:
-        roles = job.roles
-        self.target = target = own_target(job, table)
+    def __init__(self, job: VerticalLinearJob, table: Table, coordinator: SiteChannel) -> None:
+        roles, self._job = job.roles, job
+        self.target = target = own_target(job, table, coordinator.floor)
         if target.task not in ("binary", "regression", "poisson"):
             raise DataError(f"{NO_MULTICLASS} For numbers, give --task regression or poisson.")
-        labels, weights = target.labels(table), roles.weights(table)
-        held = rows_held_back(job, table)
-        weights = balanced(target, labels, weights, held, job.settings.class_weight or None)
-        trains, judges = weights * ~held, weights * held
+        labels = target.labels(table)
+        self.trains, self.judges = trains, judges = set_weights(job, table, target, coordinator)
         self.training = trains > 0
-        require_sets(roles, Floor(), self.training.sum(), np.count_nonzero(judges))
+        self.row_weights = roles.weights(table) * self.training  # without class weights
         offsets = numbers(table, roles.offset, "offset") if roles.offset else np.zeros(len(labels))
         portions = [trains, judges] if judges.any() else [trains]
-        _require_crowds(job, target.task, labels[self.training], portions)
+        counted = labels[self.training]
+        if (target.task == "binary" and not np.ptp(counted)) or (
+            target.task == "poisson" and not counted.any()
+        ):
+            raise DataError(f"The label {roles.label!r} has one value in all the training rows.")
 
         self.base, start, self.offsets = 0.0, 0.0, None
         if target.task == "regression":
@@ -73,7 +69,8 @@ class Labels:
             _require_logarithms(job, offsets)
             start = _start(target.task, labels, offsets, trains)
             self.offsets = offsets / OFFSET_UNIT if roles.offset else None
-        labels = np.where(weights > 0, labels, 0)
+        labels = np.where(trains + judges > 0, labels, 0)
+        self._labels, self._starts = labels, start + offsets * (target.task != "regression")
         unit = 1.0 if target.classes else power_of_two_above(np.sqrt(np.mean(labels**2)))
         self.values = whole(labels / unit)
 
@@ -87,12 +84,32 @@ class Labels:
             told.append(Portion(int(np.count_nonzero(its)), weight_unit, constant))
         self.summary = Summary(target.task, unit, start, told)
 
-
-def presumed_training(job: VerticalJob, table: Table) -> NDArray[np.bool_]:
-    """For a partner: all rows but those that it can tell are held back."""
-    if job.roles.person or isinstance(job.roles.validation, str):
-        return np.ones(table.n_rows, bool)
-    return ~rows_held_back(job, table)
+    def own_fit(self, values: Floats) -> tuple[Floats, Floats]:
+        """Every row's residual and curvature, in a fit on these (rows, columns) alone."""
+        loss, mean_weight = LOSSES[self.target.task], self.trains[self.training].mean()
+        weights, labels = self.trains / mean_weight, self._labels
+        per_row = weights.sum() if self._job.settings.penalty_per_row else 1 / mean_weight
+        ridge = np.r_[0, [max(self._job.ridge * per_row, _SLIGHT_RIDGE)] * values.shape[1]]
+        if self.target.task == "regression":
+            ridge[1:] = 1e-9  # what is left of the labels must show, however small
+        columns = np.column_stack([np.ones(len(values)), values])
+        best, step, least = np.zeros(len(ridge)), np.zeros(len(ridge)), np.inf
+        for _ in range(_OWN_STEPS):
+            point = best + step
+            scores = (self._starts + columns @ point)[None]
+            if self.target.task == "poisson":
+                scores = np.minimum(scores, 100)
+            value = weights @ loss.value(labels, scores) + ridge @ point**2 / 2
+            if value > least:
+                step /= 4
+                continue
+            slopes, curvatures = (its[0] for its in loss.derivatives(labels, scores))
+            gradient = (weights * slopes) @ columns + ridge * point
+            hessian = (columns.T * (weights * curvatures)) @ columns + np.diag(ridge)
+            best, least, step = point, value, -np.linalg.lstsq(hessian, gradient, 1e-14)[0]
+            if -gradient @ step <= 1e-4 * np.average(slopes**2, weights=weights):
+                break
+        return -slopes, curvatures
 
 
 def whole(values: Floats) -> NDArray[np.int64]:
@@ -106,31 +123,9 @@ def _start(task: str, labels: Floats, offsets: Floats, weights: Floats) -> float
     return float(np.log(mean / (1 - mean)) - np.average(offsets, weights=weights))
 
 
-def _require_logarithms(job: VerticalJob, offsets: Floats) -> None:
+def _require_logarithms(job: VerticalLinearJob, offsets: Floats) -> None:
     if np.abs(offsets).max() > _LARGEST_OFFSET:
         raise DataError(
             f"The offset {job.roles.offset!r} has values beyond {_LARGEST_OFFSET}. An offset is "
             "added to the score: for counts, it is the logarithm of the exposure."
         )
-
-
-def _require_crowds(job: VerticalJob, task: str, labels: Floats, portions: list[Floats]) -> None:
-    """A coefficient would otherwise be little more than a few rows' values."""
-    minimum, name = job.settings.min_samples_leaf, job.roles.label
-    usual = 0 if task == "poisson" else np.median(labels)
-    unusual = np.count_nonzero(labels != usual)
-    if task == "binary":
-        unusual = min(np.count_nonzero(labels), np.count_nonzero(labels == 0))
-    if not unusual and task != "regression":
-        raise DataError(f"The label {name!r} has one value in all the training rows.")
-    relative = [weights / weights.max() for weights in portions]
-    if min(its.sum() ** 2 / (its @ its) for its in relative) < minimum - 1e-6:
-        problem = f"The training or validation rows, as weighted, count for fewer than {minimum}"
-    elif 0 < unusual < minimum:
-        problem = f"The label {name!r} has one value in all but fewer than {minimum} training rows"
-    else:
-        return
-    raise DataError(
-        f"{problem}, which the fit would expose. Bring more rows, or lower min_samples_leaf "
-        "(--min-leaf) if the sites' policies allow."
-    )

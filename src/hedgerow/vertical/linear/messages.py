@@ -3,6 +3,8 @@
 from typing import Annotated, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from hedgerow.federation.messages import Array, Message, Token
 from hedgerow.models.settings import Positive
@@ -42,7 +44,8 @@ class Extent(Message):
     first, and any offset, which comes last."""
 
     width: Width
-    n_features: Count
+    n_terms: Width  # that get a standard error
+    origin_unit: Positive
     n_changed: dict[Change, Count]
 
     def notes(self, site: str) -> list[str]:
@@ -55,20 +58,38 @@ class Extent(Message):
 class Plan(Message):
     label_holder: int
     widths: list[Width]
-    n_features: list[Count]
+    n_terms: list[Width]
+    origin_unit: Positive
     task: LinearTask
     unit: Positive
 
     def span(self, site: int) -> slice:
         return slice(sum(self.widths[:site]), sum(self.widths[: site + 1]))
 
-    def weighed(self, job: VerticalLinearJob) -> list[int] | None:
-        """How many columns of weights each site has, if Newton's steps need any."""
-        if not job.has_weights or self.task == "regression":
-            return None
+    def terms(self, site: int) -> slice:
+        return slice(sum(self.n_terms[:site]), sum(self.n_terms[: site + 1]))
+
+    def partners(self) -> list[tuple[int, NDArray[np.int64]]]:
+        """Each that has columns, with the places of the intercept and of its own."""
+        intercept = self.span(self.label_holder).start
+        return [
+            (site, np.r_[intercept, self.span(site)])
+            for site, width in enumerate(self.widths)
+            if width and site != self.label_holder
+        ]
+
+    @property
+    def at_label_holder(self) -> list[int]:
+        """The sites' widths, for one column that the label holder has."""
         return [int(site == self.label_holder) for site in range(len(self.widths))]
 
-    def outline(self, job: VerticalLinearJob, sites: list[str], name: str) -> LinearOutline:
+    def weighed(self, job: VerticalLinearJob) -> list[int] | None:
+        """How many columns of weights each site has, if Newton's steps need any."""
+        return self.at_label_holder if job.has_weights and self.task != "regression" else None
+
+    def outline(
+        self, job: VerticalLinearJob, sites: list[str], name: str, n_features: list[int]
+    ) -> LinearOutline:
         return LinearOutline(
             name=name,
             sites=sites,
@@ -78,12 +99,12 @@ class Plan(Message):
             settings=job.settings,
             task=self.task,
             unit=self.unit,
-            n_features=self.n_features,
+            n_features=n_features,
         )
 
 
 class Expand(Message):
-    pass
+    is_fine: bool
 
 
 class AskPenalty(Message):
@@ -104,6 +125,10 @@ class Conclude(Message):
     degrees_of_freedom: Annotated[int, msgspec.Meta(ge=1)] | None
 
     @property
+    def has_open_directions(self) -> bool:
+        return self.is_collinear or self.separation == "cut short"
+
+    @property
     def notes(self) -> list[str]:
         separated = {"cut short": [CUT_SHORT_NOTE], "ridge": [RIDGE_NOTE], None: []}
         return [COLLINEAR_NOTE] * self.is_collinear + separated[self.separation]
@@ -113,5 +138,10 @@ class Solution(Message):
     """For one site, in its basis."""
 
     coefficients: Array
-    covariance: Array  # empty if there are no standard errors
-    flat: Array  # its block of the projection on to directions that the data leave open
+    errors: Array  # for its terms' directions, at length 1. Empty if there are none.
+
+
+class Features(Message):
+    """How many of each site's columns move a rounded score. A site sends only its own number."""
+
+    counts: Annotated[list[Count], msgspec.Meta(min_length=1)]

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from hedgerow.errors import DataError
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.vertical.linear.columns import COLLINEAR
 from hedgerow.vertical.linear.expansion import Quadratic
 from hedgerow.vertical.linear.job import ADD_RIDGE
+from hedgerow.vertical.linear.leverage import COLLINEAR
 
 _AMPLE_STEPS = 30
 _FADED = 1e-7  # the curvature of rows that are taken to be separated

@@ -1,6 +1,9 @@
 """A site's side of a vertical regression."""
 
+from functools import partial
+
 import numpy as np
+from numpy.typing import NDArray
 
 from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
@@ -11,50 +14,60 @@ from hedgerow.federation.messages import expect, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.models.classical.blas import one_blas_thread
 from hedgerow.models.classical.linear import Inference, LinearHead
+from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.screening import listed
 from hedgerow.models.vertical.linear import LinearLabel, LinearOutline, LinearPart
 from hedgerow.models.vertical.sealed import part_name
 from hedgerow.vertical import cast as casting
+from hedgerow.vertical.linear import guards, hidden_weights, scoring, variances
 from hedgerow.vertical.linear.columns import Basis, own_basis
 from hedgerow.vertical.linear.expansion import Contributor
-from hedgerow.vertical.linear.job import VerticalLinearJob, check_size
-from hedgerow.vertical.linear.labels import Labels, presumed_training, whole
+from hedgerow.vertical.linear.job import VerticalLinearJob, check_size, limits_size
+from hedgerow.vertical.linear.labels import Labels, whole
 from hedgerow.vertical.linear.messages import (
     AskPenalty,
     Conclude,
     Expand,
     Extent,
+    Features,
     Penalty,
     Plan,
     Solution,
     change_note,
 )
 from hedgerow.vertical.linear.products import MaskedColumns
-from hedgerow.vertical.matching import find_common_rows
+from hedgerow.vertical.matching import find_common_rows, remember_rows
 from hedgerow.vertical.shares import Shareholder
-
-_OPEN = 1e-9  # of a coefficient that lies in open directions, past which it has no error
 
 
 @one_blas_thread()
 def serve(
     job: VerticalLinearJob, table: Table, coordinator: SiteChannel, vault: Vault
 ) -> LinearOutline:
+    vault.releases.starts_afresh()
     holder = casting.take_part(job, table, coordinator).label_holder
     names = list(casting.feature_kinds(job, table, coordinator.name))
-    table = table.take(find_common_rows(coordinator, canonical_ids(table, job.id_columns)))
+    ids, floor = canonical_ids(table, job.id_columns), coordinator.floor
+    table = table.take(find_common_rows(coordinator, ids, floor))
+    remember_rows(job, table, vault)
     require(table.n_rows, "there are no common rows")
     check_size(table.n_rows, 0)
-    labels = Labels(job, table) if coordinator.name == coordinator.names[holder] else None
-    training = labels.training if labels else presumed_training(job, table)
-    basis = own_basis(table, names, training, job)
+    party = Shareholder(coordinator, coordinator.names)
+    labels = Labels(job, table, coordinator) if party.number == holder else None
+    group_sums = partial(_group_sums, party, holder, labels) if job.hides_rows else None
+    basis = own_basis(job, table, names, floor, labels, group_sums)
     if labels:
         basis = basis.with_intercept(labels.offsets)
-    plan = _agree(coordinator, holder, basis, labels)
+    terms = basis.in_own_units[0 if labels else 1 :]  # a partner's intercept only centres its own
+    plan = _agree(coordinator, holder, basis, len(terms), labels)
+    if labels and limits_size(floor):
+        widths = [n - (site == holder) for site, n in enumerate(plan.n_terms)]
+        guards.require_rows_for_all(job, labels, widths, floor)
 
-    party = Shareholder(coordinator, coordinator.names)
     columns = MaskedColumns(party, plan.widths, whole(basis.columns))
     contributor = Contributor(party, columns, labels, 0, plan.weighed(job))
+    if job.hides_rows and limits_size(floor):
+        hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
     end = _follow(job, coordinator, contributor, basis, plan)
     if job.roles.validation is not None:
         judge = Contributor(party, columns, labels, 1, plan.weighed(job))
@@ -62,17 +75,29 @@ def serve(
             judge.expand()
 
     require(vault.get(part_name(end.name), LinearPart) is None, "another model has that name")
+    if end.has_errors:
+        origin = basis.in_own_units[0]
+        variances.share_directions(party, plan, terms, origin, end.has_open_directions)
     solution = coordinator.receive_own(Solution, MAX_MESSAGE_BYTES)
+    point = expect(solution.coefficients, np.float64, len(basis.columns))
+    errors = expect(solution.errors, np.float64, len(terms) * end.has_errors)
+    is_moderate = (np.abs(point) < 1e100).all() and not ((errors < 0) | (errors > 1e100)).any()
+    require(is_moderate, "the solution is out of range")
+    errors = errors * np.linalg.norm(terms[: len(errors)], axis=1)
+    coarseness = 1 if labels else scoring.coarseness(point @ basis.columns, plan.unit)
+    least = 0 if labels else scoring.step(plan.unit, len(plan.widths)) * coarseness / 2
+    n_weighty = min(sum(its >= least for its in basis.spreads(point)), len(point))
+    n_features = _count_features(party, n_weighty)
     notes = end.notes + [
         change_note(coordinator.name, change, listed(changed, len(changed)))
         for change, changed in basis.changes.items()
     ]
     part = LinearPart(
-        outline=plan.outline(job, coordinator.names, end.name),
+        outline=plan.outline(job, coordinator.names, end.name, n_features),
         site=coordinator.name,
         design=basis.design,
-        head=_head(job, basis, labels, end, solution),
-        origin=tuple(basis.in_own_units[0].tolist()),
+        head=_head(job, basis, labels, end, point, errors),
+        coarseness=coarseness,
         notes=tuple(notes),
         label=LinearLabel(labels.target) if labels else None,
     )
@@ -80,23 +105,46 @@ def serve(
     return part.outline
 
 
-def _agree(coordinator: SiteChannel, holder: int, basis: Basis, labels: Labels | None) -> Plan:
-    n_features = len({feature.name for feature, _ in basis.design.columns})
+def _group_sums(
+    party: Shareholder, holder: int, labels: Labels | None, groups: NDArray[np.bool_]
+) -> Floats:
+    if not labels:
+        return hidden_weights.group_sums(party, holder, groups, None)
+    weights = labels.row_weights if party.coordinator.floor.binds else labels.training * 1.0
+    hidden_weights.group_sums(party, holder, groups[:0], weights)
+    relative = weights / weights.max()
+    return groups @ np.column_stack([relative, relative**2])
+
+
+def _count_features(party: Shareholder, own: int) -> list[int]:
+    party.coordinator.send(Features([own]))
+    counts = party.coordinator.receive(Features).counts
+    require(len(counts) == len(party.names) and counts[party.number] == own, "a bad count")
+    return counts
+
+
+def _agree(
+    coordinator: SiteChannel, holder: int, basis: Basis, n_terms: int, labels: Labels | None
+) -> Plan:
     n_changed = {change: len(changed) for change, changed in basis.changes.items()}
-    extent = Extent(len(basis.columns), n_features, n_changed)
+    extent = Extent(
+        len(basis.columns), n_terms, variances.origin_unit(basis.in_own_units[0]), n_changed
+    )
     coordinator.send(extent)
     if labels:
         coordinator.send(labels.summary)
     plan, number = coordinator.receive(Plan), coordinator.names.index(coordinator.name)
     require(
-        len(plan.widths) == len(plan.n_features) == len(coordinator.names)
-        and (plan.widths[number], plan.n_features[number]) == (extent.width, n_features)
+        len(plan.widths) == len(plan.n_terms) == len(coordinator.names)
+        and (plan.widths[number], plan.n_terms[number]) == (extent.width, n_terms)
+        and plan.origin_unit >= extent.origin_unit
         and plan.label_holder == holder
         and plan.widths[holder] > 0
         and (not labels or plan.task == labels.summary.task),
         "the plan is not what the sites offered",
     )
     check_size(basis.columns.shape[1], sum(plan.widths) - 1)
+    check_size(0, sum(plan.n_terms) - 1)
     return plan
 
 
@@ -108,38 +156,32 @@ def _follow(
     plan: Plan,
 ) -> Conclude:
     """There may be two fits, if the first finds no best coefficients."""
-    for _ in range(2 * job.most_steps + 2):
+    for _ in range(2 * job.most_steps + 3):
         match coordinator.receive(Expand, AskPenalty, Conclude):
             case Conclude() as end:
                 return end
             case AskPenalty():
                 require(job.ridge or job.settings.may_choose_penalty, "the job has no penalty")
                 coordinator.send(Penalty(basis.transform[1:].T @ basis.transform[1:]))
-            case _:
+            case Expand(is_fine):
                 require(plan.task != "regression", "least squares takes no steps")
-                contributor.expand()
+                contributor.expand(is_fine)
     raise ProtocolError("The coordinator asked for more steps than the job has.")
 
 
 def _head(
-    job: VerticalLinearJob, basis: Basis, labels: Labels | None, end: Conclude, solution: Solution
+    job: VerticalLinearJob,
+    basis: Basis,
+    labels: Labels | None,
+    end: Conclude,
+    point: Floats,
+    errors: Floats,
 ) -> LinearHead:
-    width = len(basis.columns)
-    point = expect(solution.coefficients, np.float64, width)
-    covariance = expect(solution.covariance, np.float64, *[width * end.has_errors] * 2)
-    flat = expect(solution.flat, np.float64, width, width)
-    is_moderate = all((np.abs(its) < 1e100).all() for its in (point, covariance, flat))
-    require(is_moderate, "the solution is out of range")
     intercept, *coefficients = (basis.transform @ point).tolist()
     inference = None
     if end.has_errors:
-        errors = tuple(
-            None
-            if row @ flat @ row > _OPEN * (row @ row)
-            else float(abs(row @ covariance @ row) ** 0.5)
-            for row in basis.in_own_units
-        )
-        inference = Inference((errors,), end.degrees_of_freedom)
+        rounded = (None,) * (not labels) + tuple(map(variances.four_digits, errors))
+        inference = Inference((rounded,), end.degrees_of_freedom)
     return LinearHead(
         intercepts=(intercept + (labels.base if labels else 0),),
         coefficients=(tuple(coefficients),),

@@ -25,6 +25,7 @@ from hedgerow.federation.secure_sum import Masks, Planes, Residues
 from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
 _BLOCK_CELLS = 1 << 20  # 16 MB in a message
 
 
@@ -77,6 +78,16 @@ class ColumnMasks:
     def scale(self, n_vectors: int) -> None:
         for masks in self._blocks:
             deal(self._dealer, wide.times(self._pads(n_vectors, masks.shape[1]), masks[0]))
+
+    def forms(self, chosen: Indices, matrix: Floats) -> None:
+        """`matrix` is symmetric, in whole numbers, and for the `chosen` columns."""
+        whole = wide.widen(matrix)
+        deal(self._dealer, whole.copy())
+        for masks in self._blocks:
+            turned = wide.inner(whole, masks[chosen].swapaxes(0, 1))
+            own = _summed_products(masks[chosen], turned)
+            deal(self._dealer, turned)
+            deal(self._dealer, own)
 
     def moments(self) -> tuple[Floats, Floats]:
         """`Z diag(weights) Z'` and `Z values`, which only the coordinator learns."""
@@ -142,6 +153,17 @@ class MaskedColumns:
             vectors[:, rows] = wide.subtract(product, taken)
         return vectors
 
+    def forms(self, chosen: Indices) -> Wide:
+        """Shares of each row's `z' Q z`, as (1, rows), for a matrix `Q` that only the dealer knows.
+        That is `d' (Q d + 2 Q r) + r' Q r`, and the dealer deals all but `d`."""
+        matrix, forms = self._party.deal((len(chosen), len(chosen), 2)), []
+        for _, masked in self._blocks:
+            turned = wide.inner(matrix, masked[chosen].swapaxes(0, 1))
+            dealt = self._party.deal(turned.shape)
+            own = _summed_products(masked[chosen], wide.add(wide.add(turned, dealt), dealt))
+            forms.append(wide.add(own, self._party.deal(own.shape)))
+        return np.concatenate(forms, axis=1)
+
     def moments(self, shared: Wide) -> None:
         """`shared` has the weights and the values.
 
@@ -182,6 +204,14 @@ class MaskedColumns:
 
 def _blocks(n_rows: int, width: int) -> list[slice]:
     return batches(n_rows, _BLOCK_CELLS // max(width, 4))
+
+
+def _summed_products(left: Wide, right: Wide) -> Wide:
+    """Over the first axis, which stays."""
+    total = np.zeros((1, *left.shape[1:]), np.uint64)
+    for one, other in zip(left, right, strict=True):
+        wide.add(total, wide.times(one[None], other))
+    return total
 
 
 def _plus_transpose(matrix: Wide) -> Wide:

@@ -1,25 +1,47 @@
-"""Joint prediction: the label holder gets the rounded sum of its partners' terms for each row."""
+"""Joint prediction: the label holder gets the sum of its partners' rounded terms for each row.
+
+Each partner rounds its own term, the same way every time, so that repeats tell nothing new. It then
+adds masks that it shares with each other partner, and which the label holder cannot make.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from hedgerow.crypto.agreement import derive
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Vault
+from hedgerow.federation.messages import Array, Message, expect
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
+from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LinearOutline, LinearPart
 from hedgerow.vertical.columns import privately
 from hedgerow.vertical.job import own_columns
 from hedgerow.vertical.matching import Overlap, match
-from hedgerow.vertical.results import JointScoringJob, deliver, rows_to_score
-from hedgerow.vertical.sealed.scoring import open_to_label_holder
-from hedgerow.vertical.shares import Dealer, Shareholder, words
+from hedgerow.vertical.results import FEW_COLUMNS, JointScoringJob, deliver, rows_to_score
+from hedgerow.vertical.shares import words
 
-_FEW_COLUMNS = 3  # with fewer at its partners, the label holder can all but read them off a score
-_BITS = 20  # after the point, in units of the labels' spread
-_LARGEST_TERM = 2.0**32  # leaves room to add up a thousand sites' terms
+_STEPS = 256  # in a unit of score, so that a probability moves by 0.0005 at most
+_LARGEST_TERM = 2.0**50  # steps; this leaves room to add up a thousand sites' terms
+
+
+class MaskedTerms(Message):
+    steps: Array
+
+
+def step(unit: float, n_sites: int) -> float:
+    """The partners' rounding errors add up."""
+    return unit / _STEPS / (n_sites - 1)
+
+
+def coarseness(terms: Floats, unit: float) -> int:
+    """How many steps a partner rounds to, so that a label which makes its terms large does not
+    show them more finely. A few extreme terms must not blur the others, hence the median."""
+    spread = np.median(np.abs(terms - np.median(terms))) / unit
+    return 1 << int(np.log2(np.clip(spread, 1, 2**20)))
 
 
 class LinearScoringJob(JointScoringJob, kw_only=True):
@@ -39,7 +61,7 @@ class LinearScoringJob(JointScoringJob, kw_only=True):
             list(dict.fromkeys(used)),
             model=outline.settings.model,
             strategy="sealed",
-            shows_columns=is_exposed and at_partners < _FEW_COLUMNS,
+            shows_columns=is_exposed and at_partners < FEW_COLUMNS,
         )
 
 
@@ -47,7 +69,6 @@ def coordinate(job: LinearScoringJob, sites: CoordinatorChannel, hooks: Hooks) -
     assert job.outline is not None
     job.check_sites(sites.names)
     overlap = match(sites)
-    Dealer(sites, job.outline.sites)
     sites.relay(MAX_MESSAGE_BYTES)
     return overlap
 
@@ -56,13 +77,25 @@ def serve(job: LinearScoringJob, table: Table, coordinator: SiteChannel, vault: 
     part = job.part
     assert part is not None
     outline, common = part.outline, rows_to_score(job, table, coordinator, vault)
-    matched, party = table.take(common), Shareholder(coordinator, outline.sites)
     with privately():
-        own = part.scores(matched)
-    shared = np.zeros_like(own) if part.label else own / outline.unit
-    if not np.abs(shared).max() < _LARGEST_TERM:
-        raise DataError("A row's values are too far beyond those that the model was trained on.")
-    shares = words(np.rint(shared * 2**_BITS))
-    others = open_to_label_holder(party, outline.label_holder, shares, _BITS)
+        own = part.scores(table.take(common))
+    holder, context = outline.label_site, coordinator.common_key()
+    partners = [site for site in outline.sites if site != holder]
+    grid = step(outline.unit, len(outline.sites))
     if part.label:
-        deliver(job, table, common, own + others * outline.unit * 2.0**-_BITS, vault)
+        total = np.zeros(own.shape, np.uint64)
+        for its in coordinator.exchange({}, MaskedTerms, partners, MAX_MESSAGE_BYTES).values():
+            total += expect(its.steps, np.uint64, *own.shape)
+        deliver(job, table, common, own + total.view(np.int64) * grid, vault)
+        return
+    multiple = part.coarseness or 1
+    steps = np.rint(own / grid / multiple) * multiple
+    if not np.abs(steps).max() < _LARGEST_TERM:
+        raise DataError("A row's values are too far beyond those that the model was trained on.")
+    masked = words(steps)
+    for peer in partners:
+        if peer != coordinator.name:
+            key = derive(coordinator.pair_secret(peer), "partners' terms", context)
+            mask = Keystream(key).draw(masked.shape)
+            masked += mask if peer < coordinator.name else -mask
+    coordinator.exchange({holder: MaskedTerms(masked)}, MaskedTerms, senders=[])

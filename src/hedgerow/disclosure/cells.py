@@ -23,6 +23,7 @@ KEY_BITS, RADIX_BITS = 32, 4
 RADIX = 1 << RADIX_BITS
 _MAX_CELLS = 1 << 21  # refined in one exchange
 _QUANTILE_BITS = 16  # a float's sign, its exponent and seven bits more: within 1%
+_MANY_BANDS = 50
 Lows = NDArray[np.uint64]
 # From the cells to cut in each search that has any, and their parts' width in bits: this site's
 # (parts, groups) counts for each.
@@ -81,7 +82,14 @@ def bands(cells: Cells, fewest: float) -> Cells:
     """Neighbouring cells merged, so that each has `fewest` rows unless all together have not."""
     if cells.sizes.min(initial=fewest) >= fewest:
         return cells
-    starts = np.flatnonzero(np.diff(merge_neighbours(cells.sizes, fewest), prepend=-1))
+    # What is left over widens a band: in the middle if there are many, since the tails then matter
+    # more, and otherwise the last.
+    sizes, below = cells.sizes, np.cumsum(cells.sizes)
+    middle = int(np.searchsorted(below, below[-1] / 2))
+    if below[-1] < _MANY_BANDS * fewest or below[-1] - below[middle] < fewest:
+        middle = len(sizes) - 1
+    low, high = (merge_neighbours(its, fewest) for its in (sizes[: middle + 1], sizes[:middle:-1]))
+    starts = np.flatnonzero(np.diff(np.append(low, -1 - high[::-1]), prepend=1))
     ends = np.append(starts[1:], len(cells.low)) - 1
     return Cells(cells.low[starts], cells.high[ends], np.add.reduceat(cells.counts, starts))
 

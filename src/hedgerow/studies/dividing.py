@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.batches import in_memory
+from hedgerow.data.fingerprint import hash_texts
 from hedgerow.data.roles import Roles, require_complete
-from hedgerow.data.table import Column, Table
-from hedgerow.disclosure.draws import SIMULATED_SECRET, with_units
+from hedgerow.data.table import Column, Table, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.runtime.sources import check_site_count
 
@@ -90,7 +90,9 @@ def people(table: Table, person: str | None) -> Indices:
     rows = np.arange(table.n_rows)
     if person is None:
         return rows
-    units = with_units(table, SIMULATED_SECRET, "", [person]).units
+    text = table[person].as_text()
+    hashes = np.append(hash_texts(map(fold, text.levels)), np.uint64(0))
+    units = np.where(text.missing(), rows.astype(np.uint64), hashes[text.values])
     return np.unique(units, return_inverse=True)[1]
 
 

@@ -15,7 +15,7 @@ from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing.tallies import Tallies
 from hedgerow.horizontal.job import SiteRows
-from hedgerow.models.binning import Bins, Cells, rows_per_bin
+from hedgerow.models.binning import MAX_CODES, Bins, Cells, rows_per_bin
 
 Rows = NDArray[np.bool_] | slice
 _SIDE_BY_SIDE = 1024  # columns, which keeps a message of counts under 50 MB
@@ -39,7 +39,7 @@ def agree_on_bins(
     coordinator: SiteChannel, rows: SiteRows, features: Sequence[Feature], max_bins: int
 ) -> tuple[Bins, ...]:
     counted, floor = _counted(coordinator, rows), coordinator.floor.rows
-    cells = _search_numbers(coordinator, rows.table, counted, features, max_bins)
+    cells = _search_numbers(coordinator, rows.table, counted, features)
     drafts = {f.name: draft_bins(f, cells.get(f.name), max_bins, floor) for f in features}
 
     # The search has counted numbers' rows already, though not their weights.
@@ -79,10 +79,13 @@ def _counted(coordinator: SiteChannel, rows: SiteRows) -> Rows:
 
 
 def _search_numbers(
-    coordinator: SiteChannel, table: Table, rows: Rows, features: Sequence[Feature], max_bins: int
+    coordinator: SiteChannel, table: Table, rows: Rows, features: Sequence[Feature]
 ) -> dict[str, Cells]:
+    """The cells are the same whatever a job's number of bins. Otherwise two jobs' thresholds could
+    lie a row apart."""
+
     def is_worth_refining(_column: int, cells: Cells) -> NDArray[np.bool_]:
-        return cells.sizes >= rows_per_bin(cells.sizes, max_bins - 1) / 2
+        return cells.sizes >= rows_per_bin(cells.sizes, MAX_CODES) / 2
 
     numeric, found = [feature for feature in features if feature.kind != "text"], []
     for at in range(0, len(numeric), _SIDE_BY_SIDE):

@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import hedgerow as hr
 from hedgerow.runtime.checkpoint import Checkpoint
-from tests.classical.listening import coordinator_view, interrupt_after
+from tests.classical.listening import interrupt_after
 from tests.deployment.consortium import Consortium, hedgerow
 from tests.helpers import FEATURES, REAL_DATA, needs_real_data, outputs, patients, scatter
 
@@ -96,23 +96,31 @@ def test_an_interrupted_fit_resumes(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["kmeans", "svc", "mlp"])
-def test_going_on_without_a_site_repeats_no_question(name, tmp_path):
-    def questions(view):
-        numbers = (getattr(asked, "draw", getattr(asked, "number", None)) for asked, _ in view)
-        return set(numbers) - {None}
+def test_where_the_floor_binds_a_resumed_fit_takes_its_rounds_again(name, tmp_path):
+    (model, loss), state = CASES[name], tmp_path / "state"
+    table, label = patients(loss) if loss else patients()[FEATURES], "y" if loss else None
+    sites = hr.simulate([table[site::3] for site in range(3)], policy=hr.Policy())
+    with pytest.raises(KeyboardInterrupt):
+        clone(model).fit(sites, label, checkpoint=state, progress=interrupt_after(2))
+    saved = json.loads(state.read_text())["checkpoint"]["state"]
+    assert not any(saved.get(field) for field in ("descent", "best", "point", "parameters"))
+    resumed = clone(model).fit(sites, label, checkpoint=state, resume=True)
+    assert resumed.model_ == clone(model).fit(sites, label).model_
 
-    with coordinator_view() as before, pytest.raises(KeyboardInterrupt):
+
+@pytest.mark.parametrize("name", ["kmeans", "svc", "mlp"])
+def test_going_on_without_a_site(name, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
         fitted(name, checkpoint=tmp_path / "state", progress=interrupt_after(2))
     (model, loss), table = CASES[name], patients(CASES[name][1] or "logistic")[:400]
     rest = scatter(table if loss else table[FEATURES])
     options = {"y": "y" if loss else None, "checkpoint": tmp_path / "state", "resume": True}
-    with patch.object(Checkpoint, "roster_shrank", True), coordinator_view() as after:
+    with patch.object(Checkpoint, "roster_shrank", True):
         if name == "svc":
             with pytest.raises(hr.DataError, match="cannot go on without a site"):
                 clone(model).fit(rest, **options)
         else:
             assert clone(model).fit(rest, **options).n_rows_ == 400
-            assert questions(before) and not questions(before) & questions(after)
 
 
 def test_real_sites_train_each_family_and_hold_it_to_their_policy(tmp_path):
@@ -122,7 +130,8 @@ def test_real_sites_train_each_family_and_hold_it_to_their_policy(tmp_path):
         consortium.start_threads()
         with consortium.listen() as sites:
             for model, its in zip(models, roles, strict=True):
-                expected = model.fit(consortium.in_memory(), **its).model_
+                rehearsal = hr.simulate(consortium.files, policy=hr.Policy())
+                expected = model.fit(rehearsal, **its).model_
                 assert model.fit(sites, **its).model_ == expected
                 with pytest.raises(hr.HedgerowError, match="min_leaf = 5"):
                     clone(model).set_params(min_samples_leaf=5).fit(sites, **its)

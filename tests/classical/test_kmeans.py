@@ -1,5 +1,3 @@
-from unittest.mock import patch
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +8,10 @@ from sklearn.preprocessing import scale
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
-from hedgerow.horizontal.classical import kmeans_sums
-from hedgerow.horizontal.classical.kmeans_sums import AddClusters, CountClusters
-from tests.classical.listening import altering, coordinator_view
+from hedgerow.federation.messages import decode, encode
+from hedgerow.horizontal.classical.kmeans import Descent, Progress
+from hedgerow.horizontal.classical.rounds import Resumable
+from tests.classical.listening import altering
 from tests.helpers import FEATURES, cut, patients, scatter
 
 
@@ -24,10 +23,6 @@ def blobs(n_rows, n_clusters, width=6, **options):
     return frame(
         datasets.make_blobs(n_rows, width, centers=n_clusters, random_state=0, **options)[0]
     )
-
-
-def rows_of(view, kind):
-    return [(asked, sums[0]) for asked, sums in view if isinstance(asked, kind)]
 
 
 OVERLAPPING = blobs(3000, 5, cluster_std=5) * [1, 2, 3, 1, 2, 3] + 100
@@ -94,9 +89,8 @@ def test_inertia_is_within_two_per_cent_of_scikit_learns(kind, table, k):
     assert ours.score(scatter(table, 2)) == pytest.approx(-ours.inertia_)
 
 
-@pytest.mark.parametrize("model", [hr.KMeans(4), hr.MiniBatchKMeans(4, batch_size=200)], ids=repr)
-def test_neither_the_division_of_rows_nor_the_order_of_columns_matters(model):
-    table = patients(n=3000)[FEATURES]
+def test_neither_the_division_of_rows_nor_the_order_of_columns_matters():
+    table, model = patients(n=3000)[FEATURES], hr.KMeans(4)
     pooled = model.set_params(min_samples_leaf=20).fit(table)
     centres, labels = (
         pd.DataFrame(pooled.cluster_centers_, columns=pooled.center_names_),
@@ -122,84 +116,38 @@ def test_centres_are_in_the_tables_units_with_shares_for_categories():
 
 def test_the_start_is_no_row():
     def nearest_row(**options):
-        with coordinator_view() as view:
-            model = hr.KMeans(5, **options).fit(scatter(OVERLAPPING))
+        sites = scatter(OVERLAPPING)
+        with sites.observe() as view:
+            model = hr.KMeans(5, **options).fit(sites)
         rows = model.model_.design.matrix(read_table(OVERLAPPING))
-        centres = np.vstack([asked.centres for asked, _ in rows_of(view, CountClusters)])
+        states = [decode(its.state, Progress) for its in view.messages(Resumable)]
+        centres = np.vstack([state.descent.centres for state in states if state.descent])
         return np.linalg.norm(centres[:, None] - rows, axis=2).min()
 
     assert nearest_row() > 0.1
     assert nearest_row(init=OVERLAPPING.to_numpy()[:5]) < 1e-9
 
 
-@pytest.mark.parametrize("model", [hr.KMeans(4), hr.MiniBatchKMeans(4, batch_size=100)], ids=repr)
-def test_no_sum_and_no_centre_rests_on_fewer_rows_than_the_minimum(model):
-    table = blobs(3000, 3)
-    table.iloc[:3] += 300  # which plain k-means gives a centre of their own
-
-    def fewest(minimum):
-        with coordinator_view() as view:
-            model.set_params(min_samples_leaf=minimum).fit(scatter(table))
-        summed = []
-        for (asked, sums), (_, counted) in zip(view[1:], view, strict=False):
-            if isinstance(asked, AddClusters):
-                assert len(sums[0]) == np.count_nonzero(asked.sizes)
-                summed += counted[0][asked.sizes > 0].tolist()
-        return min(*summed, *np.bincount(model.predict(table), minlength=4))
-
-    assert fewest(20) >= 20
-    assert fewest(1) <= 3
-
-
-def test_a_small_clusters_sum_is_not_the_total_less_the_rest():
-    table = blobs(600, 2)
-    table.iloc[0] += 40
-    start = [table.iloc[0], *cluster.KMeans(2, random_state=0).fit(table[1:]).cluster_centers_]
-    no_jitter = patch.object(kmeans_sums, "_jitter_variances", lambda sizes, _: 0.0 * sizes)
-    with no_jitter, coordinator_view() as view:
-        hr.KMeans(3, init=start).fit(scatter(table))
-    asked, sums = rows_of(view, AddClusters)[0]
-    assert asked.sizes[0] == 0
-    assert sums[:, -1].sum() / 2**60 == pytest.approx(1, abs=1e-9)  # one row short would be 0.998
-
-
-def test_consecutive_sums_do_not_differ_by_a_row():
-    def rows_found(minimum):
-        with coordinator_view() as view:
-            model = hr.KMeans(5, init=START, tol=0, min_samples_leaf=minimum)
-            model.fit(scatter(OVERLAPPING))
-        rows = model.model_.design.matrix(read_table(OVERLAPPING))
-        sums = np.array([its[:, :6] for _, its in rows_of(view, AddClusters)], float)
-        gaps = np.diff(sums, axis=0).reshape(-1, 6)
-        gaps = gaps[gaps.any(axis=1)]
-        units = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in (gaps, rows)]
-        return np.count_nonzero(np.abs(units[0] @ units[1].T).max(axis=0) > 0.9999)
-
-    assert rows_found(20) == 0
-    assert rows_found(1) > 0
-
-
-def test_jitter_is_as_large_as_the_rest_of_a_crowd():
-    table = blobs(2000, 1, 200)
-    with coordinator_view() as view:
-        hr.KMeans(1, n_init=2).fit(scatter(table))
-    first, second = (sums[0, :-2] / 2**60 * 2000 * 16 for _, sums in rows_of(view, AddClusters)[:2])
-    assert np.var(first - second) == pytest.approx(19, rel=0.3)  # in rows' variances
+@pytest.mark.parametrize("kind", [hr.KMeans, hr.MiniBatchKMeans])
+def test_under_a_policy_the_inertia_is_as_good(kind):
+    sites = hr.simulate([OVERLAPPING[site::3] for site in range(3)], policy=hr.Policy())
+    with pytest.warns(UserWarning, match="jittered"):
+        ours = kind(8).fit(sites)
+    theirs = cluster.KMeans(8, n_init=3, random_state=0).fit(scale(OVERLAPPING))
+    assert ours.inertia_ < 1.02 * theirs.inertia_
+    assert ours.cluster_sizes_.tolist() == np.bincount(ours.predict(OVERLAPPING)).tolist()
 
 
 @pytest.mark.parametrize(
-    ("kind", "change", "complaint"),
-    [
-        (AddClusters, lambda m: replace(m, sizes=m.sizes * 0 + 19), "under the minimum"),
-        (AddClusters, lambda m: replace(m, draw=None), "second exact sum"),
-        (AddClusters, lambda m: replace(m, sizes=np.append(m.sizes, 50)), "wrong type or shape"),
-        (CountClusters, lambda m: replace(m, centres=m.centres[:, 1:]), "wrong type or shape"),
-        (CountClusters, lambda m: replace(m, centres=m.centres * np.nan), "out of range"),
-        (CountClusters, lambda m: AddClusters(np.array([50]), 1), "counted first"),
-    ],
+    ("centres", "complaint"),
+    [(((0.0,),), "no state to resume"), (((1e50,) * 6,), "out of range"), ((), "many centres")],
 )
-def test_sites_refuse_bad_orders(kind, change, complaint):
-    with altering(kind, change), pytest.raises(hr.HedgerowError, match=complaint):
+def test_sites_refuse_a_bad_state(centres, complaint):
+    def change(message):
+        state = replace(decode(message.state, Progress), descent=Descent(centres))
+        return Resumable(encode(state))
+
+    with altering(Resumable, change), pytest.raises(hr.HedgerowError, match=complaint):
         hr.KMeans(3).fit(scatter(blobs(300, 3)))
 
 

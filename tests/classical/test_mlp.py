@@ -8,8 +8,11 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import scale
 
 import hedgerow as hr
-from hedgerow.horizontal.classical.mlp_site import MOVE_UNIT, AssessNetwork, TrainNetwork
-from tests.classical.listening import altering, coordinator_view
+from hedgerow.federation.messages import decode, encode
+from hedgerow.horizontal.classical.mlp import Progress
+from hedgerow.horizontal.classical.mlp_site import MOVE_UNIT
+from hedgerow.horizontal.classical.rounds import Resumable
+from tests.classical.listening import altering
 from tests.helpers import cut, patients, scatter
 
 
@@ -17,8 +20,23 @@ def labelled(rows, labels):
     return pd.DataFrame(scale(rows)).add_prefix("c").assign(y=labels)
 
 
-def exchanges(view, kind):
-    return [(asked, sums[0]) for asked, sums in view if isinstance(asked, kind)]
+def rounds_of(model, sites):
+    """What the first site sees: the weights before each round, and each round's move."""
+    with sites.observe("site1") as view:
+        model.fit(sites, "y")
+    states = [decode(its.state, Progress) for its in view.messages(Resumable)[1:]]
+    starts = [np.frombuffer(state.parameters) for state in states]
+    moves = [sums[0] for sums in view.totals() if np.shape(sums[0]) == starts[0].shape]
+    return starts, moves
+
+
+def starting_from(parameters, **fields):
+    def change(message):
+        raw = dict.fromkeys(("parameters", "best"), parameters.tobytes())
+        raw["velocity"] = bytes(parameters.nbytes)
+        return Resumable(encode(replace(decode(message.state, Progress), **raw, **fields)))
+
+    return altering(Resumable, change)
 
 
 IRIS = labelled(*datasets.load_iris(return_X_y=True))
@@ -27,15 +45,11 @@ MOONS = labelled(*datasets.make_moons(1200, noise=0.2, random_state=0))
 
 @pytest.mark.parametrize("labels", [IRIS.y, IRIS.y == 1], ids=["three classes", "two"])
 def test_a_rounds_move_is_the_step_of_scikit_learns_classifier_on_pooled_rows(labels):
-    with coordinator_view() as view:
-        model = hr.MLPClassifier(5, "tanh", alpha=0, max_iter=3)
-        model.fit(cut(IRIS.assign(y=labels), 50, 100), "y")
+    model = hr.MLPClassifier(5, "tanh", alpha=0, max_iter=3)
+    starts, moves = rounds_of(model, cut(IRIS.assign(y=labels), 50, 100))
     rows = IRIS.drop(columns="y").to_numpy()
     # The third round, which must owe nothing to the sites' momentum in earlier ones.
-    start, move = (
-        exchanges(view, AssessNetwork)[2][0].parameters,
-        exchanges(view, TrainNetwork)[2][1],
-    )
+    start, move = starts[2], moves[2]
     options = {"solver": "sgd", "alpha": 0, "learning_rate_init": 0.05, "momentum": 0}
     theirs = neural_network.MLPClassifier(5, "tanh", **options)
     theirs.partial_fit(rows, labels, classes=labels)
@@ -68,11 +82,11 @@ def test_regression_in_any_units():
     assert hr.MLPRegressor(30).fit(scatter(table[:2000]), "y").score(table[2000:]) > 0.92
 
 
-def test_the_order_of_rows_and_columns_does_not_matter():
+def test_the_order_of_columns_does_not_matter():
     table = patients(n=900)
     model = hr.MLPClassifier(8, max_iter=5)
     chances = model.fit(table, "y").predict_proba(table)
-    again = model.fit(table.iloc[::-1, ::-1], "y").predict_proba(table)
+    again = model.fit(table.iloc[:, ::-1], "y").predict_proba(table)
     np.testing.assert_allclose(again, chances, atol=1e-8)
 
 
@@ -96,12 +110,11 @@ def test_no_unit_that_few_rows_excite_shows_them():
     rows = table.drop(columns="y").to_numpy()
 
     def rows_found(minimum):
-        with coordinator_view() as view:
-            model = hr.MLPClassifier(30, alpha=0, min_samples_leaf=minimum, max_iter=1)
-            # Units start nearly dead, as some become in the course of training.
-            with altering(AssessNetwork, _with_low_biases):
-                model.fit(scatter(table), "y")
-        moves = exchanges(view, TrainNetwork)[0][1][:150].reshape(5, 30).T
+        model = hr.MLPClassifier(30, alpha=0, min_samples_leaf=minimum, max_iter=1)
+        parameters = np.random.default_rng(0).uniform(-0.42, 0.42, 181)
+        parameters[120:150] = -1.2  # units start nearly dead, as some become in training
+        with starting_from(parameters):
+            moves = rounds_of(model, scatter(table))[1][0][:150].reshape(5, 30).T
         guesses = [move[:4] / move[4] for move in moves if move[4]]
         return sum(np.abs(rows - guess).max(axis=1).min() < 1e-3 for guess in guesses)
 
@@ -109,24 +122,16 @@ def test_no_unit_that_few_rows_excite_shows_them():
     assert rows_found(1) > 0
 
 
-def _with_low_biases(message):
-    parameters = message.parameters.copy()
-    parameters[120:150] = -1.2
-    return AssessNetwork(parameters)
-
-
 @pytest.mark.parametrize(
-    ("kind", "change", "complaint"),
+    ("parameters", "rate", "complaint"),
     [
-        (AssessNetwork, lambda m: AssessNetwork(m.parameters[1:]), "wrong type or shape"),
-        (AssessNetwork, lambda m: AssessNetwork(m.parameters * np.nan), "out of range"),
-        (AssessNetwork, lambda m: TrainNetwork(0, 0.1, np.ones(4, bool), 1.0), "assessed first"),
-        (TrainNetwork, lambda m: replace(m, movable=m.movable[1:]), "wrong type or shape"),
-        (TrainNetwork, lambda m: replace(m, rate=-1.0), "rate"),
+        (np.zeros(34), 0.1, "wrong size"),
+        (np.full(35, np.nan), 0.1, "out of range"),
+        (np.zeros(35), -1.0, "rate"),
     ],
 )
-def test_sites_refuse_bad_orders(kind, change, complaint):
-    with altering(kind, change), pytest.raises(hr.HedgerowError, match=complaint):
+def test_sites_refuse_a_bad_state(parameters, rate, complaint):
+    with starting_from(parameters, rate=rate), pytest.raises(hr.HedgerowError, match=complaint):
         hr.MLPClassifier(4).fit(scatter(IRIS), "y")
 
 

@@ -13,9 +13,9 @@ from sklearn.preprocessing import scale
 import hedgerow as hr
 from hedgerow.data.read import read_table
 from hedgerow.horizontal.classical import svm_site
-from hedgerow.horizontal.classical.svm_site import AskSlopes, Frequencies
+from hedgerow.horizontal.classical.svm import Frequencies
 from hedgerow.models.classical.svm import waves
-from tests.classical.listening import altering, coordinator_view
+from tests.classical.listening import altering
 from tests.helpers import Wiretap, cut, patients, scatter
 
 
@@ -137,9 +137,10 @@ def test_consecutive_gradients_do_not_differ_by_a_row():
     rows = np.column_stack([np.ones(400), table.drop(columns="y")])
 
     def rows_found():
-        with coordinator_view() as view:
-            hr.LinearSVC().fit(scatter(table), "y")
-        gradients = [sums[1][0] for asked, sums in view if isinstance(asked, AskSlopes)]
+        sites = scatter(table)
+        with sites.observe("site1") as view:
+            hr.LinearSVC().fit(sites, "y")
+        gradients = [sums[-1][0] for sums in view.totals() if np.shape(sums[-1]) == (1, 13)]
         gaps = np.diff(gradients, axis=0).astype(float)
         units = [
             x / np.linalg.norm(x, axis=1, keepdims=True) for x in (gaps[gaps.any(axis=1)], rows)
@@ -155,9 +156,7 @@ def test_consecutive_gradients_do_not_differ_by_a_row():
     ("kind", "change", "complaint"),
     [
         (Frequencies, lambda m: replace(m, values=m.values[1:]), "wrong type or shape"),
-        (Frequencies, lambda m: replace(m, values=m.values * np.inf), "out of range"),
-        (AskSlopes, lambda m: replace(m, point=m.point.ravel()), "wrong type or shape"),
-        (AskSlopes, lambda m: replace(m, point=m.point + np.nan), "out of range"),
+        (Frequencies, lambda m: replace(m, values=m.values * 2), "not those of the job's seed"),
     ],
 )
 def test_sites_refuse_bad_orders(kind, change, complaint):

@@ -43,7 +43,7 @@ def ledger(
     print_table(["exact releases", "used", "limit", "setting"], map(astuple, shown.quotas))
     n_sets = sum(not its.is_waiting for its in shown.row_sets)
     print(
-        f"Jobs have used {count(n_sets, 'set')} of rows, and support vector machines "
+        f"Jobs have used {count(n_sets, 'set')} of rows, and SVMs and perceptrons "
         f"{count(shown.parameters, 'parameter')}. People scored in 30 days: "
         f"{shown.people_scored:,}."
     )

@@ -6,6 +6,7 @@ Everything is recorded before it is released. Differentially private jobs are in
 """
 
 import hashlib
+import math
 import secrets
 import sqlite3
 import threading
@@ -40,6 +41,7 @@ class Quotas(NamedTuple):
     max_vertical_jobs: int
     max_scores_per_person: int
     min_leaf: int
+    min_rows_per_parameter: float = 10
 
     def of(self, kind: JobKind) -> tuple[str, int]:
         setting = "max_vertical_jobs" if kind == "vertical jobs" else "max_fits"
@@ -72,7 +74,7 @@ class Releases(Database):
         "CREATE TABLE site (secret BLOB)",
         "CREATE TABLE jobs (kind TEXT, began TEXT, identity TEXT, retries INT)",
         "CREATE TABLE scores (page INTEGER PRIMARY KEY, entries BLOB)",
-        "CREATE TABLE parameters (identity TEXT PRIMARY KEY, count INT)",
+        "CREATE TABLE parameters (identity TEXT PRIMARY KEY, model TEXT, count INT)",
         "CREATE TABLE row_sets (first_seen TEXT, subset TEXT, rows INT, differs_by INT,"
         " is_waiting INT, sketch BLOB)",
     )
@@ -146,6 +148,29 @@ class Releases(Database):
                     f"{_REFUSAL} Somebody would be scored too often in {SCORING_DAYS} days; "
                     f"max_scores_per_person = {most} would permit it."
                 )
+
+    def parameters_left(self, model: str, identity: object, n_rows: float) -> float:
+        """How many random features a job may have on so many rows, after the others of that kind
+        of `model`. Jobs with one `identity` have the same features."""
+        if not self.quotas:
+            return math.inf
+        with self._transaction() as database:
+            return self._parameters_left(database, model, _hashed(identity), n_rows)
+
+    def count_parameters(self, model: str, identity: object, count: int, n_rows: float) -> None:
+        if not self.quotas:
+            return
+        with self._transaction() as database:
+            if count > self._parameters_left(database, model, name := _hashed(identity), n_rows):
+                raise PolicyError(
+                    f"{_REFUSAL} It has too many parameters, which a lower min_rows_per_parameter "
+                    "would permit."
+                )
+            database.execute(
+                "INSERT INTO parameters VALUES (?, ?, ?) ON CONFLICT (identity)"
+                " DO UPDATE SET count = max(count, excluded.count)",
+                (name, model, count),
+            )
 
     def check_rows(
         self,
@@ -222,6 +247,16 @@ class Releases(Database):
         people = np.concatenate([np.empty(0, _SCORE), *pages])["person"]
         counts = np.bincount(np.unique(people, return_counts=True)[1])
         return {times: n_people for times, n_people in enumerate(counts.tolist()) if n_people}
+
+    def _parameters_left(
+        self, database: sqlite3.Connection, model: str, name: str, n_rows: float
+    ) -> float:
+        if not self.quotas or not self.quotas.min_rows_per_parameter:
+            return math.inf
+        others = database.execute(
+            "SELECT total(count) FROM parameters WHERE model = ? AND identity != ?", (model, name)
+        )
+        return n_rows // self.quotas.min_rows_per_parameter - others.fetchone()[0]
 
     def _count(self, database: sqlite3.Connection, kind: JobKind, name: str) -> None:
         self._require_room(database, kind)

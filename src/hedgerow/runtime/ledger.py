@@ -42,7 +42,7 @@ class Statement:
     jobs: list[PrivateJob]
     quotas: list[Quota]
     people_scored: int  # in the last 30 days
-    parameters: int  # of support vector machines, over all jobs
+    parameters: int  # random features and hidden units, over all jobs
     row_sets: list[RowSet]
     accepted: list[RowSet]  # by this call
     renewed: list[str]

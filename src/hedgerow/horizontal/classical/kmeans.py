@@ -1,29 +1,21 @@
-"""k-means on secure sums: a start, mini-batches if wanted, then Lloyd's steps until they settle."""
-
-from typing import Any
+"""k-means on hidden sums: a start, mini-batches if wanted, then Lloyd's steps until they settle."""
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.table import Table
-from hedgerow.errors import DataError, ProtocolError, SettingError
+from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
-from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
+from hedgerow.federation.messages import Message, require
+from hedgerow.horizontal.classical import rounds
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
-from hedgerow.horizontal.classical.job import Agreement, ClassicalJob, Finish, accept, finish
+from hedgerow.horizontal.classical.job import Agreement, ClassicalJob, finish
 from hedgerow.horizontal.classical.kmeans_start import Splitter, first_centres, n_cells
-from hedgerow.horizontal.classical.kmeans_sums import (
-    AddClusters,
-    Answerer,
-    Asker,
-    Batch,
-    Cells,
-    CountClusters,
-    MeasureInertia,
-)
+from hedgerow.horizontal.classical.kmeans_sums import Batch, Cells, Pool
 from hedgerow.horizontal.classical.labels import require_columns
+from hedgerow.horizontal.job import SiteRows, restored
 from hedgerow.models.classical.blas import one_blas_thread
 from hedgerow.models.classical.kmeans import (
     KMeansHead,
@@ -32,16 +24,20 @@ from hedgerow.models.classical.kmeans import (
     for_clustering,
     mean_square,
 )
-from hedgerow.models.classical.layers import Grid, as_grid
+from hedgerow.models.classical.layers import Grid, as_grid, has_shape
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.model import ClassicalModel
 
 _MOST_REPAIRS = 30  # of clusters that fall under the minimum
 _MOST_BATCHES = 1000
 _PATIENCE = 6
-_SPARE_STEPS = 100  # for the start and the ending
+_SPARE_ROUNDS = 3  # of a start: its beginning and its ending
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread batches evenly, and never repeat one
 _REMEDY = "Ask for fewer clusters, or lower min_samples_leaf (--min-leaf) if policies allow."
+_JITTERED = (
+    "Centres are means under secretly jittered weights, since two jobs' exact means could differ "
+    "by one row. A centre is off by about {:.2g} of its cluster's deviations, divided by its size."
+)
 
 
 class KMeansJob(ClassicalJob, kw_only=True):
@@ -74,16 +70,44 @@ class Progress(msgspec.Struct, frozen=True):
     best: KMeansHead | None = None
 
 
+class FoundClusters(Message):
+    head: KMeansHead | None
+
+
 @one_blas_thread()
 def coordinate(job: KMeansJob, sites: CoordinatorChannel, hooks: Hooks) -> ClassicalModel:
-    settings, earlier = job.settings, hooks.restore(Progress)
+    settings, earlier = job.settings, restored(job, sites, hooks, Progress)
     agreement = agree_on_design(job, sites, hooks, earlier.agreement if earlier else None)
     state = replace(earlier, agreement=agreement) if earlier else Progress(agreement)
     if hooks.roster_shrank:  # no question is asked again, and no inertia is compared with the old
         best_start = min(state.start, settings.n_starts(agreement.census.rows) - 1)
         state = replace(state, draws=state.draws + (1 << 20), best=None, start=best_start)
-    course = _Course(settings, agreement, sites, state.draws)
-    hooks.save(state)
+    design, n_rows = for_clustering(agreement.design, settings.scale), agreement.census.rows
+    require_columns(replace(agreement, design=design))
+    if n_rows < (needed := settings.n_clusters * settings.min_samples_leaf):
+        raise DataError(
+            f"{settings.n_clusters} clusters need {needed:,} rows, and there are {n_rows:,}. "
+            f"{_REMEDY}"
+        )
+    most = (settings.max_iter + _MOST_REPAIRS + _SPARE_ROUNDS) * settings.n_starts(n_rows)
+    if (head := rounds.conduct(sites, hooks, state, FoundClusters, most).head) is None:
+        raise DataError(
+            f"Found no {settings.n_clusters} distinct clusters of at least "
+            f"{settings.min_samples_leaf} rows each. {_REMEDY}"
+        )
+    require(head.suits(None, design), "the model does not match the job")
+    if sites.floor.binds and sites.floor.rows > 1:
+        sites.notes.append(_JITTERED.format(((sites.floor.rows - 1) / 2) ** 0.5))
+    model = ClassicalModel(target=None, design=design, settings=settings, head=head)
+    return finish(sites, model, agreement)
+
+
+@one_blas_thread()
+def serve(job: KMeansJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
+    rows, agreement = share_design(job, table, coordinator)
+    settings, state = job.settings, rounds.first_state(coordinator, Progress(agreement))
+    course = _Course(settings, rows, agreement, coordinator, state.draws)
+    course.check(state)
     n_starts = settings.n_starts(agreement.census.rows)
     while state.start < n_starts:
         if (descent := state.descent) is None:
@@ -95,54 +119,39 @@ def coordinate(job: KMeansJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
             heads = [head for head in (state.best, ending) if head]
             best = min(heads, key=lambda head: head.inertia or 0, default=None)
             state = replace(state, start=state.start + 1, descent=None, best=best)
-        state = replace(state, draws=course.asker.draws)
-        hooks.save(state)
+        state = replace(state, draws=course.pool.draws)
         done = state.start * settings.max_iter + (state.descent.steps if state.descent else 0)
-        hooks.progress(done, n_starts * settings.max_iter)
-    if state.best is None:
-        raise DataError(
-            f"Found no {settings.n_clusters} distinct clusters of at least "
-            f"{settings.min_samples_leaf} rows each. {_REMEDY}"
-        )
-    head = course.polish(state.best)
-    model = ClassicalModel(target=None, design=course.design, settings=settings, head=head)
-    return finish(sites, model, agreement)
-
-
-@one_blas_thread()
-def serve(job: KMeansJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
-    settings = job.settings
-    rows, agreement = share_design(job, table, coordinator)
-    clustered = replace(agreement, design=for_clustering(agreement.design, settings.scale))
-    answerer = Answerer(settings, rows, clustered, mean_square(agreement.design, settings.scale))
-    steps = settings.max_iter + _MOST_REPAIRS + _MOST_BATCHES + _SPARE_STEPS
-    for _ in range(2 * steps * settings.n_starts(agreement.census.rows)):
-        asked: Any = coordinator.receive(
-            CountClusters, AddClusters, MeasureInertia, Finish, limit=MAX_MESSAGE_BYTES
-        )
-        if isinstance(asked, Finish):
-            return accept(job, rows, coordinator, asked)
-        answerer.answer(asked, coordinator)
-    raise ProtocolError("The coordinator asked for more steps than the job has.")
+        rounds.report(coordinator, done, n_starts * settings.max_iter, state)
+    found = FoundClusters(course.polish(state.best) if state.best else None)
+    return rounds.hand_over(job, rows, coordinator, n_starts * settings.max_iter, found)
 
 
 class _Course:
     def __init__(
-        self, settings: KMeansSettings, agreement: Agreement, sites: CoordinatorChannel, draws: int
+        self,
+        settings: KMeansSettings,
+        rows: SiteRows,
+        agreement: Agreement,
+        coordinator: SiteChannel,
+        draws: int,
     ) -> None:
         self.design = for_clustering(agreement.design, settings.scale)
         self._settings, self._n_rows = settings, agreement.census.rows
-        require_columns(replace(agreement, design=self.design))
-        if self._n_rows < (needed := settings.n_clusters * settings.min_samples_leaf):
-            raise DataError(
-                f"{settings.n_clusters} clusters need {needed:,} rows, and there are "
-                f"{self._n_rows:,}. {_REMEDY}"
-            )
+        clustered = replace(agreement, design=self.design)
+        require_columns(clustered)
         bound = mean_square(agreement.design, settings.scale)
-        self.asker = Asker(sites, settings, bound, draws)
+        self.pool = Pool(settings, rows, clustered, bound, coordinator, draws)
         self._tolerance = settings.tol * bound / self.design.width
+        # Given centres must not be measured: two jobs' sizes could differ by a chosen row.
+        self._hides_start = coordinator.floor.binds and settings.init is not None
         # A given start is meant to end where Lloyd's would, which may be past a slow stretch.
         self._patience = 1 if settings.init is None else _PATIENCE
+
+    def check(self, state: Progress) -> None:
+        grids = [state.descent.centres, state.descent.sound] if state.descent else []
+        grids += [state.best.centres] if state.best else []
+        is_sound = all(has_shape(its, len(its), self.design.width) for its in grids)
+        require(is_sound and min(state.start, state.draws) >= 0, "that is no state to resume")
 
     def begin(self) -> Descent:
         settings = self._settings
@@ -151,16 +160,16 @@ class _Course:
         else:
             sample = self._batch(n_cells(settings.n_clusters) * 2, at_least_batches=3)
             centres = first_centres(
-                self.asker, self._splitter(), settings.n_clusters, self.design.width, sample
+                self.pool, self._splitter(), settings.n_clusters, self.design.width, sample
             )
         return self._by_batches(centres)
 
     def step(self, descent: Descent) -> Descent:
         centres, settings = np.array(descent.centres), self._settings
-        sizes = self.asker.count(centres)
-        if sizes.max() < settings.min_samples_leaf:
+        sizes = self.pool.count(centres)
+        if sizes.max() < self.pool.minimum:
             return replace(descent, is_settled=True)
-        cells = self.asker.add(sizes)
+        cells = self.pool.add(sizes)
         descent = replace(descent, n_iter=descent.n_iter + 1)
         if len(cells.means) < settings.n_clusters:
             return self._repair(descent, cells)
@@ -173,16 +182,16 @@ class _Course:
             centres=as_grid(centres + (cells.means - centres) / calm if calm > 1 else cells.means),
             steps=descent.steps + 1,
             calm=calm,
-            sound=descent.centres,
+            sound=() if self._hides_start and not descent.steps else descent.centres,
             sizes=tuple(sizes.tolist()),
             is_settled=bool(moves.sum() <= self._tolerance or calm >= self._patience or is_last),
         )
 
     def _is_still(self, cells: Cells, moves: Floats, has_same_sizes: bool) -> bool:
-        settings, gain = self._settings, cells.shares @ moves
-        if settings.init is None and gain < settings.tol * cells.shares @ cells.variances:
+        settings, gain = self._settings, (cells.shares * moves).sum()
+        if settings.init is None and gain < settings.tol * (cells.shares * cells.variances).sum():
             return True
-        is_jitter = gain < 2 * cells.shares @ self.asker.jitter(cells)
+        is_jitter = gain < 2 * (cells.shares * self.pool.jitter(cells)).sum()
         return bool(is_jitter or (settings.min_samples_leaf > 1 and has_same_sizes))
 
     def end(self, descent: Descent) -> KMeansHead | None:
@@ -192,21 +201,23 @@ class _Course:
         return None
 
     def polish(self, head: KMeansHead) -> KMeansHead:
-        """The job's one exact sum. Its means are kept unless they leave a cluster too small."""
-        if self._settings.min_samples_leaf == 1:  # there was no jitter
+        """One more step. Its means are kept unless they leave a cluster too small."""
+        if self.pool.minimum == 1:  # the steps were exactly Lloyd's
             return head
-        cells = self.asker.add(self.asker.count(np.array(head.centres)), exact=True)
+        sizes = self.pool.count(np.array(head.centres))
+        require(sizes.min() >= self.pool.minimum, "a cluster is under the minimum")
+        cells = self.pool.add(sizes)
         return self._measured(cells.means, head.n_iter) or head
 
     def _measured(self, centres: Floats, n_iter: int) -> KMeansHead | None:
-        sizes = self.asker.count(centres)
-        if len(sizes) < self._settings.n_clusters or sizes.min() < self.asker.minimum:
+        sizes = self.pool.count(centres)
+        if len(sizes) < self._settings.n_clusters or sizes.min() < self.pool.minimum:
             return None
         return KMeansHead(
             centres=as_grid(centres),
             n_iter=n_iter,
-            sizes=tuple(sizes.tolist()),
-            inertia=self.asker.inertia(),
+            sizes=tuple(self.pool.rows.tolist()),
+            inertia=self.pool.inertia(),
         )
 
     def _repair(self, descent: Descent, cells: Cells) -> Descent:
@@ -234,10 +245,10 @@ class _Course:
             if n_batches >= min(settings.max_iter / batch.share, _MOST_BATCHES):
                 break
             n_batches, stalls = n_batches + 1, stalls + 1
-            if (sizes := self.asker.count(centres, batch)).max() < settings.min_samples_leaf:
-                self.asker.draws += 1
+            if (sizes := self.pool.count(centres, batch)).max() < self.pool.minimum:
+                self.pool.draws += 1
                 continue
-            cells = self.asker.add(sizes)
+            cells = self.pool.add(sizes)
             gaps = cells.means - centres[cells.kept]
             seen[cells.kept] += cells.shares
             centres[cells.kept] += gaps * (cells.shares / seen[cells.kept])[:, None]
@@ -255,8 +266,8 @@ class _Course:
             return None
         crowds = 2 * max(n_crowds, settings.n_clusters) * settings.min_samples_leaf
         share = max(settings.batch_size * at_least_batches, crowds) / self._n_rows
-        return Batch(self.asker.draws * _GOLDEN % 1 * (1 - share), share) if share <= 0.5 else None
+        return Batch(self.pool.draws * _GOLDEN % 1 * (1 - share), share) if share <= 0.5 else None
 
     def _splitter(self) -> Splitter:
-        rng = np.random.default_rng([self._settings.random_state, self.asker.draws])
-        return Splitter(self.design, self._settings.min_samples_leaf, rng)
+        rng = np.random.default_rng([self._settings.random_state, self.pool.draws])
+        return Splitter(self.design, self.pool.minimum, rng)

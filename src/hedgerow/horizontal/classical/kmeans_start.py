@@ -1,13 +1,13 @@
 """First centres from sums alone. k-means++ would start at rows; this starts at cells' means.
 
-Cells are split until there are several for each cluster. The coordinator then clusters their
-means by itself, many times over, which costs no exchange.
+Cells are split until there are several for each cluster. Their means are then clustered, many
+times over, which costs no exchange.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.horizontal.classical.kmeans_sums import Asker, Batch, Cells
+from hedgerow.horizontal.classical.kmeans_sums import Batch, Cells, Pool
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.layers import by_name
 from hedgerow.models.classical.matrix import Floats
@@ -42,25 +42,25 @@ class Splitter:
 
 
 def first_centres(
-    asker: Asker, splitter: Splitter, n_clusters: int, width: int, batch: Batch | None
+    pool: Pool, splitter: Splitter, n_clusters: int, width: int, batch: Batch | None
 ) -> Floats:
     """There may be fewer than `n_clusters`, if the rows are few."""
     wanted, centres = n_cells(n_clusters), np.zeros((1, width))
-    sizes = asker.count(centres, batch)
-    if n_clusters == 1 or sizes[0] < asker.minimum:
+    sizes = pool.count(centres, batch)
+    if n_clusters == 1 or sizes[0] < pool.minimum:
         return centres
-    cells = asker.add(sizes)
-    wanted = max(min(wanted, int(sizes[0]) // asker.minimum), n_clusters)
+    cells = pool.add(sizes)
+    wanted = max(min(wanted, int(sizes[0]) // pool.minimum), n_clusters)
     for _ in range(int(np.log(wanted) / np.log(_GROWTH)) + _SPARE_SPLITS):
         have = len(cells.means)
         centres = splitter.split(cells, min(round(have * (_GROWTH - 1)), wanted - have))
         if len(centres) == have:
             break
         for _ in range(_STEPS_PER_SPLIT):
-            if (sizes := asker.count(centres, batch)).max() >= asker.minimum:
-                cells = asker.add(sizes)
+            if (sizes := pool.count(centres, batch)).max() >= pool.minimum:
+                cells = pool.add(sizes)
             centres = cells.means
-    return _merged(cells, n_clusters, splitter.rng)
+    return pool.from_first_site(_merged(cells, n_clusters, splitter.rng))
 
 
 def _merged(cells: Cells, n_clusters: int, rng: np.random.Generator) -> Floats:

@@ -1,21 +1,21 @@
-"""One step of Lloyd's algorithm: first the clusters' sizes, then the sums of those large enough.
+"""One step of Lloyd's algorithm, in hidden sums: the clusters' sizes, then the large ones' rows.
 
-Two exact sums of a cluster that one row has left differ by that row. So in every sum but the last,
-each row's weight is raised or lowered afresh, by as much in all as a crowd of rows would add.
+Two exact sums of a cluster that one row has left differ by that row, whether they are from two
+steps or two jobs. So where the floor binds, each row's weight is raised or lowered afresh and in
+secret, by as much in all as the floor's rows would add.
 """
 
 from functools import cached_property
-from math import frexp
-from typing import Annotated, NamedTuple
+from math import frexp, sqrt
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
-from msgspec import Meta
 from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import mix_each, salt, uniform
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.messages import Array, Message, expect, require
+from hedgerow.disclosure.floor import effective_rows, in_steps
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.messages import expect, require
 from hedgerow.federation.secure_sum import Integers, Reals, Residues, exact_sum
 from hedgerow.horizontal.classical.job import Agreement
 from hedgerow.horizontal.job import SiteRows
@@ -29,27 +29,11 @@ _FARTHEST = 1e30
 Sizes = NDArray[np.int64]
 
 
-class Batch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The rows whose hashes, as fractions, lie in [start, start + share)."""
+class Batch(NamedTuple):
+    """The rows whose secret draws lie in [start, start + share)."""
 
-    start: Annotated[float, Meta(ge=0, lt=1)]
-    share: Annotated[float, Meta(gt=0, le=0.5)]
-
-
-class CountClusters(Message):
-    centres: Array
-    batch: Batch | None
-
-
-class AddClusters(Message):
-    """Of the clusters that were last counted."""
-
-    sizes: Array  # 0 for a cluster that is too small
-    draw: int | None  # of the jitter; None for exact sums
-
-
-class MeasureInertia(Message):
-    """Of the centres that were last counted."""
+    start: float
+    share: float
 
 
 class Cells(NamedTuple):
@@ -64,104 +48,95 @@ class Cells(NamedTuple):
 
 def radius(mean_square: float) -> float:
     """A power of two above the rows' root mean square length, which bounds their sums."""
-    return 2.0 ** frexp(mean_square**0.5 * 1.01)[1]
+    return 2.0 ** frexp(sqrt(mean_square) * 1.01)[1]
 
 
-class Asker:
+class _Sample(NamedTuple):
+    points: Points
+    weights: Floats
+    units: NDArray[np.uint64]
+
+
+class Pool:
+    """A site's handle on all the sites' rows. `add` and `inertia` follow a `count`."""
+
     def __init__(
-        self, sites: CoordinatorChannel, settings: KMeansSettings, mean_square: float, draws: int
+        self,
+        settings: KMeansSettings,
+        rows: SiteRows,
+        agreement: Agreement,
+        mean_square: float,
+        coordinator: SiteChannel,
+        draws: int,
     ) -> None:
-        self.minimum, self.draws = settings.min_samples_leaf, draws
-        self._sites, self._radius, self._width = sites, radius(mean_square), 0
+        points, floor = Points(agreement.design.encode(rows.training_table)), coordinator.floor
+        self._all = _Sample(points, rows.weights[rows.training], rows.table.units[rows.training])
+        self._seed, self._radius = settings.random_state, radius(mean_square)
+        self._coordinator, self.draws = coordinator, draws
+        self._unit = _TOTAL_WEIGHT / agreement.weight
+        self._mean_weight = agreement.weight / agreement.census.rows
+        self.minimum = max(settings.min_samples_leaf, floor.rows)
+        self._hidden_among = floor.rows if floor.binds else 1
 
     def count(self, centres: Floats, batch: Batch | None = None) -> Sizes:
-        self._sites.broadcast(CountClusters(centres, batch))
-        (sizes,) = self._sites.total(Integers((len(centres),)))
-        require(sizes.min() >= 0, "the sites' sums do not add up")
-        self._width = centres.shape[1]
-        return sizes
+        """Each cluster's rows as the floor counts them. `self.rows` has their plain numbers."""
+        require(centres.ndim == 2 and 0 < len(centres) <= MAX_CELLS, "there are too many centres")
+        expect(centres, np.float64, len(centres), self._all.points.matrix.width)
+        require((np.abs(centres) < _FARTHEST).all(), "a centre is out of range")
+        self._centres, self._sample = centres, self._take(batch) if batch else self._all
+        self._labels, self._distances = self._sample.points.nearest(centres)
+        coordinator = self._coordinator
+        own = np.zeros((3 if coordinator.floor.binds else 1, len(centres)), np.int64)
+        own[0] = np.bincount(self._labels, minlength=len(centres))
+        if coordinator.floor.binds and not coordinator.coordinates:
+            steps = in_steps(self._sample.weights, self._mean_weight)
+            own[1:] = [np.bincount(self._labels, its, len(centres)) for its in (steps, steps**2)]
+        self.rows, *weights = coordinator.hidden_total((Integers(own.shape), own))[0]
+        require(self.rows.min() >= 0, "the sites' sums do not add up")
+        return effective_rows(*weights).astype(np.int64) if weights else self.rows
 
-    def add(self, sizes: Sizes, exact: bool = False) -> Cells:
+    def add(self, sizes: Sizes) -> Cells:
         """Rows of a small cluster join the nearest large one: were they only withheld, their sum
         would be the known total less the rest. A batch has no known total, and leaves them out."""
         kept = sizes >= self.minimum
         self.draws += 1
-        self._sites.broadcast(AddClusters(sizes * kept, None if exact else self.draws))
-        (sums,) = self._sites.total(Residues((int(kept.sum()), self._width + 2)))
+        own = self._sums(kept, np.sqrt(self._jitter_variances(sizes[kept])))
+        (sums,) = self._coordinator.hidden_total((Residues(own.shape), own))
         weights = np.maximum(sums[:, -1], 1)
         means = sums[:, :-2] / weights[:, None] * self._radius
         variances = sums[:, -2] / weights * self._radius**2 - (means**2).sum(axis=1)
         return Cells(kept, sizes[kept], means, weights / _TOTAL_WEIGHT, np.maximum(variances, 0))
 
     def inertia(self) -> float:
-        self._sites.broadcast(MeasureInertia())
-        return float(self._sites.total(Reals(1))[0][0])
+        own = exact_sum(self._distances * self._sample.weights, "squared distances")
+        return float(self._coordinator.hidden_total((Reals(1), [own]))[0][0])
 
     def jitter(self, cells: Cells) -> Floats:
         """The expected squared distance of each mean from the exact one."""
-        return cells.variances * _jitter_variances(cells.sizes, self.minimum) / cells.sizes
+        return cells.variances * self._jitter_variances(cells.sizes) / cells.sizes
 
+    def from_first_site(self, values: Floats) -> Floats:
+        """For values whose last bits may depend on the machine."""
+        coordinator = self._coordinator
+        bits = np.ascontiguousarray(values).view(np.int64)
+        own = coordinator.once(bits * (coordinator.name == coordinator.names[0]))
+        return coordinator.hidden_total((Residues(own.shape), own))[0].view(np.float64)
 
-class _Sample(NamedTuple):
-    points: Points
-    weights: Floats
-    hashes: NDArray[np.uint64]
+    def _jitter_variances(self, sizes: Sizes) -> Floats:
+        """In the difference of two sums, this is as much noise as the floor's other rows add."""
+        return (self._hidden_among - 1) / (2 * sizes)
 
-
-class Answerer:
-    """All that it says is a sum over rows, so the answers of a site's parts add up to its own."""
-
-    def __init__(
-        self, settings: KMeansSettings, rows: SiteRows, agreement: Agreement, mean_square: float
-    ) -> None:
-        points = Points(agreement.design.encode(rows.training_table))
-        self._all = _Sample(points, rows.weights[rows.training], rows.hashes[rows.training])
-        self._settings, self._radius = settings, radius(mean_square)
-        self._unit = _TOTAL_WEIGHT / agreement.weight
-        self._centres: Floats | None = None
-        self._has_been_exact = False
-
-    def answer(
-        self, asked: CountClusters | AddClusters | MeasureInertia, coordinator: SiteChannel
-    ) -> None:
-        if isinstance(asked, CountClusters):
-            sizes = self._count(asked.centres, asked.batch)
-            coordinator.contribute((Integers(sizes.shape), sizes))
-            return
-        require(self._centres is not None, "clusters must be counted first")
-        if isinstance(asked, AddClusters):
-            sums = self._add(asked.sizes, asked.draw)
-            coordinator.contribute((Residues(sums.shape), sums))
-        else:
-            inertia = exact_sum(self._distances * self._sample.weights, "squared distances")
-            coordinator.contribute((Reals(1), [inertia]))
-
-    def _count(self, centres: Floats, batch: Batch | None) -> Sizes:
-        require(centres.ndim == 2 and 0 < len(centres) <= MAX_CELLS, "there are too many centres")
-        expect(centres, np.float64, len(centres), self._all.points.matrix.width)
-        require((np.abs(centres) < _FARTHEST).all(), "a centre is out of range")
-        self._centres, self._sample = centres, self._take(batch) if batch else self._all
-        self._labels, self._distances = self._sample.points.nearest(centres)
-        return np.bincount(self._labels, minlength=len(centres))
-
-    def _add(self, sizes: Sizes, draw: int | None) -> NDArray[np.int64]:
-        assert self._centres is not None
-        centres, self._centres = self._centres, None
-        kept, minimum = expect(sizes, np.int64, len(centres)) != 0, self._settings.min_samples_leaf
-        require(kept.any() and sizes[kept].min() >= minimum, "a cluster is under the minimum")
-        points, weights, hashes = self._sample
+    def _sums(self, kept: NDArray[np.bool_], spreads: Floats) -> NDArray[np.int64]:
+        (points, weights, units), centres = self._sample, self._centres
         labels = np.where(kept, np.cumsum(kept) - 1, -1)[self._labels]
         if self._sample is self._all and (orphans := np.flatnonzero(labels < 0)).size:
             labels[orphans] = Points(points.matrix.take(orphans)).nearest(centres[kept])[0]
-        spreads = np.sqrt(_jitter_variances(sizes[kept], minimum))
-        if draw is None:
-            require(not self._has_been_exact, "the coordinator asked for a second exact sum")
-            self._has_been_exact, spreads[:] = True, 0
-        key = salt("jitter", self._settings.random_state, draw)
+        # Two jobs with one seed and nearly the same centres must not share their signs.
+        key = salt("jitter", self._seed, self.draws, centres.tobytes().hex())
         columns = points.matrix.numbers, points.matrix.places, points.squared_lengths
 
         def add(rows: slice) -> NDArray[np.int64]:
-            signs = 1 - 2.0 * (mix_each(hashes[rows] ^ key) >> np.uint64(63))
+            signs = 1 - 2.0 * (mix_each(units[rows] ^ key) >> np.uint64(63))
             jittered = weights[rows] * self._unit * (1 + signs * spreads[labels[rows]])
             sums = np.zeros((len(spreads), points.matrix.width + 2), np.int64)
             _add_rows(*columns, rows.start, labels[rows], jittered, self._radius, sums)
@@ -170,21 +145,16 @@ class Answerer:
         return np.sum(in_parallel(add, spans(len(labels), at_least=1 << 15)), axis=0)
 
     def _take(self, batch: Batch) -> _Sample:
-        order, fractions = self._by_hash
+        order, fractions = self._by_draw
         first, last = np.searchsorted(fractions, [batch.start, batch.start + batch.share])
-        rows, (points, weights, hashes) = np.sort(order[first:last]), self._all
-        return _Sample(Points(points.matrix.take(rows)), weights[rows], hashes[rows])
+        rows, (points, weights, units) = np.sort(order[first:last]), self._all
+        return _Sample(Points(points.matrix.take(rows)), weights[rows], units[rows])
 
     @cached_property
-    def _by_hash(self) -> tuple[NDArray[np.intp], Floats]:
-        fractions = uniform(self._all.hashes, salt("batch", self._settings.random_state))
+    def _by_draw(self) -> tuple[NDArray[np.intp], Floats]:
+        fractions = uniform(self._all.units, salt("batch", self._seed))
         order = np.argsort(fractions)
         return order, fractions[order]
-
-
-def _jitter_variances(sizes: Sizes, minimum: int) -> Floats:
-    """In the difference of two sums, this is as much noise as the rest of a crowd would be."""
-    return (minimum - 1) / (2 * sizes)
 
 
 @kernel

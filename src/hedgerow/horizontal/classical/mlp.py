@@ -1,33 +1,32 @@
-"""A perceptron by federated averaging: the coordinator sees only the sum of the sites' moves."""
+"""A perceptron by federated averaging: the sites add up their moves in hidden sums."""
+
+from math import sqrt
+from typing import Annotated
 
 import msgspec
 import numpy as np
+from msgspec import Meta
 from msgspec.structs import replace
 
-from hedgerow.data.table import Table
-from hedgerow.errors import ProtocolError
+from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.data.table import Table, fold
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
-from hedgerow.federation.messages import require
-from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
+from hedgerow.federation.messages import Message, require
+from hedgerow.federation.secure_sum import Residues
+from hedgerow.horizontal.classical import rounds
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
-from hedgerow.horizontal.classical.job import Agreement, Finish, accept, finish
+from hedgerow.horizontal.classical.job import Agreement, finish
 from hedgerow.horizontal.classical.labels import LabelledJob, output_layer, require_columns
-from hedgerow.horizontal.classical.mlp_site import (
-    MOVE_UNIT,
-    AssessNetwork,
-    Shape,
-    Trainer,
-    TrainNetwork,
-)
-from hedgerow.horizontal.classical.sums import as_floats
+from hedgerow.horizontal.classical.mlp_site import Shape, Trainer
+from hedgerow.horizontal.job import SiteRows, restored
 from hedgerow.models.classical.blas import one_blas_thread
 from hedgerow.models.classical.layers import Layer, by_name
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.mlp import MLPHead, MLPSettings
 from hedgerow.models.classical.model import ClassicalModel
 
-_MOMENTUM = 0.9  # the coordinator's, on the averaged moves
+_MOMENTUM = 0.9  # on the averaged moves
 _COOLING = 0.25  # the last share of the rounds, in which steps shrink to nothing
 _SETBACK = 1.5  # a training loss this many times the first means that the steps are too long
 
@@ -40,10 +39,10 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     """Vectors are kept as their bytes."""
 
     agreement: Agreement
-    parameters: bytes
-    velocity: bytes
-    best: bytes
-    rate: float
+    parameters: bytes = b""  # none before the first round
+    velocity: bytes = b""
+    best: bytes = b""
+    rate: Annotated[float, Meta(ge=0, le=10)]
     n_rounds: int = 0
     discarded: int = 0  # rounds that were begun with a site that has left
     first_loss: float | None = None
@@ -74,34 +73,56 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, parameters=self.best, velocity=still, rate=self.rate / 3, stalls=0)
 
 
+class FittedNetwork(Message):
+    head: MLPHead
+    validation_losses: tuple[float, ...]
+
+
 @one_blas_thread()
 def coordinate(job: MLPJob, sites: CoordinatorChannel, hooks: Hooks) -> ClassicalModel:
-    settings, earlier = job.settings, hooks.restore(Progress)
+    settings, earlier = job.settings, restored(job, sites, hooks, Progress)
     agreement = agree_on_design(job, sites, hooks, earlier.agreement if earlier else None)
-    shape = Shape(settings, agreement)
-    state = replace(earlier, agreement=agreement) if earlier else _begin(settings, shape, agreement)
+    require_columns(agreement)
+    Shape(settings.hidden_layer_sizes, agreement)  # which refuses one that is too large
+    state = earlier or Progress(agreement=agreement, rate=settings.learning_rate)
     if hooks.roster_shrank:  # losses on other rows cannot be compared
         state = replace(state, discarded=state.discarded + 1, least_loss=None, first_loss=None)
+    state = replace(state, agreement=agreement)
+    fitted = rounds.conduct(sites, hooks, state, FittedNetwork, settings.max_iter + 2)
+    head = fitted.head
+    require(head.suits(agreement.target, agreement.design), "the model does not match the job")
+    model = ClassicalModel(
+        target=agreement.target, design=agreement.design, settings=settings, head=head
+    )
+    return finish(sites, model, agreement, fitted.validation_losses)
+
+
+@one_blas_thread()
+def serve(job: MLPJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
+    rows, agreement = share_design(job, table, coordinator)
+    settings = job.settings
+    state = rounds.first_state(
+        coordinator, Progress(agreement=agreement, rate=settings.learning_rate)
+    )
+    shape = Shape(_admitted(settings, rows, agreement, coordinator, vault), agreement)
+    if not state.parameters:
+        start = _first_weights(shape, agreement, _seed(settings, rows, coordinator)).tobytes()
+        state = replace(state, parameters=start, velocity=bytes(len(start)), best=start)
+    sizes = {len(its) for its in (state.parameters, state.velocity, state.best)}
+    require(sizes == {8 * shape.size}, "the weights have the wrong size")
+    trainer = Trainer(settings, shape, rows, agreement, coordinator)
     while True:
-        hooks.save(state)
-        hooks.progress(state.n_rounds, settings.max_iter)
-        sites.broadcast(AssessNetwork(_vector(state.parameters)))
-        active, totals = sites.total(*shape.assessment)
-        (training, weight), (validation, held_back) = as_floats(totals).tolist()
-        require(weight > 0, "the sites' sums do not add up")
-        training /= weight
-        state = state.judged(training, validation / held_back if held_back else None, settings.tol)
+        rounds.report(coordinator, state.n_rounds, settings.max_iter, state)
+        movable, training, validation = trainer.assess(parameters := _vector(state.parameters))
+        state = state.judged(training, validation, settings.tol)
         if state.n_rounds >= settings.max_iter or state.stalls >= settings.n_iter_no_change:
             break
-        if training > _SETBACK * (state.first_loss or np.inf):
-            state = state.set_back()
-        else:
-            movable = active >= settings.min_samples_leaf
+        move = None
+        if training <= _SETBACK * (state.first_loss or np.inf):
             number = state.n_rounds + state.discarded
-            sites.broadcast(TrainNetwork(number, state.rate, movable, max(training, 0.0)))
-            move, diverged = sites.total(*shape.move)
-            pace = min(1, (1 - state.n_rounds / settings.max_iter) / _COOLING)
-            state = state.set_back() if diverged else state.moved(move * MOVE_UNIT, pace)
+            move = trainer.train(parameters, number, state.rate, movable, max(training, 0.0))
+        pace = min(1, (1 - state.n_rounds / settings.max_iter) / _COOLING)
+        state = state.set_back() if move is None else state.moved(move, pace)
         state = replace(state, n_rounds=state.n_rounds + 1)
     *hidden, output = shape.layers(_vector(state.best))
     head = MLPHead(
@@ -109,45 +130,54 @@ def coordinate(job: MLPJob, sites: CoordinatorChannel, hooks: Hooks) -> Classica
         activation=settings.activation,
         n_iter=state.n_rounds,
     )
-    model = ClassicalModel(
-        target=agreement.target, design=agreement.design, settings=settings, head=head
+    fitted = FittedNetwork(head, state.validation_losses)
+    return rounds.hand_over(job, rows, coordinator, state.n_rounds, fitted)
+
+
+def _admitted(
+    settings: MLPSettings,
+    rows: SiteRows,
+    agreement: Agreement,
+    coordinator: SiteChannel,
+    vault: Vault,
+) -> tuple[int, ...]:
+    """The sizes of the hidden layers."""
+    sizes = settings.hidden_layer_sizes
+    columns = sorted(fold(feature.name) for feature in agreement.design.features)
+    n_units = rounds.claim_parameters(
+        coordinator,
+        vault,
+        rows,
+        settings.model,
+        (settings.random_state, sizes, settings.activation, columns),
+        sum(sizes),
+        noun="hidden units",
+        setting="hidden_layer_sizes (--hidden)",
+        is_default=sizes == MLPSettings().hidden_layer_sizes,
     )
-    return finish(sites, model, agreement, state.validation_losses)
+    return sizes if n_units == sum(sizes) else (n_units,)
 
 
-@one_blas_thread()
-def serve(job: MLPJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
-    rows, agreement = share_design(job, table, coordinator)
-    trainer = Trainer(job.settings, rows, agreement, len(coordinator.names))
-    for _ in range(2 * job.settings.max_iter + 2):
-        match coordinator.receive(AssessNetwork, TrainNetwork, Finish, limit=MAX_MESSAGE_BYTES):
-            case AssessNetwork() as asked:
-                coordinator.contribute(*trainer.assess(asked))
-            case TrainNetwork() as asked:
-                coordinator.contribute(*trainer.train(asked))
-            case Finish() as message:
-                return accept(job, rows, coordinator, message)
-    raise ProtocolError("The coordinator asked for more rounds than the job has.")
+def _seed(settings: MLPSettings, rows: SiteRows, coordinator: SiteChannel) -> int:
+    """Where the floor binds, it is the sites' secret: the model less its first weights is a sum of
+    gradients, which after few rounds can be solved for the labels."""
+    if not coordinator.floor.binds:
+        return settings.random_state
+    words = mix_each(rows.table.units ^ salt("first weights", settings.random_state))
+    (total,) = coordinator.hidden_total((Residues(()), words.view(np.int64).sum()))
+    return int(total) % 2**64
 
 
-def _begin(settings: MLPSettings, shape: Shape, agreement: Agreement) -> Progress:
-    """Glorot's uniform draws, which depend on no row."""
-    require_columns(agreement)
-    rng, parameters = np.random.default_rng(settings.random_state), np.empty(shape.size)
+def _first_weights(shape: Shape, agreement: Agreement, seed: int) -> Floats:
+    """Glorot's uniform draws, which depend on no cell."""
+    rng, parameters = np.random.default_rng(seed), np.empty(shape.size)
     layers = shape.layers(parameters)
     for weights, biases in layers:
-        bound = (6 / sum(weights.shape)) ** 0.5
+        bound = sqrt(6 / sum(weights.shape))
         weights[:] = rng.uniform(-bound, bound, weights.shape)
         biases[:] = rng.uniform(-bound, bound, biases.shape)
     layers[0][0][:] = by_name(agreement.design, layers[0][0])
-    start = parameters.tobytes()
-    return Progress(
-        agreement=agreement,
-        parameters=start,
-        velocity=bytes(len(start)),
-        best=start,
-        rate=settings.learning_rate,
-    )
+    return parameters
 
 
 def _vector(raw: bytes) -> Floats:

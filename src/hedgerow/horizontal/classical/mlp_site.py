@@ -1,20 +1,22 @@
 """A site's part in a round of federated averaging: it assesses the network, then trains a copy."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from math import ceil
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from msgspec import Meta
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.data.fingerprint import salt, uniform
+from hedgerow.disclosure.floor import counted
 from hedgerow.errors import SettingError
-from hedgerow.federation.messages import Array, Message, expect, require
-from hedgerow.federation.secure_sum import Form, Integers
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.float_sums import as_floats, float_part
+from hedgerow.federation.messages import require
+from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.classical.job import Agreement
 from hedgerow.horizontal.classical.labels import Examples
-from hedgerow.horizontal.classical.sums import float_form, float_part
 from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.classical.layers import usual_loss
 from hedgerow.models.classical.matrix import Floats
@@ -33,26 +35,13 @@ _MOST_EXTRA_STEPS = 5
 _STRETCH_CELLS = 1 << 22  # of the dense rows that scikit-learn is given at a time
 
 
-class AssessNetwork(Message):
-    parameters: Array
-
-
-class TrainNetwork(Message):
-    """From the parameters that were last assessed."""
-
-    number: int
-    rate: Annotated[float, Meta(gt=0, le=10)]
-    movable: Array  # for each hidden unit
-    loss: Annotated[float, Meta(ge=0, le=2 * _WORST_LOSS)]  # the mean, over all training rows
-
-
 class Shape:
     """How one vector holds a network's layers."""
 
-    def __init__(self, settings: MLPSettings, agreement: Agreement) -> None:
+    def __init__(self, hidden: Sequence[int], agreement: Agreement) -> None:
         n_outputs = usual_loss(agreement.target).n_outputs
-        self.widths = [agreement.design.width, *settings.hidden_layer_sizes, n_outputs]
-        self.n_hidden = sum(settings.hidden_layer_sizes)
+        self.widths = [agreement.design.width, *hidden, n_outputs]
+        self.n_hidden = sum(hidden)
         self.size = sum((inputs + 1) * units for inputs, units in pairwise(self.widths))
         if self.size > MAX_PARAMETERS:
             raise SettingError(
@@ -68,53 +57,56 @@ class Shape:
             layers.append((block[:-1].T, block[-1]))
         return layers
 
-    @property
-    def assessment(self) -> list[Form]:
-        """The rows that each hidden unit answers to; training and validation losses and weights."""
-        return [Integers((self.n_hidden,), 48), float_form(2, 2)]
-
-    @property
-    def move(self) -> list[Form]:
-        """The change in the parameters, weighted by the site's share; whether it diverged."""
-        return [Integers((self.size,)), Integers(())]
-
 
 class Trainer:
     def __init__(
-        self, settings: MLPSettings, rows: SiteRows, agreement: Agreement, n_sites: int
+        self,
+        settings: MLPSettings,
+        shape: Shape,
+        rows: SiteRows,
+        agreement: Agreement,
+        coordinator: SiteChannel,
     ) -> None:
-        self._settings, self._shape = settings, Shape(settings, agreement)
-        self._loss, self._hashes = usual_loss(agreement.target), rows.hashes[rows.training]
+        self._settings, self._shape, self._coordinator = settings, shape, coordinator
+        self._loss, self._units = usual_loss(agreement.target), rows.table.units[rows.training]
         self._training = Examples.of(rows, rows.training, agreement)
         self._validation = Examples.of(rows, rows.validates, agreement)
         self._mean_weight = agreement.weight / agreement.census.rows
         self._share = self._training.weights.sum() / agreement.weight
-        self._parameters: Floats | None = None
         self._n_rows = agreement.census.rows
-        usual_batch, n_rows = settings.batch_size or _USUAL_BATCH, len(self._hashes)
-        self._n_steps = _n_steps(agreement.census.rows / usual_batch, n_sites)
+        usual_batch, n_rows = settings.batch_size or _USUAL_BATCH, len(self._units)
+        self._n_steps = _n_steps(agreement.census.rows / usual_batch, len(coordinator.names))
         self._batch = max(-(-n_rows // self._n_steps), min(n_rows, usual_batch, _SMALLEST_BATCH))
         self._network = _local_network(settings, self._shape, agreement, max(self._batch, 1))
 
-    def assess(self, asked: AssessNetwork) -> list[tuple[Form, Any]]:
-        self._parameters = expect(asked.parameters, np.float64, self._shape.size)
-        require((np.abs(asked.parameters) < 1e12).all(), "a weight is out of range")
-        layers = self._shape.layers(asked.parameters)
-        active, training = self._assess(layers, self._training)
+    def assess(self, parameters: Floats) -> tuple[NDArray[np.bool_], float, float | None]:
+        """Over all sites: which hidden units enough rows excite, and the mean losses of the
+        training rows and of any validation rows."""
+        require((np.abs(parameters) < 1e12).all(), "a weight is out of range")
+        layers, coordinator = self._shape.layers(parameters), self._coordinator
+        own, training = self._assess(layers, self._training)
         _, validation = self._assess(layers, self._validation)
-        return [(self._shape.assessment[0], active), float_part([training, validation])]
+        active, totals = coordinator.hidden_total(
+            counted(coordinator, own), float_part([training, validation])
+        )
+        (loss, weight), (held_loss, held_weight) = as_floats(totals).tolist()
+        require(weight > 0, "the sites' sums do not add up")
+        movable = active >= max(self._settings.min_samples_leaf, coordinator.floor.rows)
+        return movable, loss / weight, held_loss / held_weight if held_weight else None
 
-    def train(self, asked: TrainNetwork) -> list[tuple[Form, Any]]:
-        require(self._parameters is not None, "a network must be assessed first")
-        assert self._parameters is not None
-        start, self._parameters = self._parameters, None
-        movable = expect(asked.movable, np.bool_, self._shape.n_hidden)
-        move = self._after_steps(start, asked) - start
+    def train(
+        self, start: Floats, number: int, rate: float, movable: NDArray[np.bool_], loss: float
+    ) -> Floats | None:
+        """The sites' mean move, or None if any site's steps have diverged."""
+        move = self._after_steps(start, number, rate, loss) - start
         if diverged := not np.abs(move).max() < _LONGEST_MOVE:
             move[:] = 0
         freeze(self._shape.layers(move), movable)
-        values = np.rint(move * (self._share / MOVE_UNIT)), int(diverged)
-        return list(zip(self._shape.move, values, strict=True))
+        total, n_diverged = self._coordinator.hidden_total(
+            (Integers(move.shape), np.rint(move * (self._share / MOVE_UNIT))),
+            (Integers(()), int(diverged)),
+        )
+        return None if n_diverged else total * MOVE_UNIT
 
     def _assess(self, layers: Arrays, examples: Examples) -> tuple[NDArray[np.int64], list[float]]:
         active, total = np.zeros(self._shape.n_hidden, np.int64), 0.0
@@ -126,17 +118,17 @@ class Trainer:
             total += float(weights[rows] @ np.fmin(losses, _WORST_LOSS))
         return active, [total, weights.sum()]
 
-    def _after_steps(self, start: Floats, asked: TrainNetwork) -> Floats:
+    def _after_steps(self, start: Floats, number: int, rate: float, loss: float) -> Floats:
         parameters, network, examples = start.copy(), self._network, self._training
         if not self._batch:
             return parameters
         layers = self._shape.layers(parameters)
         network.coefs_ = [weights.T for weights, _ in layers]  # scikit-learn changes them in place
         network.intercepts_ = [biases for _, biases in layers]
-        network.learning_rate_init, network.alpha = asked.rate, self._alpha(asked.loss)
+        network.learning_rate_init, network.alpha = rate, self._alpha(loss)
         vars(network).pop("_optimizer", None)  # so that a round owes nothing to the one before
-        key = salt("batches", self._settings.random_state, asked.number)
-        order = np.resize(np.argsort(mix_each(self._hashes ^ key)), self._n_steps * self._batch)
+        key = salt("batches", self._settings.random_state, number)
+        order = np.resize(np.argsort(uniform(self._units, key)), self._n_steps * self._batch)
         stretch = max(_STRETCH_CELLS // (self._batch * examples.matrix.width), 1) * self._batch
         for at in range(0, len(order), stretch):
             rows = order[at : at + stretch]
@@ -174,7 +166,7 @@ def _local_network(settings: MLPSettings, shape: Shape, agreement: Agreement, ba
     from sklearn.neural_network import MLPRegressor  # slow to import
 
     network = MLPRegressor(
-        hidden_layer_sizes=settings.hidden_layer_sizes,
+        hidden_layer_sizes=shape.widths[1:-1],
         activation=settings.activation,
         solver="sgd",
         batch_size=1,

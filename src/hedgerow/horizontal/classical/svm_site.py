@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hedgerow.federation.messages import Array, Message, expect, require
+from hedgerow.federation.float_sums import float_part
+from hedgerow.federation.messages import require
 from hedgerow.federation.secure_sum import Form, Integers
 from hedgerow.horizontal.classical.job import Agreement
 from hedgerow.horizontal.classical.labels import Examples
-from hedgerow.horizontal.classical.sums import float_part
 from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.classical.layers import usual_loss
 from hedgerow.models.classical.matrix import Floats, Matrix
@@ -30,34 +30,17 @@ _BLOCK_ROWS = 8192
 _KEPT_CELLS = 1 << 27  # half a gigabyte of waves; those of further rows are made anew each time
 
 
-class Frequencies(Message):
-    """Sites answer with their features' means."""
-
-    values: Array
-
-
-class AskSlopes(Message):
-    point: Array  # for each output, the bias and then the weights
-
-
-class AskSharpness(Message):
-    point: Array
-
-
 class Hinges:
     def __init__(
         self, settings: SVMSettings, rows: SiteRows, agreement: Agreement, frequencies: Floats
     ) -> None:
-        self._frequencies = expect(
-            frequencies, np.float64, settings.n_waves, agreement.design.width
-        )
-        require((np.abs(frequencies) < 1e12).all(), "a frequency is out of range")
+        self._frequencies = frequencies
         self._matrix, self._labels, weights = Examples.of(rows, rows.training, agreement)
         weighted, by_class = agreement.with_class_weights(settings.class_weight)
         factors = by_class[self._labels.astype(int)] if len(by_class) else 1
         self._shares = weights * factors / weighted.weight
         self._loss = usual_loss(agreement.target)
-        self._width = settings.n_features(agreement.design)
+        self._width = 2 * len(frequencies) or agreement.design.width
         self._classifies = bool(agreement.target and agreement.target.classes)
         self._tube = _USUAL_TUBE if settings.tube is None else settings.tube
         self._n_kept = _KEPT_CELLS // self._width if settings.n_waves else 0
@@ -119,7 +102,6 @@ class Hinges:
             yield rows, Matrix(block.astype(np.float64), np.empty((0, block.shape[1]), np.int32), 0)
 
     def _checked(self, point: Floats) -> Floats:
-        expect(point, np.float64, self._loss.n_outputs, 1 + self._width)
         require((np.abs(point) < 1e15).all(), "a weight is out of range")
         return point
 

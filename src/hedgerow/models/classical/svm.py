@@ -51,9 +51,6 @@ class SVMSettings(ClassicalSettings, frozen=True, kw_only=True, tag="svm"):
         """Each gives two components, its cosine and its sine."""
         return ceil((self.n_components or _USUAL_COMPONENTS) / 2) if self.kernel == "rbf" else 0
 
-    def n_features(self, design: Design) -> int:
-        return 2 * self.n_waves or design.width
-
 
 class SVMHead(Head, frozen=True, kw_only=True, tag="svm"):
     """Margins are `output` of the design's columns or, with frequencies, of their `waves`."""

@@ -1,0 +1,226 @@
+"""Inferences on SVMs, perceptrons and k-means, by someone who knows the rows' other columns."""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import hedgerow as hr
+from hedgerow.data.read import read_table
+from hedgerow.federation.messages import decode
+from hedgerow.horizontal.classical import mlp, svm
+from hedgerow.horizontal.classical.rounds import Resumable
+from hedgerow.horizontal.classical.svm_site import MEAN_UNIT
+from hedgerow.models.classical.svm import waves
+
+pytestmark = pytest.mark.filterwarnings("ignore:The sites allow", "ignore:Centres are means")
+RNG = np.random.default_rng(0)
+ROWS = pd.DataFrame(RNG.normal(size=(450, 8))).add_prefix("c")
+LABELS = (ROWS.c0 + ROWS.c1 * ROWS.c2 + RNG.normal(size=450) > 0).to_numpy()
+TABLE = ROWS.assign(y=LABELS)
+
+
+def hospitals(table=TABLE, *, binds=True, **options):
+    parts = [table[site::3] for site in range(3)]
+    return hr.simulate(parts, policy=hr.Policy() if binds else None, **options)
+
+
+def labels_found(equations, totals, prior):
+    """The share of labels right in the solution within [0, 1] that is nearest the log-odds."""
+    left, sizes, right = np.linalg.svd(equations, full_matrices=False)
+    kept = sizes > 1e-6 * sizes[0]
+    wanted, right = (left.T @ totals)[kept] / sizes[kept], right[kept]
+    slack, duals = (1e-2 / sizes[kept]) ** 2 + 1e-6, np.zeros(kept.sum())
+
+    def objective(duals):
+        return np.logaddexp(0, prior + duals @ right).sum() - duals @ (wanted - slack * duals / 2)
+
+    for _ in range(20):
+        chances = expit(prior + duals @ right)
+        curvature = right * (chances * (1 - chances)) @ right.T + np.diag(slack)
+        step = np.linalg.solve(curvature, right @ chances - wanted + slack * duals)
+        duals = min((duals - step / 2**k for k in range(12)), key=objective)
+    return np.mean((prior + duals @ right > 0) == LABELS)
+
+
+def gradient_terms(machine, point):
+    """The hinge's gradient at a point is `terms @ labels + rest`."""
+    model = machine.model_
+    blocks = waves(model.design.encode(read_table(ROWS)), np.array(model.head.frequencies), float)
+    features = np.vstack([np.ones(len(ROWS)), np.hstack([block for _, block in blocks])])
+    if_0, if_1 = expit(4 * (1 + point @ features)), -expit(4 * (1 - point @ features))
+    return features * (if_1 - if_0), features @ if_0
+
+
+def from_the_models(machines):
+    """At its optimum, a machine's gradient balances its penalty."""
+    equations, totals = [], []
+    for machine in machines:
+        (weights,), bias = machine.model_.head.output.arrays()
+        terms, rest = gradient_terms(machine, np.append(bias, weights))
+        equations.append(terms)
+        totals.append(-np.append(0, weights) * len(weights) / 2 - rest)
+    prior = np.mean([log_odds(machine) for machine in machines], axis=0)
+    return labels_found(np.vstack(equations), np.concatenate(totals), prior)
+
+
+def log_odds(model):
+    return np.diff(np.log(model.predict_proba(ROWS)))[:, 0]
+
+
+def numbers_seen(view):
+    """How many of them the coordinator can read, after the set-up and before the model."""
+    return sum(len(its.state) for its in view.messages(Resumable)) + sum(
+        np.size(part) for sums in view.totals() for part in sums
+    )
+
+
+def test_all_the_rounds_gradients_would_give_an_svms_labels():
+    sites = hospitals(binds=False)
+    with sites.observe("site1") as view:
+        machine = hr.SVC(n_components=44).fit(sites, "y")
+    (means,) = next(sums[0] for sums in view.totals() if np.shape(sums[0]) == (1, 44)) * MEAN_UNIT
+    gradients = [sums[-1][0] for sums in view.totals() if np.shape(sums[-1]) == (1, 45)]
+    equations, totals = [], []
+    for saved, gradient in zip(view.messages(Resumable)[1:], gradients, strict=True):
+        point = np.frombuffer(decode(saved.state, svm.Progress).point).copy()
+        point[0] -= point[1:] @ means
+        terms, rest = gradient_terms(machine, point)
+        equations.append(terms)
+        totals.append(gradient * MEAN_UNIT * len(ROWS) - rest)
+    assert labels_found(np.vstack(equations), np.concatenate(totals), log_odds(machine)) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("brief", "long"),
+    [
+        (hr.SVC(max_iter=2), hr.SVC()),
+        (hr.LinearSVC(max_iter=2), hr.LinearSVC()),
+        (hr.MLPClassifier(max_iter=1), hr.MLPClassifier(max_iter=4, batch_size=20)),
+        (hr.KMeans(2, max_iter=1, n_init=1), hr.KMeans(4, n_init=2)),
+        (hr.KMeans(2, max_iter=1, n_init=1), hr.MiniBatchKMeans(2, batch_size=1, n_init=1)),
+    ],
+    ids=["rbf", "linear", "perceptron", "k-means", "mini-batches"],
+)
+@pytest.mark.filterwarnings("ignore:The fit had not converged")
+def test_the_coordinator_reads_nothing_of_the_rounds(brief, long):
+    def seen(model, binds):
+        sites = hospitals(binds=binds)
+        with sites.observe() as view:
+            model.fit(sites, **({"drop": "y"} if "KMeans" in repr(model) else {"y": "y"}))
+        assert not (binds and view.messages(Resumable))
+        return numbers_seen(view)
+
+    assert seen(long, True) == seen(brief, True)
+    assert seen(long, False) > seen(brief, False)
+
+
+def test_an_svm_gives_little_more_than_its_predictions_over_all_jobs():
+    sites = hospitals()
+    with pytest.warns(UserWarning, match="allow 44 random features, not 1,024"):
+        machine = hr.SVC().fit(sites, "y")
+    assert from_the_models([machine]) < machine.score(TABLE) + 0.04
+    for named in (hr.SVC(random_state=1), hr.SVC(n_components=44), hr.SVC(gamma=1.0)):
+        with pytest.raises(hr.PolicyError, match="min_rows_per_parameter"):
+            named.fit(sites, "y")
+    free = hospitals(binds=False)
+    seeds = [hr.SVC(n_components=90, random_state=seed).fit(free, "y") for seed in range(3)]
+    assert from_the_models(seeds) > 0.95
+
+
+def test_the_same_features_cost_nothing_more_and_outlast_a_restart(tmp_path):
+    sites = hospitals(folder=tmp_path)
+    assert len(hr.cross_val_score(hr.SVC(), sites, "y", cv=2)) == 2
+    assert len(hr.SVC(C=2).fit(sites, "y").model_.head.frequencies) == 22
+    with pytest.raises(hr.PolicyError, match="allow 0 random features"):
+        hr.SVC(random_state=1).fit(hospitals(folder=tmp_path), "y")
+
+
+def test_a_named_size_is_refused_and_a_default_is_reduced():
+    with pytest.raises(hr.PolicyError, match=r"allow 44 random .* smaller n_components"):
+        hr.SVC(n_components=90).fit(hospitals(), "y")
+    with pytest.raises(hr.PolicyError, match=r"allow 45 hidden .* smaller hidden_layer_sizes"):
+        hr.MLPClassifier((30, 30)).fit(hospitals(), "y")
+    with pytest.warns(UserWarning, match="allow 45 hidden units, not 100"):
+        assert hr.MLPClassifier(max_iter=1).fit(hospitals(), "y").coefs_[0].shape == (8, 45)
+
+
+def test_a_perceptron_after_one_round_is_no_known_start_plus_a_gradient():
+    def network(binds):
+        sites = hospitals(binds=binds)
+        with sites.observe() as view:
+            model = hr.MLPClassifier(45, alpha=0, max_iter=1, batch_size=1000).fit(sites, "y")
+        return model, view
+
+    def found(model, start):
+        rows = np.column_stack([model.model_.design.matrix(read_table(ROWS)), np.ones(len(ROWS))])
+        first, second = start[:405].reshape(9, 45), start[405:]
+        hidden = np.maximum(rows @ first, 0)
+        terms = (rows[:, :, None] * ((hidden > 0) * second[:-1])[:, None]).reshape(len(rows), -1).T
+        move = (np.vstack([model.coefs_[0], model.intercepts_[0]]) - first).ravel()
+        totals = move * len(rows) / (0.05 * 1.9**2) + terms @ expit(
+            hidden @ second[:-1] + second[-1]
+        )
+        is_moved = move != 0
+        return labels_found(terms[is_moved], totals[is_moved], np.zeros(len(rows)))
+
+    known, view = network(binds=False)
+    seeds_start = np.frombuffer(decode(view.messages(Resumable)[1].state, mlp.Progress).parameters)
+    assert found(known, seeds_start) > 0.97
+    assert found(network(binds=True)[0], seeds_start) < 0.6
+
+
+def rows_among(gaps, rows):
+    """How many rows some difference of two sums points at."""
+    gaps = gaps[np.abs(gaps).max(axis=1) > 1e-9 * np.abs(gaps).max()]
+    units = [its / np.linalg.norm(its, axis=1, keepdims=True) for its in (gaps, rows)]
+    return np.count_nonzero(np.abs(units[0] @ units[1].T).max(axis=0) > 0.999)
+
+
+def test_no_two_steps_of_k_means_differ_by_a_row_even_for_a_site():
+    def found(binds):
+        sites = hospitals(ROWS, binds=binds)
+        with sites.observe("site1") as view:
+            model = hr.KMeans(3, tol=0, n_init=4).fit(sites)
+        sums = [its[0][:, :8] for its in view.totals() if np.shape(its[0]) == (3, 10)]
+        gaps = np.diff(np.array(sums, float), axis=0).reshape(-1, 8)
+        return rows_among(gaps, model.model_.design.matrix(read_table(ROWS)))
+
+    assert found(binds=True) == 0
+    assert found(binds=False) > 0
+
+
+def test_no_two_jobs_with_chosen_starts_differ_by_a_row():
+    table = ROWS.assign(c0=ROWS.c0 * 1000)
+
+    def found(binds):
+        sites, sums = hospitals(table, binds=binds), []
+        for border in np.sort(table.c0)[220:228] + 1e-3:
+            start = np.zeros((2, 8))
+            start[:, 0] = border - 1e4, border + 1e4
+            model = hr.KMeans(2, init=start, scale=False, max_iter=1).fit(sites)
+            near = range(model.cluster_sizes_[0] - 5, model.cluster_sizes_[0] + 6)
+            sums.append(np.outer(near, model.cluster_centers_[0]))
+        gaps = np.vstack([a[:, None] - b for a, b in combinations(sums, 2)]).reshape(-1, 1, 8)
+        return np.count_nonzero(np.abs(gaps - table.to_numpy()).max(axis=2).min(axis=0) < 0.05)
+
+    assert found(binds=True) == 0
+    assert found(binds=False) > 0
+
+
+@pytest.mark.parametrize("model", [hr.KMeans(2), hr.MiniBatchKMeans(2, batch_size=1)], ids=repr)
+def test_a_cluster_needs_the_floors_effective_rows(model):
+    table = ROWS[["c0", "c1"]].assign(w=1.0)
+    table.loc[:29, "c0"] += 100
+    table.loc[0, "w"] = 12  # so the 30 outlying rows count as 10
+
+    def smallest(binds):
+        return min(model.fit(hospitals(table, binds=binds), sample_weight="w").cluster_sizes_)
+
+    assert smallest(binds=False) == 30
+    try:
+        assert smallest(binds=True) > 30
+    except hr.DataError as refusal:
+        assert "no 2 distinct clusters" in str(refusal)

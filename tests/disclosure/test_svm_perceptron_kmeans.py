@@ -19,12 +19,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:The sites allow", "ignore:Centre
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(RNG.normal(size=(450, 8))).add_prefix("c")
 LABELS = (ROWS.c0 + ROWS.c1 * ROWS.c2 + RNG.normal(size=450) > 0).to_numpy()
+POLICY = hr.Policy(actions=("train", "evaluate"))
 TABLE = ROWS.assign(y=LABELS)
 
 
 def hospitals(table=TABLE, *, binds=True, **options):
     parts = [table[site::3] for site in range(3)]
-    return hr.simulate(parts, policy=hr.Policy() if binds else None, **options)
+    return hr.simulate(parts, policy=POLICY if binds else None, **options)
 
 
 def labels_found(equations, totals, prior):
@@ -100,7 +101,7 @@ def test_all_the_rounds_gradients_would_give_an_svms_labels():
         (hr.LinearSVC(max_iter=2), hr.LinearSVC()),
         (hr.MLPClassifier(max_iter=1), hr.MLPClassifier(max_iter=4, batch_size=20)),
         (hr.KMeans(2, max_iter=1, n_init=1), hr.KMeans(4, n_init=2)),
-        (hr.KMeans(2, max_iter=1, n_init=1), hr.MiniBatchKMeans(2, batch_size=1, n_init=1)),
+        (hr.KMeans(2, max_iter=1, n_init=1), hr.MiniBatchKMeans(2, batch_size=1, n_init=2)),
     ],
     ids=["rbf", "linear", "perceptron", "k-means", "mini-batches"],
 )
@@ -197,13 +198,14 @@ def test_no_two_jobs_with_chosen_starts_differ_by_a_row():
 
     def found(binds):
         sites, sums = hospitals(table, binds=binds), []
-        for border in np.sort(table.c0)[220:228] + 1e-3:
+        for border in np.sort(table.c0)[190:260:7] + 1e-3:
             start = np.zeros((2, 8))
             start[:, 0] = border - 1e4, border + 1e4
             model = hr.KMeans(2, init=start, scale=False, max_iter=1).fit(sites)
-            near = range(model.cluster_sizes_[0] - 5, model.cluster_sizes_[0] + 6)
-            sums.append(np.outer(near, model.cluster_centers_[0]))
-        gaps = np.vstack([a[:, None] - b for a, b in combinations(sums, 2)]).reshape(-1, 1, 8)
+            centres = model.cluster_centers_  # their mix is the known mean, which gives the sizes
+            size = len(table) * (table.c0.mean() - centres[1, 0]) / (centres[0, 0] - centres[1, 0])
+            sums.append(np.outer(round(size) + np.arange(-3, 4), centres[0]))
+        gaps = np.vstack([a[:, None] - b for b, a in combinations(sums, 2)]).reshape(-1, 1, 8)
         return np.count_nonzero(np.abs(gaps - table.to_numpy()).max(axis=2).min(axis=0) < 0.05)
 
     assert found(binds=True) == 0

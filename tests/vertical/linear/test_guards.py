@@ -107,6 +107,12 @@ WEIGHT, HELD = {"sample_weight": "weight"}, {"validation": "held"}
         (hr.LinearRegression(), {"y": FRAME.debt + 1e-3 * (ROWS == 7)}, {}, "labels make the fit"),
         (hr.LogisticRegression(), {"y": FRAME.income > 5e4}, {}, "all but settle the label"),
         (
+            hr.LogisticRegression(),
+            {"y": (FRAME.calls > 0) ^ (FRAME.calls.abs() < 1e-6)},
+            {},
+            "rest on fewer",
+        ),
+        (
             hr.LogisticRegression(class_weight="balanced"),
             {"y": FRAME.y > 1e6} | {f"x{k}": np.sin(k * k * ROWS) for k in range(1, 30)},
             {},

@@ -4,7 +4,7 @@ import secrets
 
 import numpy as np
 
-from hedgerow.errors import DataError
+from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.job import Hooks
 from hedgerow.federation.messages import expect, require
@@ -23,7 +23,7 @@ from hedgerow.vertical.linear.job import (
     check_width,
     limits_size,
 )
-from hedgerow.vertical.linear.labels import OFFSET_UNIT, Summary
+from hedgerow.vertical.linear.labels import Summary
 from hedgerow.vertical.linear.messages import (
     AskPenalty,
     Conclude,
@@ -132,7 +132,7 @@ class _Fit:
         self._start[self._holders.start] = told.start
         if job.has_offset_column(plan.task):
             last = self._holders.stop - 1
-            self._start[last], self._free[last] = OFFSET_UNIT, False
+            self._start[last], self._free[last] = told.offset_unit, False
         self.steps, self.endless = 0, np.empty((len(self._start), 0))
         self.separation: Separation | None = None
         per_row = self.total_weight(expander) if job.settings.penalty_per_row else 1
@@ -143,6 +143,11 @@ class _Fit:
                 raise
             self.separation = "ridge"
             self._solve(1)
+        if limits_size(sites.floor) and expander.unsaturated < sites.floor.rows:
+            raise PolicyError(
+                "The columns all but settle the label, so the coefficients would rest on fewer "
+                f"than {sites.floor.rows} rows. Drop columns, or {ADD_RIDGE}."
+            )
 
     def total_weight(self, expander: Expander) -> float:
         return float(expander.squared.curvatures[self._holders.start, self._holders.start])

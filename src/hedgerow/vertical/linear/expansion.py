@@ -25,7 +25,7 @@ from hedgerow.crypto.wide import Wide
 from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LOSSES
-from hedgerow.vertical.labels import power_of_two_above
+from hedgerow.vertical.labels import effective, power_of_two_above
 from hedgerow.vertical.linear.labels import BITS, Labels, Summary
 from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns, WideResidues, deal
 from hedgerow.vertical.shares import Dealer, Shareholder, words
@@ -67,7 +67,8 @@ class Expander:
         """`weighed` has a 1 for the label holder and 0 for other sites, if there are weights."""
         self._dealer, self._columns, self._told = dealer, columns, told
         self._unit = told.portions[portion].weight_unit / 2**BITS
-        self.largest_score = 0.0  # in the last expansion
+        # Of the last expansion: the rows are effective ones, as their curvatures weigh them.
+        self.largest_score, self.unsaturated = 0.0, float(columns.n_rows)
         gram, sums = columns.moments()
         self.squared = Quadratic(
             told.portions[portion].constant,
@@ -89,6 +90,7 @@ class Expander:
         padded = sites.total(WideResidues(n_rows))[0] if is_fine else None
         loss, zeros = LOSSES[told.task], np.zeros(1)
         means, curvatures = (its[0] for its in loss.derivatives(zeros, scores[None]))
+        self.unsaturated = effective(curvatures)
         thirds = curvatures * (1 - 2 * means if told.task == "binary" else 1) * is_fine
         (curvatures, thirds), curvature_unit = self._deal(
             [curvatures, thirds], _CURVATURE_BITS, padded

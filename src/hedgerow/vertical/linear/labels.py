@@ -18,9 +18,8 @@ from hedgerow.vertical.labels import Positive, own_target, power_of_two_above, s
 from hedgerow.vertical.linear.job import NO_MULTICLASS, VerticalLinearJob
 
 BITS = 24  # after the point of a column, a label or a weight, each in its own unit
-OFFSET_UNIT = 64
 _LARGEST_OFFSET = 40
-_SLIGHT_RIDGE = 0.01  # keeps the label holder's own fit finite under separation
+_SLIGHT_RIDGE = 1e-8  # keeps the label holder's own fit finite under separation
 _OWN_STEPS = 40
 
 
@@ -37,6 +36,7 @@ class Summary(Message):
 
     task: LinearTask
     unit: Positive  # a power of two that covers the labels' root mean square
+    offset_unit: Positive  # the same for any offsets under a link
     start: Finite  # the intercept to start from
     portions: Annotated[list[Portion], msgspec.Meta(min_length=1, max_length=2)]
 
@@ -61,14 +61,15 @@ class Labels:
         ):
             raise DataError(f"The label {roles.label!r} has one value in all the training rows.")
 
-        self.base, start, self.offsets = 0.0, 0.0, None
+        self.base, start, self.offsets, offset_unit = 0.0, 0.0, None, 1.0
         if target.task == "regression":
             self.base = float(np.average(labels - offsets, weights=trains))
             labels = labels - offsets - self.base
         else:
             _require_logarithms(job, offsets)
             start = _start(target.task, labels, offsets, trains)
-            self.offsets = offsets / OFFSET_UNIT if roles.offset else None
+            offset_unit = power_of_two_above(max(np.sqrt(np.mean(offsets**2)), 1))
+            self.offsets = offsets / offset_unit if roles.offset else None
         labels = np.where(trains + judges > 0, labels, 0)
         self._labels, self._starts = labels, start + offsets * (target.task != "regression")
         unit = 1.0 if target.classes else power_of_two_above(np.sqrt(np.mean(labels**2)))
@@ -82,7 +83,7 @@ class Labels:
             self.weights.append(whole(its / weight_unit))
             constant = float(self.weights[-1] @ alone) * weight_unit / 2**BITS
             told.append(Portion(int(np.count_nonzero(its)), weight_unit, constant))
-        self.summary = Summary(target.task, unit, start, told)
+        self.summary = Summary(target.task, unit, offset_unit, start, told)
 
     def own_fit(self, values: Floats) -> tuple[Floats, Floats]:
         """Every row's residual and curvature, in a fit on these (rows, columns) alone."""

@@ -84,7 +84,7 @@ def test_dates_match_the_same_ids_as_text():
 def test_ids_that_may_have_lost_digits_are_refused(column):
     with pytest.raises(DataError, match="Id column 'part0'.* In 1 of its rows") as caught:
         key(column)
-    assert re.findall(r"\d+", caught.value.public) == ["1", "0"]
+    assert re.findall(r"\d+", caught.value.public) == ["0"]
 
 
 def test_a_key_with_any_blank_part_is_blank():

@@ -61,7 +61,7 @@ def test_a_partner_refuses_before_it_sends_anything(options, policy, complaint):
 
 def test_scoring_needs_consent_enough_trees_and_room_under_the_cap():
     model = small(**BUCKETS).fit(divide(FRAME), "y")
-    policy = {"strategies": ("buckets",)}
+    policy = {"strategies": ("buckets",), "allow_few_columns": True}
     for more, complaint in [
         ({"actions": ("predict",)}, 'adding "predict"'),
         ({"allow_few_trees": True, "max_scored_rows": 149}, "allow_few_trees"),

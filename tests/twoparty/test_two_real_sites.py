@@ -18,6 +18,7 @@ POLICY = hr.Policy(
     actions=("train", "predict"),
     strategies=("secureboost", "buckets", "sealed"),
     allow_few_trees=True,
+    allow_few_columns=True,
 )
 SMALL = ["--label", "y", "--id", "id", "--trees", 3, "--depth", 2, "--bins", 8]
 

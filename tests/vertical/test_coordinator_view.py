@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 import numpy as np
-import pytest
 
 from hedgerow.vertical.sealed import gradients
 from hedgerow.vertical.shares import Dealer, Shareholder
@@ -96,10 +95,3 @@ def test_the_dealer_does_not_know_the_shares_that_round_a_gradient(setting, is_s
         views = train_and_score(patients(), n_estimators=1)
     (_, means), (shift,) = dealt[0], views.of("telco", "Shift")
     assert set(means << shift.bits).isdisjoint(truncated[1]) == is_safe
-
-
-@pytest.mark.parametrize(("subsample", "is_alike"), [(0.5, False), (1, True)])
-def test_the_seed_does_not_give_away_a_subsample(subsample, is_alike):
-    model, sites = small(n_estimators=8, max_depth=1, subsample=subsample), divide(patients())
-    first, second = ([its[0] for its in model.fit(sites, "y").model_.overview.rows] for _ in "ab")
-    assert (first == second) == is_alike

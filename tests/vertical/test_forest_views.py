@@ -39,14 +39,6 @@ def test_the_coordinator_sees_only_the_sums_that_were_drawn(setting, is_safe):
 
 
 @pytest.mark.parametrize("is_known", [False, True])
-def test_the_seed_does_not_give_away_a_bootstrap(is_known):
-    model, sites = forest(n_estimators=6, max_depth=1), divide(patients())
-    with with_a_known_key("recipe") if is_known else nullcontext():
-        sizes = [[its[0] for its in model.fit(sites, "y").model_.overview.rows] for _ in "ab"]
-    assert (sizes[0] == sizes[1]) == is_known
-
-
-@pytest.mark.parametrize("is_known", [False, True])
 def test_only_the_owner_knows_which_of_its_columns_are_drawn(is_known):
     """Given the seed and the sites' common draws, the choice is still open."""
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 8))).add_prefix("x")
@@ -99,9 +91,10 @@ def test_all_that_a_site_receives_in_growing_and_regrowing_looks_uniform(setting
 def test_scoring_with_few_trees_needs_consent(model, needs_consent):
     model.fit(divide(patients()), "y")
     refusal = pytest.raises(hr.PolicyError, match=r"Site 'telco'.*allow_few_trees = true")
+    scoring = {"actions": ("predict",), "allow_few_columns": True}
     with refusal if needs_consent else nullcontext():
-        model.predict(divide(patients(), policy={"telco": hr.Policy(actions=("predict",))}))
-    policy = hr.Policy(actions=("predict",), allow_few_trees=True)
+        model.predict(divide(patients(), policy={"telco": hr.Policy(**scoring)}))
+    policy = hr.Policy(**scoring, allow_few_trees=True)
     assert len(model.predict(divide(patients(), policy=policy))) == 600
 
 

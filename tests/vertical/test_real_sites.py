@@ -74,7 +74,7 @@ def test_logs_and_stored_files_hold_nothing_of_a_partners(consortium, tmp_path):
             party
             for party in ("hub", "bank", "telco")
             for path in [consortium.log(party), *(tmp_path / party).iterdir()]
-            if word in path.read_text()
+            if word.encode() in path.read_bytes()
         }
 
     # Each owner's own files show that the search can find these.

@@ -16,7 +16,8 @@ from hedgerow.models.vertical.sealed import Owners, shape_of
 from hedgerow.vertical.job import SealedJob
 from hedgerow.vertical.sealed.gradients import GUARD_BITS, HESSIAN_BITS
 from hedgerow.vertical.sealed.levels import in_batches
-from hedgerow.vertical.sealed.rounds import Conductor, Floats, OwnTree, Player
+from hedgerow.vertical.sealed.pruning import OwnTree
+from hedgerow.vertical.sealed.rounds import Conductor, Floats, Player
 from hedgerow.vertical.sealed.routing import Membership, follow
 from hedgerow.vertical.shares import Words
 
@@ -110,7 +111,7 @@ class RegrowingPlayer(Player):
             for node, (piece, there) in enumerate(origins)
             if there in pieces[piece]
         }
-        return (owners, splits), Membership(party, columns).follow(owners, splits)
+        return (owners, splits), self._follow(owners, splits)
 
 
 def _growth(shape: Shape, sums: Floats) -> Growth:

@@ -27,13 +27,13 @@ from hedgerow.vertical.sealed.gradients import (
 )
 from hedgerow.vertical.sealed.growing import SealedSite
 from hedgerow.vertical.sealed.histograms import Lattice
+from hedgerow.vertical.sealed.pruning import OwnTree, announce_pruning, hear_pruning
 from hedgerow.vertical.sealed.recipe import Plan, recipe_for
 from hedgerow.vertical.sealed.routing import Membership, follow, see_leaves
 from hedgerow.vertical.sealed.source import SealedSource
 from hedgerow.vertical.shares import Dealer, Shareholder, Words, words
 
 Floats = NDArray[np.float64]
-OwnTree = tuple[Owners, dict[int, Split]]  # who owns each node, and one site's splits
 
 
 class Round(Message):
@@ -138,11 +138,16 @@ class Conductor(Schedule):
         return source.owners, growth
 
     def _add_leaves(self, owners: Owners, growth: Growth) -> Grown:
-        shape = growth.shape
-        leaf_of_row, sums = see_leaves(self.dealer, shape, self._public.n_rows)
+        sites, shape, n_rows = self.dealer.sites, growth.shape, self._public.n_rows
+        leaf_of_row, sums = see_leaves(self.dealer, shape, n_rows)
         rows, *weights = shape.add_up(sums).T
+        is_small = (rows < self._rules.min_rows) | (effective_rows(*weights) < sites.floor.rows)
+        if pruned := announce_pruning(sites, owners, growth, is_small):
+            owners, growth = pruned
+            shape = follow(self.dealer, owners, n_rows)
+            leaf_of_row, sums = see_leaves(self.dealer, shape, n_rows)
+            rows = shape.add_up(sums)[:, 0]
         weighed = rows * (growth.sums[:, 1] > 0)  # very light rows can all be rounded to nothing
-        weighed *= effective_rows(*weights) >= self.dealer.sites.floor.rows
         values = node_values(growth, growth.sums, weighed, self._rules)[shape.leaves]
         values *= self._recipe.rate / self._unit
         if not (np.abs(values) < 2.0**40).all():
@@ -193,13 +198,19 @@ class Player(Schedule):
             root_words = self._gradients.words(fitted[output], output, weights, judges)
             if grows:
                 own, membership = self._grow(tree, root_words)
-                membership.add_leaves(self._scores[output], counted)
+                shape = membership.show_leaves(counted).shape
+                if pruned := hear_pruning(self.party.coordinator, own, shape):
+                    own = pruned
+                    membership = self._follow(*own).show_leaves(counted)
+                membership.add_leaves(self._scores[output])
                 trees.append(own)
         return trees
 
     def replay(self, output: int, owners: Owners, splits: dict[int, Split]) -> None:
-        membership = Membership(self.party, self._columns).follow(owners, splits)
-        membership.add_leaves(self._scores[output], None)
+        self._follow(owners, splits).show_leaves(None).add_leaves(self._scores[output])
+
+    def _follow(self, owners: Owners, splits: dict[int, Split]) -> Membership:
+        return Membership(self.party, self._columns).follow(owners, splits)
 
     def _grow(self, tree: int, root_words: Words) -> tuple[OwnTree, Membership]:
         site = self._site(self._plan(tree))

@@ -55,8 +55,8 @@ class Membership:
         self._members = np.stack([left, right], axis=1).reshape(-1, left.shape[1])
         return choosers
 
-    def add_leaves(self, scores: Words, weights: NDArray[np.float64] | None) -> None:
-        """Show the coordinator the shuffled leaves, and add the values that it deals back.
+    def show_leaves(self, weights: NDArray[np.float64] | None) -> "Membership":
+        """To the coordinator, shuffled.
 
         Only the label holder has the `weights` with which rows count towards the floor.
         """
@@ -66,11 +66,15 @@ class Membership:
             halvings = np.rint(np.log2(weights.max()) - np.log2(weights[weights > 0]))
             paths[weights > 0] |= np.minimum(halvings + 1, _LIGHTEST).astype(np.uint16) << MAX_DEPTH
         stream = Keystream(party.coordinator.common_key())
-        order = stream.permutations(1, n_rows)[0]
+        order = self._order = stream.permutations(1, n_rows)[0]
         # The dealer knows much of each share, so the sites hide them under shares of zero.
         party.coordinator.send(Paths(paths[order] ^ party.zeros(stream, (n_rows,), np.uint16)))
+        return self
+
+    def add_leaves(self, scores: Words) -> None:
+        """Add the values that the coordinator deals for the leaves that it was shown."""
         steps = np.empty_like(scores)
-        steps[order] = party.deal((n_rows,))
+        steps[self._order] = self._party.deal(scores.shape)
         scores += steps
 
 

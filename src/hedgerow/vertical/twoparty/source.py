@@ -53,7 +53,7 @@ class PlainColumns:
 
 class HolderSource:
     """For one tree. Of each pair of children only the smaller is summed, and the other's sums
-    follow by subtraction, in the clear. Where partners sum, every node has `floor` sampled rows."""
+    follow by subtraction, in the clear. Every node has `floor` sampled rows."""
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class HolderSource:
         order = layout.order_categories(*unpack(histograms[:, layout.category_slots]))
         self._candidates = layout.candidates(allowed, order)
         self._sums = dict(enumerate(self._left_sums(histograms, is_root=True)))
+        self._counts = dict(enumerate(self._left_counts(root)))
         self._summed = root  # and their siblings, as the partners list them
         by_partner = remote.groups if remote else {}
         by_site = [self._candidates.groups, *by_partner.values()]
@@ -86,8 +87,7 @@ class HolderSource:
         else:
             self._descend(nodes)
         sums = np.stack([self._sums[node] for node in nodes.tolist()])
-        if self._remote:
-            sums *= self._usable(nodes, self._remote)  # an empty side is never chosen
+        sums *= self._usable(nodes)  # an empty side is never chosen
         yield Bags(sums, HESSIAN_BITS, self._groups, totals, self.nodes.sample.sizes(nodes))
 
     def split(self, choices: list[Choice]) -> None:
@@ -127,18 +127,28 @@ class HolderSource:
         if self._remote:
             self._remote.descend(level, tree.turns(level), smaller)
         sums = self._left_sums(self._plain.histograms(self._words, tree, smaller), is_root=False)
-        above, self._sums = self._sums, dict(zip(smaller.tolist(), sums, strict=True))
         larger = 2 * lefts + 1 - smaller
         self._summed = np.concatenate([smaller, larger])
-        for node, parent, sibling in zip(larger.tolist(), parents.tolist(), sums, strict=True):
-            self._sums[node] = above[parent] - sibling
+        for by_node, own in (self._sums, sums), (self._counts, self._left_counts(smaller)):
+            siblings = [
+                by_node[parent] - its for parent, its in zip(parents.tolist(), own, strict=True)
+            ]
+            by_node.clear()
+            by_node.update(zip(self._summed.tolist(), [*own, *siblings], strict=True))
 
-    def _usable(self, nodes: Indices, remote: EncryptedColumns) -> Flags:
-        counts = self._plain.histograms(np.ones_like(self._words), self.nodes, nodes)
-        left, sizes = self._own_left_sums(counts), self.nodes.sample.sizes(nodes)
+    def _usable(self, nodes: Indices) -> Flags:
+        left = np.stack([self._counts[node] for node in nodes.tolist()])
+        sizes, by_partner = (
+            self.nodes.sample.sizes(nodes),
+            self._remote.usable if self._remote else [],
+        )
         places = list(map(self._summed.tolist().index, nodes.tolist()))
         own = np.minimum(left, sizes[:, None] - left) >= self._floor
-        return np.hstack([own, *(its[places] for its in remote.usable)])
+        return np.hstack([own, *(its[places] for its in by_partner)])
+
+    def _left_counts(self, nodes: Indices) -> Indices:
+        ones = np.ones_like(self._words)
+        return self._own_left_sums(self._plain.histograms(ones, self.nodes, nodes))
 
     def _left_sums(self, histograms: Indices, is_root: bool) -> Indices:
         """(nodes, candidates) words: those at hand, and then each partner's."""

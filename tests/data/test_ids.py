@@ -82,7 +82,7 @@ def test_dates_match_the_same_ids_as_text():
     ],
 )
 def test_ids_that_may_have_lost_digits_are_refused(column):
-    with pytest.raises(DataError, match="Id column 'part0'.* In 1 of its rows") as caught:
+    with pytest.raises(DataError, match=r"Id column 'part0'.* In 1 of its rows") as caught:
         key(column)
     assert re.findall(r"\d+", caught.value.public) == ["0"]
 

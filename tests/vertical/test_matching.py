@@ -39,7 +39,7 @@ def test_composite_keys():
 
 def test_repeated_ids_are_refused_with_a_count():
     with pytest.raises(
-        hr.DataError, match="Site 'telco': Ids must not repeat.* 2 ids are repeated, in 5 rows"
+        hr.DataError, match=r"'telco': Ids must not .* 2 ids are repeated, in 5 rows"
     ):
         rows_joined({"id": range(6)}, {"id": [0, 0, 1, 1, 1, 2]})
 

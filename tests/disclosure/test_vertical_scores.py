@@ -1,0 +1,131 @@
+"""What a label holder can read from the scores of vertical trees."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hedgerow as hr
+from tests.helpers import outputs, patients
+from tests.vertical.parties import divide, forest, small, tables
+
+pytestmark = pytest.mark.filterwarnings("ignore:Site .* has merged")
+BUCKETS = {"protocol": "buckets", "epsilon": 30}
+FRAME = patients()
+PROTOCOLS = pytest.mark.parametrize("protocol", [{}, BUCKETS], ids=str)
+
+
+def policy(**settings):
+    allowed = {"strategies": ("sealed", "buckets"), "max_column_epsilon": 30}
+    return {"telco": hr.Policy(actions=("train", "predict"), **allowed | settings)}
+
+
+def people(**others):
+    """The label depends on the partner's `status`, and on its other columns if it has any."""
+    rng, n = np.random.default_rng(0), 1500
+    status = rng.integers(4, size=n)
+    columns = {name: make(rng, status) for name, make in others.items()}
+    risk = status - 1.5 + sum(its - its.mean() for its in columns.values())
+    bank = pd.DataFrame({"id": range(n), "y": rng.logistic(size=n) < risk})
+    return {"bank": bank, "telco": pd.DataFrame({"id": range(n), "status": status} | columns)}
+
+
+def share_read(own, scores):
+    """With 50 people whose status it knows, the label holder takes the nearest score's."""
+    status, z = own["telco"].status.to_numpy(), scores[:, 1]
+    return (status[:50][abs(z[50:, None] - z[:50]).argmin(axis=1)] == status[50:]).mean()
+
+
+def real(rng, status):
+    return rng.normal(size=len(status))
+
+
+def constant(_, status):
+    return 0 * status
+
+
+def rare(rng, status):
+    return 5 * (rng.random(len(status)) < 0.02)
+
+
+def copied(_, status):
+    return status
+
+
+@pytest.mark.parametrize(
+    "model", [small(n_estimators=10), small(n_estimators=10, **BUCKETS), forest(n_estimators=10)]
+)
+def test_scores_give_away_a_lone_column_only_with_its_owners_consent(model):
+    own = people()
+    model.fit(hr.simulate(own, id="id", policy=policy()), "y")
+    with pytest.raises(hr.PolicyError, match=r"'telco'.*allow_few_columns = true"):
+        model.predict_proba(hr.simulate(own, id="id", policy=policy()))
+    scores = model.predict_proba(hr.simulate(own, id="id", policy=policy(allow_few_columns=True)))
+    assert share_read(own, scores) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("others", "drop", "settings"),
+    [
+        (constant, (), {}),
+        (rare, (), {}),
+        (copied, (), {"max_features": 0.3}),
+        (real, ("b", "c"), {}),
+        (real, (), {"max_depth": 1, "learning_rate": 1e-3}),
+    ],
+)
+def test_the_guard_counts_the_columns_that_really_move_scores(others, drop, settings):
+    sites = hr.simulate(people(b=others, c=others), id="id", policy=policy())
+    model = small(n_estimators=10, **settings).fit(sites, "y", drop=drop)
+    with pytest.raises(hr.PolicyError, match="allow_few_columns"):
+        model.predict(sites)
+
+
+@PROTOCOLS
+def test_three_real_columns_need_no_consent(protocol):
+    own = people(b=real, c=real)
+    sites = hr.simulate(own, id="id", policy=policy())
+    scores = small(n_estimators=10, **protocol).fit(sites, "y").predict_proba(sites)
+    assert share_read(own, scores) < 0.6
+
+
+@PROTOCOLS
+@pytest.mark.parametrize("loss", ["softmax", "squared_error"])
+def test_scoring_again_gives_the_same_nearest_step(protocol, loss):
+    frame = patients(loss)
+    model = small(loss, **protocol).fit(divide(frame, 3), "y")
+    first, second = (outputs(model, divide(frame, 3)) for _ in "ab")
+    assert (first == second).all()
+    if loss == "squared_error":
+        step = model.model_.label.scale / 1024
+        steps = (first - model.model_.label.base[0]) / step
+        assert steps == pytest.approx(np.rint(steps), abs=1e-6)
+        assert step / 4 < abs(first - model.open().predict(frame)).max() < step / 2 + 1e-5
+
+
+def test_a_person_is_scored_five_times_over_all_models_and_restarts(tmp_path):
+    models = [small(**its).fit(divide(FRAME), "y") for its in ({}, BUCKETS)]
+    models.append(hr.LogisticRegression().fit(divide(FRAME), "y"))
+    rules = policy(allow_few_trees=True, allow_few_columns=True)
+
+    def asking(*ids):
+        own = tables(FRAME)
+        own["bank"] = own["bank"].loc[list(ids)]
+        return hr.simulate(own, id="id", policy=rules, folder=tmp_path)
+
+    for model in [*models, models[0]]:
+        assert len(model.predict(asking(7))) == 1
+    assert models[1].evaluate(asking(*range(40)))["rows"] == 40
+    for model in models:
+        with pytest.raises(hr.PolicyError, match="max_scores_per_person = 6"):
+            model.predict(asking(7, 100))
+    for _ in range(5):  # the refused batches did not count for the other person
+        assert len(models[0].predict(asking(100))) == 1
+
+
+def test_the_order_of_a_keys_columns_makes_no_new_person(tmp_path):
+    own = {name: its.assign(branch=its.id % 7) for name, its in tables(FRAME).items()}
+    model = small().fit(hr.simulate(own, id=["id", "branch"]), "y")
+    rules = policy(allow_few_trees=True, allow_few_columns=True, max_scores_per_person=1)
+    model.predict(hr.simulate(own, id=["id", "branch"], policy=rules, folder=tmp_path))
+    with pytest.raises(hr.PolicyError, match="max_scores_per_person"):
+        model.predict(hr.simulate(own, id=["branch", "id"], policy=rules, folder=tmp_path))

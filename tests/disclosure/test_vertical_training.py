@@ -181,14 +181,14 @@ def test_every_leaf_value_rests_on_the_floor(protocol, is_weighted):
     model = small(n_estimators=8, max_depth=4, learning_rate=1, **protocol)
     opened = model.fit(divide(frame, own=("y", "w"), policy=POLICY), "y", "w").open().model_
     assert min(min(tree.rows) for tree in opened.trees) >= 20
-    if protocol.get("epsilon"):  # whose nodes hold the rows of noisy buckets
+    if protocol:  # where a leaf of too few effective rows stays, with an ancestor's value
         return
     one = stump(**protocol).set_params(max_depth=4)
     scores = (
         one.fit(divide(frame, own=("y", "w"), policy=POLICY), "y", "w").open().predict_proba(frame)
     )
     sizes = frame.w.groupby(scores[:, 1]).agg(lambda w: w.sum() ** 2 / (w @ w))
-    assert len(sizes) > 4 and (sizes >= 20 - 1e-6).mean() >= (0.7 if protocol else 1)
+    assert len(sizes) > 4 and sizes.min() >= 20 - 1e-6
 
 
 @pytest.mark.parametrize("model", [small(n_estimators=2, subsample=0.1), forest(n_estimators=2)])

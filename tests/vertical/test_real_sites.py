@@ -14,7 +14,7 @@ from tests.helpers import patients
 from tests.vertical.parties import small, tables
 
 FRAME = patients().rename(index="customer-{:04}".format)
-POLICY = hr.Policy(actions=("train", "predict"), allow_few_trees=True)
+POLICY = hr.Policy(actions=("train", "predict"), allow_few_trees=True, allow_few_columns=True)
 
 
 @pytest.fixture

@@ -30,8 +30,7 @@ def test_all_that_a_site_receives_looks_uniform(loss, n_sites, setting, is_safe)
     with setting():
         views = train_and_score(patients(loss, 2000), loss, n_sites, validation_fraction=0.2)
     for site in views.messages:
-        # The label holder's result comes with its low bits cleared.
-        arrays = views.shares(site)[: 1 - n_sites if site == "bank" else None]
+        arrays = views.shares(site)
         assert all(looks_uniform(array) for array in arrays if array.size >= 200) == is_safe
 
 
@@ -58,6 +57,7 @@ def test_a_site_is_sent_nothing_but_shares_and_the_listed_outputs():
     assert fields == {
         "Cast": {"label_holder", "columns"},
         "Common": {"is_common"},
+        "SmallNodes": {"nodes"},
         "Begin": {"run", "seed"},
         "Resume": {"problem", "n_trees"},
         "DealerKey": {"key"},

@@ -12,10 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import hedgerow as hr
 from hedgerow.data.encoding import Feature
 from hedgerow.data.read import read_table
-from hedgerow.data.table import Column
-from hedgerow.horizontal.agreeing.categories import Values
-from hedgerow.horizontal.classical.sums import as_floats, float_part
-from hedgerow.horizontal.classical.tally import read_tally, tally
+from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.models.classical.design import Design, Term
 from hedgerow.models.classical.drafting import own_design
 from tests.classical.regressions import cohort, fit
@@ -120,17 +117,6 @@ def test_a_label_may_be_boolean_at_one_site_and_numbers_at_another():
     model = fit("binary", hr.simulate([FRAME[:300], FRAME[300:].astype({"y": int})]))
     assert model.classes_.tolist() == [0, 1]
     assert fit("binary", scatter(FRAME)).classes_.dtype == bool
-
-
-@given(st.lists(st.lists(st.integers(0, 300), max_size=400), min_size=1, max_size=3))
-def test_a_summed_tally_gives_every_values_count(columns):
-    def values(numbers):
-        return Values(Column("number", np.array(numbers, float)).as_text(), b"key")
-
-    total = sum(tally([values(column[site::2]) for column in columns]) for site in (0, 1))
-    for cells, column in zip(read_tally(total, len(columns)), map(values, columns), strict=True):
-        assert_array_equal(cells.low, column.hashes)
-        assert_array_equal(cells.sizes, column.rows)
 
 
 @given(st.lists(st.floats(-1e20, 1e20), min_size=1, max_size=5))

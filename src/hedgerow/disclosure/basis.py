@@ -10,7 +10,7 @@ computed without BLAS, and M is rounded to a grid.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import numpy as np
 from msgspec import Meta
@@ -57,7 +57,7 @@ class Reached(Message):
 
 
 class Request(Message):
-    wanted: Solve | Invert | Reached | Literal["nothing"]
+    wanted: Solve | Invert | Reached | None
 
 
 class Solved(Message):
@@ -138,10 +138,9 @@ class Pool:
         return np.append(variances, forms[len(whole) :] * units**2)
 
     def conclude(self, result: Message) -> None:
-        self._ask("nothing")
-        self._coordinator.conclude(result)
+        conclude(self._coordinator, result)
 
-    def _ask(self, wanted: Solve | Invert | Reached | Literal["nothing"]) -> None:
+    def _ask(self, wanted: Solve | Invert | Reached) -> None:
         self._coordinator.conclude(Request(wanted))
 
     def _solve(
@@ -186,6 +185,12 @@ class Pool:
         overflows = self._coordinator.anywhere(~(np.abs(rows).max(axis=1) < LIMIT))
         rows[overflows] = 0
         return float_part(np.column_stack([self._coordinator.once(overflows), rows]))
+
+
+def conclude(coordinator: SiteChannel, result: Message) -> None:
+    """End the coordinator's `assist`."""
+    coordinator.conclude(Request(None))
+    coordinator.conclude(result)
 
 
 def assist(

@@ -1,68 +1,39 @@
-"""Agreeing on the target and the design, in three exchanges.
+"""Agreeing on the target and the design.
 
-The first two are the survey. In the third, sites count how the drafted columns divide their rows,
-so that any which would single out a few can go before anything is multiplied by them. Only a
-lopsided number needs more.
+The sites work them out from hidden totals, and the coordinator learns only the result: no column
+in it rests on fewer rows than the floor.
 """
 
 from collections.abc import Mapping
-from math import isclose, log
 
-import numpy as np
-from msgspec import UNSET
 from msgspec.structs import replace
 
-from hedgerow.data.table import Table
-from hedgerow.errors import DataError, ProtocolError
+from hedgerow.data.table import Kind, Table, fold
+from hedgerow.disclosure import basis
+from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks
-from hedgerow.federation.messages import Array, Message, require
+from hedgerow.federation.lockstep import side_by_side
+from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
-from hedgerow.federation.secure_sum import Form, Integers, Reals
-from hedgerow.horizontal.agreeing.columns import Columns, agreed_kinds, describe, kind_of
+from hedgerow.horizontal.agreeing.columns import agree_on_columns, kind_of, share_columns
+from hedgerow.horizontal.agreeing.target import agree_on_target
+from hedgerow.horizontal.classical.copies import MOST_ROUNDS, without_near_copies
+from hedgerow.horizontal.classical.counting import Counting
 from hedgerow.horizontal.classical.job import REMEDY, Agreement, ClassicalJob
-from hedgerow.horizontal.classical.label_sums import label_sums, require_crowds
-from hedgerow.horizontal.classical.survey import Enquiry, Respondent, Search, draft_design
-from hedgerow.horizontal.classical.tails import AskClipped, SearchTails, answer_tails, tame
+from hedgerow.horizontal.classical.label_sums import LabelSums, sum_labels
+from hedgerow.horizontal.classical.survey import Survey, survey
 from hedgerow.horizontal.job import CHANGED_TABLE, Census, SiteRows, take_census
-from hedgerow.models.classical import screening
 from hedgerow.models.classical.design import Design, packed
-from hedgerow.models.classical.drafting import Moments
-from hedgerow.models.classical.matrix import Matrix
-from hedgerow.models.classical.screening import MAX_GRAM_WIDTH
+from hedgerow.models.classical.screening import left_out, listed
 from hedgerow.models.target import Target
 
-_MOST_QUESTIONS = 7  # a search, two enquiries, the draft, two about tails, and the agreement
+ROWS_PER_COLUMN = 5
 
 
 class Start(Message):
     resumes: bool
-
-
-class Draft(Message):
-    target: Target | None
-    design: Design
-    flags: tuple[int, ...]  # scaled columns of 0s and 1s
-    counts_pairs: bool
-
-    @property
-    def n_paired(self) -> int:
-        return len(self.paired) if self.counts_pairs else 0
-
-    @property
-    def paired(self) -> list[int]:
-        """The 0/1 columns."""
-        return [*self.flags, *range(len(self.design.scaled), self.design.width)]
-
-    @property
-    def forms(self) -> list[Form]:
-        n_classes = len(self.target.classes) if self.target else 0
-        return [
-            Integers((len(self.design.scaled), 2)),  # rows on each side of the mean
-            Integers((self.n_paired, self.n_paired), 32),
-            Integers((n_classes or 1,)),  # each class's rows, or the events, or labels besides 0
-            Reals(4 + n_classes),  # the label's moments, the offsets, and each class's weight
-        ]
+    reference: bool
 
 
 def agree_on_design(
@@ -74,152 +45,126 @@ def agree_on_design(
     reference: bool = False,
 ) -> Agreement:
     """A resumed job keeps its `earlier` agreement. With `reference`, the design is made fit for
-    a Gram matrix: each text column has a reference level, and no 0/1 column nearly repeats."""
-    sites.broadcast(Start(resumes=earlier is not None))
-    kinds = agreed_kinds(sites.gather(Columns), job.roles.drop)
+    a regression: each text column has a reference level, and no 0/1 column nearly repeats."""
+    kinds = agree_on_columns(sites, job.roles.drop)
     for name in job.roles.categorical:
         kind_of(kinds, name)
     if not job.roles.features(list(kinds)):
         raise DataError("No columns are left to learn from.")
+    sites.broadcast(Start(earlier is not None, reference))
     census = take_census(sites)
-    if census.rows < (minimum := job.settings.min_samples_leaf):
-        raise DataError(f"There are fewer than {minimum} rows to train on. {REMEDY}")
     if earlier is None:
-        target, design, moments, merged = draft_design(job, sites, kinds, census.rows, reference)
-        pairs = reference and design.width <= MAX_GRAM_WIDTH and minimum > 1
-        draft = Draft(target, design, _flags(design, moments), pairs)
-        agreement = _settle(sites, draft, census, minimum)
-        notes = _notes(design, agreement.design, merged if reference else [], minimum)
-        agreement = replace(agreement, notes=notes)
-    elif census == earlier.census or hooks.roster_shrank:
-        agreement = replace(earlier, census=census)
-    else:
+        agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
+        require(agreement.weight > 0, "the rows have no weight")
+        return replace(agreement, census=census)
+    if census != earlier.census and not hooks.roster_shrank:
         raise DataError(CHANGED_TABLE)
-    sites.broadcast(agreement)
+    sites.broadcast(agreement := replace(earlier, census=census))
     return agreement
 
 
 def share_design(
     job: ClassicalJob, table: Table, coordinator: SiteChannel
 ) -> tuple[SiteRows, Agreement]:
-    resumes = coordinator.receive(Start).resumes
-    coordinator.send(describe(table, job.roles.drop))
+    kinds = share_columns(coordinator, table, job.roles.drop)
+    start = coordinator.receive(Start)
     table = packed(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
-    respondent = None if resumes else Respondent.begin(job, rows, coordinator)
-    numbers: set[str] = set()
-    for _ in range(_MOST_QUESTIONS):
-        asked = coordinator.receive(
-            Search, Enquiry, Draft, SearchTails, AskClipped, Agreement, limit=MAX_MESSAGE_BYTES
-        )
-        if isinstance(asked, Draft | Agreement):
-            job.check(table, asked.target, asked.design.features)
-        if isinstance(asked, Agreement):
-            return rows, asked
-        if isinstance(asked, Draft):
-            _answer_draft(job, rows, asked, coordinator)
-            numbers = {feature.name for feature, _ in asked.design.scaled}
-        elif isinstance(asked, SearchTails | AskClipped):
-            answer_tails(asked, rows, numbers, coordinator)
-        elif respondent and isinstance(asked, Search | Enquiry):
-            respondent.answer(asked)
-    raise ProtocolError("The coordinator asked more about the columns than a design needs.")
+    if start.resumes:
+        agreement = coordinator.receive(Agreement, limit=MAX_MESSAGE_BYTES)
+        job.check(table, agreement.target, agreement.design.features)
+    else:
+        agreement = _agreement(job, kinds, Counting.of(job, rows, coordinator), start.reference)
+        basis.conclude(coordinator, agreement)
+    return rows, agreement
 
 
-def _flags(design: Design, moments: Mapping[str, Moments]) -> tuple[int, ...]:
-    sums = [moments[feature.name] for feature, _ in design.scaled]
-    return tuple(at for at, its in enumerate(sums) if isclose(its.total, its.squares))
+def _agreement(
+    job: ClassicalJob, kinds: Mapping[str, Kind], counting: Counting, reference: bool
+) -> Agreement:
+    rows, roles = counting.rows, job.roles
+    features = {name: kinds[name] for name in roles.features(list(kinds))}
 
+    def of_the_label(lane: SiteChannel) -> tuple[Target | None, LabelSums]:
+        target = None
+        if job.has_target:
+            label = kind_of(kinds, roles.label)
+            target = agree_on_target(lane, rows.table, *label, roles.event, job.task)
+        return target, sum_labels(job, target, counting.through(lane))
 
-def _settle(sites: CoordinatorChannel, draft: Draft, census: Census, minimum: int) -> Agreement:
-    sites.broadcast(draft)
-    sides, together, label_rows, sums = sites.total(*draft.forms)
-    label, (offsets, *class_totals) = Moments(*sums[:3]), map(float, sums[3:])
-    require(label.weight > 0, "the sites' sums do not add up")
-    if draft.target:
-        require_crowds(draft.target, label_rows, minimum)
-    design = _screened(sites, draft, sides, together, census.rows, minimum)
-    if not design.width and minimum > 1:
-        raise DataError(f"Every column is constant, or rests on under {minimum} rows. {REMEDY}")
-    offset = offsets / float(label.weight)
-    is_count = bool(draft.target and draft.target.task == "poisson")
+    (target, labels), found = side_by_side(
+        counting.coordinator,
+        of_the_label,
+        lambda lane: survey(counting.through(lane), features, reference),
+    )
+    design = without_near_copies(counting, found.design, found.flags) if reference else found.design
+    if counting.floor.binds:
+        _require_named(job, rows.table, found, design, counting.floor.rows)
+        if reference:
+            _require_rows_for(1 + design.width, rows.n_effective, labels.fewest)
+    if not design.width and (fewest := counting.floor.rows) > 1:
+        raise DataError(f"Every column is constant, or rests on under {fewest} rows. {REMEDY}")
     return Agreement(
-        census=census,
-        target=draft.target,
+        census=Census(rows.n_trained, 0, 0),  # the coordinator has the whole census
+        target=target,
         design=design,
-        notes=(),
-        flags=tuple(draft.design.scaled[at][0].name for at in draft.flags),
-        weight=float(label.weight),
-        class_totals=tuple(class_totals),
-        label_mean=label.mean,
-        label_deviation=label.deviation,
-        mean_offset=log(max(offset, 1e-300)) if is_count else offset,
-        has_thin_pair=(
-            _has_thin_pair(draft, design, together, census.rows, minimum)
-            if draft.counts_pairs
-            else UNSET
-        ),
+        notes=_notes(found, design, counting.floor.rows),
+        flags=found.flags,
+        weight=float(labels.moments.weight),
+        class_totals=labels.class_totals,
+        label_mean=labels.moments.mean,
+        label_deviation=labels.moments.deviation,
+        mean_offset=labels.mean_offset,
     )
 
 
-def _screened(
-    sites: CoordinatorChannel,
-    draft: Draft,
-    sides: Array,
-    together: Array,
-    n_rows: int,
-    minimum: int,
-) -> Design:
-    unwanted = np.zeros(draft.design.width, bool)
-    unwanted[: len(sides)] = [min(its) < screening.crowd(minimum, sum(its)) for its in sides]
-    lopsided = sorted(set(np.flatnonzero(unwanted).tolist()) - set(draft.flags))
-    design, constant = tame(sites, draft.design, lopsided, minimum)
-    unwanted[lopsided] = np.isin(lopsided, constant)
-    if draft.counts_pairs:
-        unwanted[draft.paired] |= screening.near_copies(together, n_rows, minimum)
-    return screening.without_columns(design, unwanted)
+def _require_rows_for(n_columns: int, n_rows: float, n_rarest: float) -> None:
+    """Each column is an exact equation in the labels, for someone who knows the columns. Linear
+    programming solves them from a column for every two rows, or four for each of a rare class."""
+    if n_columns > min(n_rows / ROWS_PER_COLUMN, n_rarest):
+        raise PolicyError(
+            f"The labels would follow from a regression on {n_columns} encoded columns. Each needs "
+            f"{ROWS_PER_COLUMN} training rows, and one row of the smallest class (or one event, or "
+            "one label besides 0). Drop columns, merge categories or bring more rows."
+        )
 
 
-def _has_thin_pair(
-    draft: Draft, design: Design, together: Array, n_rows: int, minimum: int
-) -> bool:
-    columns, wanted = [draft.design.columns[at] for at in draft.paired], set(design.columns)
-    kept = [at for at, column in enumerate(columns) if column in wanted]
-    owners = [columns[at][0].name for at in kept]
-    return screening.has_thin_pair(together[kept][:, kept], owners, n_rows, minimum)
+def _require_named(
+    job: ClassicalJob, table: Table, found: Survey, design: Design, fewest: int
+) -> None:
+    """Rule 6, for columns that the job calls categorical or the study lists, and listed levels."""
+    named = set(map(fold, job.roles.categorical))
+    kept = {feature.name for feature, _ in design.columns}
+    for feature, term in zip(design.features, design.terms, strict=True):
+        name = feature.name
+        if fold(name) not in named and not table.declared_levels(name):
+            continue
+        if name not in kept:
+            problem = f"be left out: what it adds to the other columns rests on under {fewest} rows"
+        elif term.clip:
+            problem = "be clipped: a few extreme values outweigh all the others"
+        elif name in found.with_rare_levels and table.declared_levels(name):
+            problem = f"have categories merged: each needs {fewest} rows"
+        else:
+            continue
+        raise PolicyError(
+            f"Column {name!r} would {problem}. Drop it, derive a coarser column in the study, "
+            "bring more rows, or ask the sites for a lower min_leaf."
+        )
 
 
-def _notes(draft: Design, design: Design, merged: list[str], minimum: int) -> tuple[str, ...]:
+def _notes(found: Survey, design: Design, fewest: int) -> tuple[str, ...]:
+    used = {feature.name for feature, _ in design.columns}
     changes = {
-        "Left out, as constant or resting on too few rows": screening.left_out(draft, design),
+        "Left out, as constant or resting on too few rows": left_out(found.design, design),
         "Clipped, since a few extreme values would expose their rows": [
             feature.name for feature, term in design.scaled if term.clip
         ],
-        "Blanks or rare levels are too few for a column, and count as the mean or the commonest "
-        "level, in": merged,
+        "Rare categories are merged into one level, in": [
+            name for name in found.pooled if name in used
+        ],
+        "Blanks or rare levels are too few for a column, and count as the mean or as the "
+        "commonest or reference level, in": [name for name in found.absorbed if name in used],
     }
-    remedy = f" The minimum is {minimum} rows: see min_samples_leaf (--min-leaf)." * (minimum > 1)
-    return tuple(
-        f"{what}: {screening.listed(its)}.{remedy}" for what, its in changes.items() if its
-    )
-
-
-def _answer_draft(
-    job: ClassicalJob, rows: SiteRows, draft: Draft, coordinator: SiteChannel
-) -> None:
-    table, design, weights = rows.training_table, draft.design, rows.weights[rows.training]
-    columns = [feature.encode(table[feature.name]) for feature, _ in design.scaled]
-    centres = [np.float64(term.centre) for _, term in design.scaled]
-    sides = [
-        (np.count_nonzero(values < centre), np.count_nonzero(values > centre))
-        for values, centre in zip(columns, centres, strict=True)
-    ]
-    together = np.empty((0, 0))
-    if draft.counts_pairs:
-        is_sound = all(0 <= at < len(columns) for at in draft.flags)
-        require(is_sound and draft.n_paired <= MAX_GRAM_WIDTH, "there are no such columns")
-        flags = np.array([columns[at] == 1 for at in draft.flags], float)
-        flags = flags.reshape(len(draft.flags), table.n_rows)
-        together = Matrix(flags, *design.indicators(table)).gram(np.ones(table.n_rows))
-    values = [sides, together, *label_sums(job, draft.target, table, weights)]
-    coordinator.contribute(*zip(draft.forms, values, strict=True))
+    remedy = f" The minimum is {fewest} rows: see min_samples_leaf (--min-leaf)." * (fewest > 1)
+    return tuple(f"{what}: {listed(its)}.{remedy}" for what, its in changes.items() if its)

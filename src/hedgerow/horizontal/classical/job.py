@@ -52,14 +52,14 @@ class Agreement(Message):
     census: Census
     target: Target | None
     design: Design
-    notes: tuple[str, ...]  # on columns that were left out
-    flags: tuple[str, ...]  # features that hold only 0 and 1
+    notes: tuple[str, ...]  # on columns that were left out, clipped or merged
+    flags: tuple[str, ...]  # numbers that have only two values
     weight: float
     class_totals: tuple[float, ...]
     label_mean: float  # for survival, of the times
     label_deviation: float
-    mean_offset: float  # for counts, the logarithm of the mean exposure
-    has_thin_pair: bool | UnsetType = UNSET  # of levels, if pairs were counted
+    mean_offset: float  # roughly; for counts, the logarithm of the mean exposure
+    has_thin_pair: bool | UnsetType = UNSET  # unused, but older checkpoints have it
 
     @property
     def label_units(self) -> tuple[float, float]:

@@ -1,37 +1,61 @@
-"""What is summed of the label and the offset before a fit, and whether the label is too rare."""
+"""What the sites sum of the label and the offset before a fit, and whether few rows decide them."""
 
 from fractions import Fraction
+from math import frexp, ldexp, log
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hedgerow.data.roles import numbers
 from hedgerow.data.table import Table
+from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.errors import DataError
-from hedgerow.horizontal.classical.job import REMEDY, ClassicalJob
+from hedgerow.federation.secure_sum import Reals
+from hedgerow.horizontal.agreeing.target import require_floor
+from hedgerow.horizontal.classical.counting import Counting, sizes_part
+from hedgerow.horizontal.classical.job import ClassicalJob
 from hedgerow.models.classical.drafting import Moments
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.target import Target
 
 
-def label_sums(
-    job: ClassicalJob, target: Target | None, table: Table, weights: Floats
-) -> tuple[list[int], list[Fraction]]:
+class LabelSums(NamedTuple):
+    moments: Moments
+    class_totals: tuple[float, ...]
+    mean_offset: float  # roughly: it only centres the offsets
+    fewest: float  # effective rows of the smallest class, the events or the labels besides 0
+
+
+def sum_labels(job: ClassicalJob, target: Target | None, counting: Counting) -> LabelSums:
+    coordinator, table, weights = counting.coordinator, counting.table, counting.weights
     labels = target.labels(table) if target else np.zeros(table.n_rows)
-    values = labels[:, 0] if labels.ndim > 1 else labels
     members = [labels == k for k in range(len(target.classes) if target else 0)]
+    counted = members or [(labels[:, 1] if labels.ndim > 1 else labels) != 0]
+    (sums,) = coordinator.hidden_total(sizes_part([counting.among(its) for its in counted]))
+    fewest = float(effective_rows(*sums).min())
+    if target:
+        _require_labels(target, counting, fewest)
+
     offsets = offsets_of(job, table)
-    if target and target.task == "poisson":
-        if (np.abs(offsets) > 40).any():
-            raise DataError(
-                f"The offset {job.roles.offset!r} has values beyond 40. For counts, an offset is "
-                "the logarithm of the exposure, not the exposure itself."
-            )
-        offsets = np.exp(offsets)
-    totals = [(weights * offsets).sum(), *(weights[its].sum() for its in members)]
-    moments = Moments.of(job.roles.label, values, weights)
-    counted = members or [labels[:, 1] if labels.ndim > 1 else labels]
-    return [int(np.count_nonzero(its)) for its in counted], [*moments, *map(Fraction, totals)]
+    is_count = bool(target and target.task == "poisson")
+    if is_count and (np.abs(offsets) > 40).any():
+        raise DataError(
+            f"The offset {job.roles.offset!r} has values beyond 40. For counts, an offset is "
+            "the logarithm of the exposure, not the exposure itself."
+        )
+    own = [
+        *Moments.of(job.roles.label, labels[:, 0] if labels.ndim > 1 else labels, weights),
+        Fraction((weights * (np.exp(offsets) if is_count else offsets)).sum()),
+        *(Fraction(weights[its].sum()) for its in members),
+    ]
+    (sums,) = coordinator.hidden_total((Reals(len(own)), own))
+    moments, mean = Moments(*sums[:3]), float(sums[3] / sums[0])
+    is_amount = bool(target and target.task == "regression")
+    step = ldexp(1, frexp(moments.deviation if is_amount else 1)[1] - 3)
+    mean = round((log(max(mean, 1e-300)) if is_count else mean) / step) * step
+    if target and job.roles.offset and counting.floor.binds and not is_amount:
+        _require_even_offsets(job, target, counting, offsets - mean)
+    return LabelSums(moments, tuple(map(float, sums[4:])), mean, fewest)
 
 
 def offsets_of(job: ClassicalJob, table: Table) -> Floats:
@@ -39,14 +63,28 @@ def offsets_of(job: ClassicalJob, table: Table) -> Floats:
     return numbers(table, name, "offset") if isinstance(name, str) else np.zeros(table.n_rows)
 
 
-def require_crowds(target: Target, rows: NDArray[np.int64], minimum: int) -> None:
-    """A sum of the columns times the label is a sum over these rows."""
-    if rows.min() >= minimum or (not rows.any() and target.task == "regression"):
-        return
+def _require_labels(target: Target, counting: Counting, fewest: float) -> None:
     if target.classes:
-        problem = f"A class of {target.name!r} has fewer than {minimum} training rows"
+        what = f"Each class of {target.name!r}"
     elif target.event:
-        problem = f"There are fewer than {minimum} events"
+        what = f"The event {target.event!r}"
     else:
-        problem = f"The label {target.name!r} is 0 in all but fewer than {minimum} rows"
-    raise DataError(f"{problem}, which sums would expose. {REMEDY}")
+        require_floor(counting.coordinator, target, counting.rows)
+        what = f"The part of the label {target.name!r} that is not 0"
+    if counting.floor.binds or target.task != "regression":
+        require_rows(counting.floor, fewest, what)
+
+
+def _require_even_offsets(
+    job: ClassicalJob, target: Target, counting: Counting, offsets: Floats
+) -> None:
+    """An offset weights its row's curvature. A wide one leaves the whole fit to a few rows."""
+    odds = np.exp(-np.abs(offsets) if target.classes else np.minimum(offsets, 40))
+    curvatures = odds / (1 + odds) ** 2 if target.classes else odds
+    own = (curvatures * counting.weights / (counting.rows.mean_weight or 1))[counting.counted]
+    (sums,) = counting.coordinator.hidden_total(
+        (Reals(2), [Fraction(own.sum()), Fraction((own * own).sum())])
+    )
+    what = f"The part of the table that the offset {job.roles.offset!r} leaves a say in the fit"
+    remedy = "Give the offset on the scale of the score, such as a logarithm"
+    require_rows(counting.floor, effective_rows(*sums), what, remedy)

@@ -1,94 +1,69 @@
-"""A closer look at numbers that have few rows on one side of their mean.
+"""The numbers' moments, and a closer look at those with few rows on one side of their mean.
 
 Most are merely skewed, and stay as they are. One that is constant but for a few rows is left out,
-and one whose outliers dwarf all the rest is clipped: a sum weighted by either would be those rows.
+and one whose outliers dwarf all the rest is clipped: its mean and coefficient would be theirs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from fractions import Fraction
+from math import ceil, floor, frexp, ldexp
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import CROWD
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.messages import Message, require
+from hedgerow.disclosure.cells import counter, search
 from hedgerow.federation.secure_sum import Reals
-from hedgerow.horizontal.agreeing.grid import answer_search, search
-from hedgerow.horizontal.job import SiteRows
-from hedgerow.models.binning import Cells, sorted_keys
+from hedgerow.horizontal.classical.counting import Counting
+from hedgerow.models.binning import Cells
 from hedgerow.models.classical import screening
-from hedgerow.models.classical.design import Design, Finite
-from hedgerow.models.classical.drafting import Moments
+from hedgerow.models.classical.design import Term
+from hedgerow.models.classical.drafting import Moments, constant_term
 
-_WIDE = 1 << 20  # keys that span more than an eighth of their values
-
-
-class SearchTails(Message):
-    names: tuple[str, ...]
+Bounds = tuple[float, float]
+_TAIL_BITS = 20  # keys that span an eighth of their values
 
 
-class AskClipped(Message):
-    """For the moments of columns within these bounds."""
-
-    bounds: dict[str, tuple[Finite, Finite]]
-
-
-def tame(
-    sites: CoordinatorChannel, design: Design, lopsided: Sequence[int], minimum: int
-) -> tuple[Design, list[int]]:
-    """The design with any clipping, and which of the `lopsided` columns are nearly constant."""
-    if not lopsided:
-        return design, []
-
-    def is_worth_refining(_column: int, cells: Cells) -> NDArray[np.bool_]:
-        is_tail = np.isin(np.arange(len(cells.low)), screening.tails(cells, minimum))
-        is_vague = (cells.high - cells.low >= _WIDE) | (cells.sizes >= CROWD)
-        return (is_tail & is_vague) | (cells.sizes > cells.sizes.sum() / 2)
-
-    sites.broadcast(SearchTails(tuple(design.scaled[at][0].name for at in lopsided)))
-    found, constant, bounds = search(sites, len(lopsided), 32, is_worth_refining), [], {}
-    for at, cells in zip(lopsided, found, strict=True):
-        feature, term = design.scaled[at]
-        if screening.is_nearly_constant(cells, minimum):
-            constant.append(at)
-        elif fences := screening.fences(cells, term.scale or 0, minimum):
-            bounds[feature.name] = fences
-    return _clipped(sites, design, bounds) if bounds else design, constant
+def moments_of(counting: Counting, clips: Mapping[str, Bounds | None]) -> dict[str, Moments]:
+    """Over all sites, of these columns within their bounds."""
+    if not clips:
+        return {}
+    own: list[Fraction] = []
+    weights = counting.weights
+    for name, clip in clips.items():
+        values = counting.table[name].values
+        own += Moments.of(name, np.clip(values, *clip, dtype=float) if clip else values, weights)
+    (sums,) = counting.coordinator.hidden_total((Reals(len(own)), own))
+    return {name: Moments(*sums[3 * at : 3 * at + 3]) for at, name in enumerate(clips)}
 
 
-def answer_tails(
-    asked: SearchTails | AskClipped, rows: SiteRows, numbers: set[str], coordinator: SiteChannel
-) -> None:
-    """`numbers` are the features that may be asked about."""
-    table, names = (
-        rows.training_table,
-        asked.names if isinstance(asked, SearchTails) else asked.bounds,
-    )
-    require(len(numbers & set(names)) == len(names), "those are not columns of numbers")
-    if isinstance(asked, SearchTails):
-        answer_search(coordinator, [[sorted_keys(table[name].values)] for name in names], 32)
-        return
-    weights = rows.weights[rows.training]
-    sums: list[Fraction] = []
-    for name, bounds in asked.bounds.items():
-        sums += Moments.of(name, np.clip(table[name].values.astype(float), *bounds), weights)
-    coordinator.contribute((Reals(len(sums)), sums))
+def tamed(counting: Counting, lopsided: Mapping[str, Term]) -> dict[str, Term]:
+    """New terms for those that need them."""
+    fewest, rows = counting.floor.rows, counting.rows
+    fewest = max(fewest, rows.leaf_rows) if rows.mean_weight else fewest
 
+    def is_worth_refining(_number: int, cells: Cells) -> NDArray[np.bool_]:
+        is_tail = np.isin(np.arange(len(cells.low)), screening.tails(cells, fewest))
+        return is_tail | (cells.sizes > cells.sizes.sum() - fewest)
 
-def _clipped(
-    sites: CoordinatorChannel, design: Design, bounds: dict[str, tuple[float, float]]
-) -> Design:
-    sites.broadcast(AskClipped(bounds))
-    (sums,) = sites.total(Reals(3 * len(bounds)))
-    terms = {
-        feature.name: term for feature, term in zip(design.features, design.terms, strict=True)
-    }
-    for at, (name, clip) in enumerate(bounds.items()):
-        its = Moments(*sums[3 * at : 3 * at + 3])
-        require(its.deviation > 0, "the sites' sums do not add up")
+    count = counter([[counting.table[name].values[counting.counted]] for name in lopsided])
+    found = search(counting.coordinator, len(lopsided), count, is_worth_refining, _TAIL_BITS)
+    terms, clips = {}, {}
+    for (name, term), cells in zip(lopsided.items(), found, strict=True):
+        if cells.sizes.sum() - cells.sizes.max(initial=0) < fewest:
+            commonest = int(cells.sizes.argmax())
+            value = cells.value_ranges()[0][commonest] * (cells.sizes[commonest] >= fewest)
+            terms[name] = constant_term(value, term.levels)
+        elif fences := screening.fences(cells, term.scale or 0, fewest):
+            clips[name] = _widened(*fences)
+    for name, its in moments_of(counting, clips).items():
         terms[name] = replace(
-            terms[name], fill=its.mean, centre=its.mean, scale=its.deviation, clip=clip
+            lopsided[name], fill=its.mean, centre=its.mean, scale=its.deviation, clip=clips[name]
         )
-    return Design(design.features, tuple(terms.values()))
+    return terms
+
+
+def _widened(low: float, high: float) -> Bounds:
+    """To round numbers, which tell only the order of size of the few values that they came from."""
+    step = ldexp(1, frexp(high - low)[1] - 2)
+    return floor(low / step) * step, ceil(high / step) * step

@@ -1,14 +1,16 @@
 """Drawing up a design, from sums over all sites or from one table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import CROWD, Feature
-from hedgerow.data.table import Table
+from hedgerow.data.encoding import Feature
+from hedgerow.data.table import Table, fold
 from hedgerow.models.binning import MAX_CODES
 from hedgerow.models.classical.design import Design, Term, is_moderate, levels_of, require_moderate
 from hedgerow.models.classical.matrix import Floats
@@ -65,28 +67,43 @@ def _exactly(*products: Sequence[float]) -> Fraction:
     return Fraction(numerator, denominator)
 
 
-def number_term(moments: Moments | None, n_values: int, n_blanks: int, minimum: int) -> Term:
-    """Blanks become the mean, and are flagged if `minimum` rows are blank and as many are not."""
-    levels = (0,) if min(n_values, n_blanks) >= minimum else ()
-    if n_values < minimum or moments is None:
-        return Term(levels=levels)
-    mean, deviation = moments.mean, moments.deviation
-    return Term(mean, mean, deviation, levels=levels) if deviation else Term(mean, levels=levels)
+def number_term(moments: Moments | None, flags_blanks: bool) -> Term:
+    """Blanks become the mean. There are no `moments` of too few values."""
+    levels = (0,) * bool(flags_blanks)
+    if moments is None or not (deviation := moments.deviation):
+        return constant_term(moments.mean if moments else 0, levels)
+    return Term(moments.mean, moments.mean, deviation, levels=levels)
+
+
+def constant_term(value: float, levels: tuple[int, ...]) -> Term:
+    """To a float32's digits, so that one which is only nearly constant looks the same."""
+    return Term(float(str(np.float32(value))), levels=levels)
 
 
 def draft_text(
-    name: str, rows: Mapping[str, int], n_values: int, n_blanks: int, minimum: int, reference: bool
+    named: Feature, sums: NDArray[Any], minimum: int, reference: bool, declared: Sequence[str] = ()
 ) -> tuple[Feature, Term]:
-    """Categories of fewer than `minimum` rows are pooled. A level that is still so small counts
-    as the commonest, which may be the reference."""
-    kept = {category: count for category, count in rows.items() if count >= minimum}
-    rare = n_values - sum(kept.values())
-    feature = Feature(name, "text", tuple(kept), rare >= min(CROWD, minimum))
-    by_level = [*kept.values(), *([rare, n_blanks] if feature.pools_rare else [rare + n_blanks])]
-    common = [level for level, count in enumerate(by_level) if count >= minimum]
+    """`sums` are of the weights and of their squares: for each category, the rest and the blanks.
+
+    Categories of fewer than `minimum` effective rows are pooled, as are single rows. A level that
+    is still so small counts as the usual one: the first that is `declared`, or the commonest.
+    """
+
+    def sizes(sums: NDArray[Any]) -> Floats:
+        return np.asarray(sums[0] / np.maximum(sums[1], 1) * sums[0] * (1 + 1e-9))
+
+    is_kept = sizes(sums[:, :-2]) >= max(minimum, 2)
+    rare, blanks = sums[:, :-1].sum(axis=1) - sums[:, :-2][:, is_kept].sum(axis=1), sums[:, -1]
+    categories = tuple(compress(named.categories, is_kept))
+    feature = Feature(named.name, "text", categories, bool(sizes(rare) >= minimum))
+    rest = [rare, blanks] if feature.pools_rare else [rare + blanks]
+    by_level = sizes(np.column_stack([sums[:, :-2][:, is_kept], *rest]))
+    common = np.flatnonzero(by_level >= minimum).tolist()
     if len(common) < 2:
         return feature, Term()
-    usual = int(np.argmax(by_level))
+    codes = {fold(name): code for code, name in enumerate(categories)}
+    listed = (codes[name] for name in map(fold, declared) if reference and name in codes)
+    usual = next(listed, int(np.argmax(by_level)))
     levels = tuple(level for level in common if level != usual or not reference)
     return feature, Term(levels=levels, usual=usual)
 
@@ -107,14 +124,16 @@ def own_design(
         n_blanks = int(column.missing().sum())
         n_values = table.n_rows - n_blanks
         if column.kind == "text":
-            named = own_categories(name, column, MAX_CODES - 1)
-            counts = np.bincount(levels_of(named, table)).tolist()
-            rows = dict(zip(named.categories, counts, strict=False))
-            feature, term = draft_text(name, rows, n_values, n_blanks, minimum, reference)
+            named = replace(own_categories(name, column, MAX_CODES - 1, minimum), pools_rare=True)
+            counts = np.bincount(levels_of(named, table), minlength=named.n_codes + 1)
+            declared = table.declared_levels(name)
+            feature, term = draft_text(named, np.array([counts] * 2), minimum, reference, declared)
         else:
             moments = Moments.of(name, column.values, weights)
             feature = Feature(name, column.kind)
-            term = number_term(moments, n_values, n_blanks, minimum)
+            term = number_term(
+                moments if n_values >= minimum else None, min(n_values, n_blanks) >= minimum
+            )
         features.append(feature)
         terms.append(term)
     return Design(tuple(features), tuple(terms))

@@ -1,7 +1,7 @@
 """Finding columns that would single out a few rows.
 
-A sum of every column times column j is a sum over the rows where j stands out. If those are few,
-it is close to their records. The same goes for the difference of two columns that nearly agree.
+A column's mean and its coefficient rest on the rows where it stands out. If those are few, the
+figures are theirs. The same goes for the difference of two columns that nearly agree.
 """
 
 import numpy as np
@@ -66,21 +66,6 @@ def near_copies(together: NDArray[np.int64], n_rows: int, minimum: int) -> NDArr
     floors = np.clip(np.diag(squares) / 3, _EXACT, crowd(minimum, n_rows) / 2 - _EXACT)
     left = residual_squares(squares, floors)
     return (left > _EXACT) & (left <= floors)
-
-
-def has_thin_pair(
-    together: NDArray[np.int64], owners: list[str], n_rows: int, minimum: int
-) -> bool:
-    """Whether levels of two features meet in only a few rows. `owners` are the 0/1 columns'
-    features. A level with no column counts too: its sums are a margin less the other levels'."""
-    names = np.array(owners, str)
-    members = (np.unique(names)[:, None] == names).astype(float)
-    ones, with_feature = np.diag(together), members @ together
-    outside = n_rows - members @ ones
-    one_outside = ones - with_feature
-    both_outside = outside[:, None] - one_outside @ members.T
-    few = max(crowd(minimum, n_rows) / 2, 2)
-    return any(((its > 0) & (its < few)).any() for its in (together, one_outside, both_outside))
 
 
 def without_columns(design: Design, unwanted: NDArray[np.bool_]) -> Design:

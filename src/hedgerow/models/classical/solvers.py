@@ -13,6 +13,7 @@ from hedgerow.models.classical.matrix import Floats
 Mask = NDArray[np.bool_]
 MAX_NEWTON_SIZE = 2000  # parameters
 MOST_POINTS = 3
+INVOLVED = 1e-5  # a column's least share in a combination of columns that is 0
 _SHORT = 2e-6  # a step over which the standard errors keep their digits
 _ENDLESS = 0.01  # a step that is too long for a finite coefficient, once the loss is flat
 
@@ -79,6 +80,16 @@ def newton(
     is_running = before and here.decrement < 1 and not is_penalised and _persists(here, before)
     diverges = np.abs(here.move) > _ENDLESS if is_running else none
     return Fit(here.point, here.objective - problem.penalty(here.point), False, diverges)
+
+
+def repeats(null_space: Floats) -> Mask:
+    """Which columns are combinations of earlier ones, from rows that span all such relations."""
+    left, is_repeat = np.linalg.qr(null_space.T)[0], np.zeros(null_space.shape[1], bool)
+    for at in reversed(range(len(left))):
+        if (share := np.linalg.norm(left[at])) > INVOLVED:
+            is_repeat[at] = True
+            left -= np.outer(left @ left[at], left[at] / share**2)
+    return is_repeat
 
 
 def _persists(here: Step, before: Step) -> bool:

@@ -48,6 +48,12 @@ def skewed(frame):
     return cut(frame.sort_values("y"), 10, 100)
 
 
+def guarded(frame, min_leaf=20, **options):
+    """Three sites whose floor binds."""
+    parts = {f"site{k + 1}": frame[k::3] for k in range(3)}
+    return hr.simulate(parts, policy=hr.Policy(min_leaf=min_leaf), **options)
+
+
 def fit(task, data, parameters=None, **roles):
     roles |= {"event": "event"} if task == "survival" else {}
     return ESTIMATORS[task](**parameters or {}).fit(data, "y", **roles)

@@ -92,8 +92,8 @@ def test_small_levels_are_pooled_and_never_join_the_reference_unannounced():
         return fit("regression", scatter(pd.DataFrame({"ward": ward, "y": np.arange(len(ward))})))
 
     pooled, merged = fitted([50, 40, 15, 12]), fitted([50, 40, 15, 0])
-    assert pooled.terms_ == ["ward=b", "ward=(other)"] and not pooled.notes_
-    assert merged.terms_ == ["ward=b"] and "commonest level, in: 'ward'" in merged.notes_[0]
+    assert pooled.terms_ == ["ward=b", "ward=(other)"] and "merged" in pooled.notes_[0]
+    assert merged.terms_ == ["ward=b"] and "reference level, in: 'ward'" in merged.notes_[0]
 
 
 @pytest.mark.parametrize("kind", [hr.LogisticRegression, hr.LinearSVC])
@@ -105,11 +105,11 @@ def test_coefficients_line_up_with_the_table_when_a_column_is_left_out(kind):
     assert_allclose(scores, model.decision_function(x), atol=1e-9)
 
 
-def test_a_column_of_ids_falls_back_to_a_search_with_the_same_result():
+def test_a_column_of_ids_is_left_out_and_changes_nothing():
     frame = cohort("multiclass", 4000)
     plain = fit("multiclass", scatter(frame))
     with_ids = fit("multiclass", scatter(frame.assign(id=[f"p{i}" for i in range(4000)])))
-    assert with_ids.cost_["rounds"] > plain.cost_["rounds"] and "'id'" in with_ids.notes_[0]
+    assert "'id'" in with_ids.notes_[0]
     assert_allclose(with_ids.coef_, plain.coef_)
 
 

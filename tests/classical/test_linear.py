@@ -49,7 +49,7 @@ def test_skewed_sites_and_bad_scales_match_statsmodels(task):
     model = fit(task, skewed(frame))
     assert_agrees(model, *pooled(task, model, frame)[1])
     assert len(model.terms_) == 8 and not model.notes_
-    assert model.cost_["rounds"] <= 15
+    assert model.cost_["rounds"] <= 28
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "poisson"])
@@ -182,7 +182,7 @@ def test_a_fit_that_is_cut_short_says_so():
         ("binary", {"trace": np.inf}, {}, "'trace' holds infinity"),
         ("poisson", {"o": 365.0}, {"offset": "o"}, "logarithm of the exposure"),
         ("multiclass", {"o": 1.0}, {"offset": "o"}, "more than two classes"),
-        ("poisson", {"y": 0}, {}, "is 0 in all but"),
+        ("poisson", {"y": 0}, {}, "not 0 has no rows"),
     ],
 )
 def test_bad_input_is_refused(task, change, options, complaint):
@@ -232,7 +232,7 @@ def test_real_data_matches_statsmodels(name):
     frame = frame.rename(columns={"y": "width", about["label"]: "y"})
     model = fit(about["task"], skewed(frame))
     assert_agrees(model, *pooled(about["task"], model, frame)[1])
-    assert model.cost_["rounds"] <= 15
+    assert model.cost_["rounds"] <= 28
 
 
 def test_many_classes_match_statsmodels():

@@ -14,11 +14,12 @@ from msgspec import msgpack
 from numpy.testing import assert_allclose
 
 import hedgerow as hr
+from hedgerow.federation.channel import SiteChannel
 from tests.classical.regressions import ESTIMATORS, cohort, fit
 from tests.cli.test_commands import hedgerow  # noqa: F401
 from tests.deployment.consortium import Consortium
 from tests.deployment.test_mutated_messages import Recording
-from tests.helpers import Wiretap, outputs, scatter
+from tests.helpers import NoPad, Wiretap, outputs, scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STORED = Path(__file__).parent / "stored"
@@ -113,8 +114,10 @@ def mutated(value, rng):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("job", ["multiclass", "survival", "curves"])
-def test_a_site_answers_or_refuses_any_changed_message(job, trials=100):
-    """A lone site has no masks, so a recording can stand in for the coordinator."""
+def test_a_site_answers_or_refuses_any_changed_message(job, monkeypatch, trials=100):
+    """A lone site has no masks, so under a fixed key a recording stands in for the coordinator."""
+    monkeypatch.setattr(SiteChannel, "common_key", lambda _: bytes(16))
+    monkeypatch.setattr("hedgerow.federation.channel.Keystream", NoPad)
     frame = cohort("survival" if job == "curves" else job, 200)
     frame.loc[0, "marker"] = 1e9  # which brings the questions about tails
     sites, rng = hr.simulate({"york": frame}), random.Random(0)

@@ -99,7 +99,7 @@ def _agreement(
     )
     design = without_near_copies(counting, found.design, found.flags) if reference else found.design
     if counting.floor.binds:
-        _require_named(job, rows.table, found, design, counting.floor.rows)
+        _require_named(job, design, counting.floor.rows)
         if reference:
             _require_rows_for(1 + design.width, rows.n_effective, labels.fewest)
     if not design.width and (fewest := counting.floor.rows) > 1:
@@ -129,28 +129,16 @@ def _require_rows_for(n_columns: int, n_rows: float, n_rarest: float) -> None:
         )
 
 
-def _require_named(
-    job: ClassicalJob, table: Table, found: Survey, design: Design, fewest: int
-) -> None:
-    """Rule 6, for columns that the job calls categorical or the study lists, and listed levels."""
-    named = set(map(fold, job.roles.categorical))
-    kept = {feature.name for feature, _ in design.columns}
-    for feature, term in zip(design.features, design.terms, strict=True):
-        name = feature.name
-        if fold(name) not in named and not table.declared_levels(name):
-            continue
-        if name not in kept:
-            problem = f"be left out: what it adds to the other columns rests on under {fewest} rows"
-        elif term.clip:
-            problem = "be clipped: a few extreme values outweigh all the others"
-        elif name in found.with_rare_levels and table.declared_levels(name):
-            problem = f"have categories merged: each needs {fewest} rows"
-        else:
-            continue
-        raise PolicyError(
-            f"Column {name!r} would {problem}. Drop it, derive a coarser column in the study, "
-            "bring more rows, or ask the sites for a lower min_leaf."
-        )
+def _require_named(job: ClassicalJob, design: Design, fewest: int) -> None:
+    """Rule 6: a column that the job names is not left out."""
+    kept = {fold(feature.name) for feature, _ in design.columns}
+    for name in job.roles.features(job.roles.categorical):
+        if fold(name) not in kept:
+            raise PolicyError(
+                f"Column {name!r} would be left out, since what it adds to the others rests on "
+                f"under {fewest} rows. Drop it, derive coarser categories in the study, bring "
+                "more rows, or ask the sites for a lower min_leaf."
+            )
 
 
 def _notes(found: Survey, design: Design, fewest: int) -> tuple[str, ...]:

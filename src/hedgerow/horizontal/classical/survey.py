@@ -23,8 +23,7 @@ class Survey(NamedTuple):
     design: Design  # it is yet to be screened for near copies
     flags: tuple[str, ...]  # numbers that have only two values
     # Features, by what became of levels that are too small for a column:
-    with_rare_levels: list[str]  # some categories were not named
-    pooled: list[str]  # those share a column
+    pooled: list[str]  # rare categories share one
     absorbed: list[str]  # they, or the blanks, count as the mean or the usual level
 
 
@@ -60,7 +59,7 @@ def survey(counting: Counting, kinds: Mapping[str, Kind], reference: bool) -> Su
         terms[name] = _rounded(terms[name], counting.rows.n_trained)
     design = Design(draft.features, tuple(terms.values()))
     kept = tuple(name for name in flags if name not in lopsided)
-    return Survey(design, kept, rare, [name for name in rare if name not in absorbed], absorbed)
+    return Survey(design, kept, [name for name in rare if name not in absorbed], absorbed)
 
 
 def _draft(

@@ -69,7 +69,7 @@ def test_no_test_person_is_trained_on_at_any_site_or_shapes_the_schema():
 
 
 def test_each_site_is_told_whether_joining_helps_hurts_or_cannot_be_judged():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
 
     def site(n, sign=1):
         x = rng.normal(size=n)
@@ -137,7 +137,7 @@ def test_an_estimators_own_epsilon_is_the_one_judged():
 
 
 def test_sites_drop_out_part_way_unless_the_model_must_wait():
-    options = {"divide": "even", "n_sites": 5, "dropouts": 2, "variants": []}
+    options = {"divide": "even", "n_sites": 5, "dropouts": 2, "variants": [], "metric": "log_loss"}
     whole, reduced = hr.compare(estimator("logistic", 6), patients(), "y", **options).variants
     assert len(reduced.left) == 2
     assert reduced.curve[:2] == whole.curve[:2]

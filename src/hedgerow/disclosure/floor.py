@@ -15,6 +15,7 @@ from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.secure_sum import Integers, exact_square_sum, exact_sum
+from hedgerow.native import kernel
 
 _TOLERANCE = 1 + 1e-9  # so that equal weights count as their rows, despite rounding
 _WEIGHT_STEPS, _MOST_STEPS = 255.5, 1 << 22  # in the mean weight; so that squares fit a word
@@ -74,10 +75,16 @@ def merge_neighbours(sizes: ArrayLike, fewest: float) -> NDArray[np.intp]:
 
     What is left at the end joins the last band. With too few rows in all, there is one band.
     """
-    totals = np.cumsum(sizes)
-    bands, start, below = np.zeros(len(totals), np.intp), 0, 0
-    while (start := int(np.searchsorted(totals, below + fewest)) + 1) < len(totals):
-        if totals[-1] - (below := totals[start - 1]) < fewest:
-            break
-        bands[start] = 1
-    return np.cumsum(bands)
+    return _band_numbers(np.array(sizes, np.float64), float(fewest))
+
+
+@kernel
+def _band_numbers(sizes: NDArray[np.float64], fewest: float) -> NDArray[np.intp]:
+    bands, band, rows, to_come = np.empty(sizes.size, np.intp), 0, 0.0, sizes.sum()
+    for cell in range(sizes.size):
+        if rows >= fewest and to_come >= fewest:
+            band, rows = band + 1, 0.0
+        bands[cell] = band
+        rows += sizes[cell]
+        to_come -= sizes[cell]
+    return bands

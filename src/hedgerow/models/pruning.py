@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.models.grower import Shape
+from hedgerow.native import kernel
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -44,7 +45,8 @@ class Pruner:
         """`is_large` is by node. Returns whether any split was removed."""
         if is_large[self.shape.n_trees :].all():
             return False
-        self.shape, kept, destinations = _pruned(self.shape, is_large)
+        kept, is_split, destinations = _pruned(self.shape.left, self.shape.n_trees, is_large)
+        self.shape = Shape.of(self.shape.n_trees, is_split)
         self.origins, self.has_pruned = self.origins[kept], True
         parts, owners = self.parts, destinations[self._owners]
         while (go_on := self.shape.left[owners] >= 0).any():
@@ -57,28 +59,24 @@ class Pruner:
         return True
 
 
-def _pruned(shape: Shape, is_large: Flags) -> tuple[Shape, Indices, Indices]:
-    """The new shape, each new node's old one, and the new node that each old one's rows reach."""
-    left, successors = shape.left, np.arange(len(shape))
-    for parents in reversed(shape.levels):
-        large_left, large_right = is_large[left[parents]], is_large[left[parents] + 1]
-        larger = successors[left[parents] + large_right]
-        successors[parents] = np.where(large_left != large_right, larger, parents)
-    is_kept = np.zeros(len(shape), bool)
-    is_kept[shape.parents] = is_large[left[shape.parents]] & is_large[left[shape.parents] + 1]
-
-    levels = [successors[: shape.n_trees]]
-    while len(parents := levels[-1][is_kept[levels[-1]]]):
-        levels.append(successors[(left[parents, None] + (0, 1)).ravel()])
-    origins = np.concatenate(levels)
-    pruned = Shape.of(shape.n_trees, is_kept[origins])
-
-    splits = np.zeros(len(shape), bool)
-    splits[origins] = is_kept[origins]
-    destinations = np.arange(len(shape))
-    for parents in shape.levels:
-        above = destinations[parents]
-        for side in (0, 1):
-            below = pruned.left[above] + side
-            destinations[left[parents] + side] = np.where(splits[parents], below, above)
-    return pruned, origins, destinations
+@kernel
+def _pruned(left: Indices, n_trees: int, is_large: Flags) -> tuple[Indices, Flags, Indices]:
+    """Each new node's old one, whether it is split, and the new node that each old one's rows
+    reach. `left` is each old node's left child."""
+    origins, destinations = np.arange(left.size), np.full(left.size, -1)
+    is_split, n_nodes, new = np.zeros(left.size, np.bool_), n_trees, 0
+    while new < n_nodes:
+        old = origins[new]
+        destinations[old] = new
+        while left[old] >= 0 and is_large[left[old]] != is_large[left[old] + 1]:
+            old = left[old] + is_large[left[old] + 1]
+        origins[new] = old
+        if left[old] >= 0 and is_large[left[old]]:
+            is_split[new], origins[n_nodes], origins[n_nodes + 1] = True, left[old], left[old] + 1
+            n_nodes += 2
+        new += 1
+    for old in range(left.size):  # parents come before their children
+        for child in range(left[old], left[old] + 2 * (left[old] >= 0)):
+            if destinations[child] < 0:
+                destinations[child] = destinations[old]
+    return origins[:n_nodes], is_split[:n_nodes], destinations

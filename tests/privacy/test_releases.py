@@ -138,6 +138,14 @@ def test_swapping_two_peoples_labels_is_a_change():
         releases.check_rows(read_table(frame.assign(new=1)))
 
 
+def test_a_column_rewritten_for_everyone_does_not_hide_a_withdrawal():
+    releases = Releases(None, QUOTAS)
+    releases.check_rows(read_table(people().assign(exported="May")))
+    with pytest.raises(PolicyError, match="about 1 of"):
+        releases.check_rows(read_table(people()[1:].assign(exported="June")))
+    releases.check_rows(read_table(pd.concat([people()[30:], people(31, 1)])))
+
+
 def test_the_owner_can_accept_a_withdrawal():
     releases = Releases(None, QUOTAS)
     for frame in (people(), people(500, 1)):

@@ -70,13 +70,16 @@ class Sketch:
 
     def distance(self, earlier: "Sketch", floor: int) -> int:
         """A lower bound on the rows gained, lost or edited, which is close while they are few."""
-        shared = self.shared(earlier)
+        shared, both = self.shared(earlier), self.columns.keys() & earlier.columns.keys()
+        by_column = {name: _distance(self.columns[name], earlier.columns[name]) for name in both}
+        net = abs(self.n_rows - earlier.n_rows)
+        if net and 2 * [*by_column.values()].count(net) > len(both):
+            return net  # the other columns may have been rewritten, as a date of export is
         if len(shared) == len(earlier.columns):
             return _distance(self.rows[earlier.names], earlier.rows[earlier.names])
-        both = self.columns.keys() & earlier.columns.keys()
-        by_column = {name: _distance(self.columns[name], earlier.columns[name]) for name in both}
-        telling = [its for name, its in by_column.items() if name in shared or its < floor]
-        return max([abs(self.n_rows - earlier.n_rows), *telling])
+        return max(
+            [net, *(its for name, its in by_column.items() if name in shared or its < floor)]
+        )
 
 
 def readable_names(table: Table) -> Names:

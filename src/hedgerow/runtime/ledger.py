@@ -73,7 +73,8 @@ def ledger(
     path = usual_ledger(given) if key else given / "privacy.ledger" if given.is_dir() else given
     book, releases = Ledger(path, policy.privacy), Releases(path.with_suffix(".releases"))
     log, kept = usual_audit_log(given if key else path), (book, releases)
-    everything = [*kept, Answers({}, usual_answers(given))] if key else [*kept]
+    answers = [Answers({}, usual_answers(given))] if key else []
+    everything: list[records.Record] = [*kept, *answers]
     renewed = records.renew(AuditLog(log, Identity.load(given)), everything) if renew else []
     expected = records.Expected(log).refresh()
     for record in everything:

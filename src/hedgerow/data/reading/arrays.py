@@ -167,14 +167,14 @@ def _spelt_alone(cell: Any) -> str | None:
     if type(cell) is str and cell.isascii():
         return cell
     with suppress(ValueError, ArithmeticError):
-        if _kind_of(type(cell)) != "empty" and not _is_absent(cell):
+        if _kind_of(cell.__class__) != "empty" and not _is_absent(cell):
             return spell_cell(cell).encode(errors="replace").decode()
     return None
 
 
 def _typed_number(cell: Any) -> float | None:
     with suppress(ValueError, TypeError, ArithmeticError):
-        if _kind_of(type(cell)) in ("number", "boolean") and not _is_absent(cell):
+        if _kind_of(cell.__class__) in ("number", "boolean") and not _is_absent(cell):
             return float(_as_number(cell))
     return None
 

@@ -14,6 +14,7 @@ from hedgerow.errors import (
 )
 
 if TYPE_CHECKING:
+    from hedgerow.data.study import Study
     from hedgerow.estimators.boosting import BoostingClassifier, BoostingRegressor
     from hedgerow.estimators.clustering import KMeans, MiniBatchKMeans
     from hedgerow.estimators.forests import (
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from hedgerow.estimators.svm import SVC, SVR, LinearSVC
     from hedgerow.report.pages import write_report
     from hedgerow.runtime.api import listen, simulate, stats
+    from hedgerow.runtime.ledger import ledger
     from hedgerow.runtime.policy import Policy
     from hedgerow.runtime.private_scoring.api import ask_model, deal_for_scoring, offer_model
     from hedgerow.runtime.private_scoring.rehearsal import score_privately
@@ -81,6 +83,7 @@ __all__ = [
     "RandomizedSearchCV",
     "RemoteError",
     "SettingError",
+    "Study",
     "TreeClassifier",
     "TreeRegressor",
     "add_sites",
@@ -92,6 +95,7 @@ __all__ = [
     "cross_validate",
     "deal_for_scoring",
     "kaplan_meier",
+    "ledger",
     "listen",
     "load",
     "offer_model",
@@ -145,6 +149,8 @@ _HOMES = {
     "report.pages": ("write_report",),
     "studies.api": ("compare",),
     "studies.audit.api": ("audit",),
+    "data.study": ("Study",),
+    "runtime.ledger": ("ledger",),
     "runtime.policy": ("Policy",),
     "runtime.private_scoring.api": ("ask_model", "deal_for_scoring", "offer_model"),
     "runtime.private_scoring.rehearsal": ("score_privately",),

@@ -12,6 +12,7 @@ from hedgerow.cli.groups import with_groups
 from hedgerow.errors import DataError, SettingError
 
 if TYPE_CHECKING:
+    from hedgerow.data.study import Study
     from hedgerow.models.fitted import AnyModel
 
 
@@ -37,18 +38,23 @@ def predict(
         options.refuse_unless("a Cox model", horizon=horizon)
         joint.predict(VerticalModel.load(model_file), where, out)
         return
-    replace(where, dask=None).refuse_unless("a vertical model")
+    replace(where, dask=None, study=None).refuse_unless("a vertical model")
     if not where.files or not out:
         raise SettingError("Give the file of rows to predict for, and --out.")
-    _predict_here(model_file, where.files, out, horizon or [], where.dask)
+    _predict_here(model_file, where.files, out, horizon or [], where.dask, where.load_study())
 
 
 def _predict_here(
-    model_file: Path, files: list[Path], out: Path, horizons: list[float], dask: str | None
+    model_file: Path,
+    files: list[Path],
+    out: Path,
+    horizons: list[float],
+    dask: str | None,
+    study: "Study | None",
 ) -> None:
     import numpy as np
 
-    from hedgerow.data.read import read_table
+    from hedgerow.data.deriving import read_for_prediction
     from hedgerow.data.write import write_table
     from hedgerow.models.classical.regression import horizon_columns
     from hedgerow.models.fitted import load_model
@@ -56,13 +62,15 @@ def _predict_here(
     from hedgerow.runtime.cluster.prediction import predict_on
 
     model, cluster = load_model(model_file), None if dask is None else Cluster(dask)
+    if cluster and study:
+        raise SettingError("Predicting with --study does not go with --dask. Leave one out.")
     parts = []
     for file in files:
         if cluster:
             parts.append(predict_on(cluster, file, model.predict, model.text_columns))
             continue
         try:
-            parts.append(model.predict(read_table(file, as_text=model.text_columns)))
+            parts.append(model.predict(read_for_prediction(study, file, model.text_columns)))
         except DataError as error:
             raise DataError(f"{file}: {error}") from None
     predictions = np.concatenate(parts)
@@ -75,6 +83,7 @@ def _predict_here(
 def evaluate(
     model_file: options.ModelFile,
     where: options.Sites,
+    subset: options.Subset = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model on the rows of all the sites together."""
@@ -82,13 +91,16 @@ def evaluate(
         from hedgerow.cli import joint
         from hedgerow.runtime.vertical_model import VerticalModel
 
+        options.refuse_unless("a horizontal model", subset=subset)
         metrics = joint.evaluate(VerticalModel.load(model_file), where)
     else:
         from hedgerow.horizontal.evaluation import evaluation_job
         from hedgerow.models.fitted import load_model
+        from hedgerow.runtime.jobs import on_subset
 
-        job = evaluation_job(load_model(model_file))
-        with where.open(job.text_columns()) as sites:
+        model = load_model(model_file)
+        job = on_subset(evaluation_job(model), subset)
+        with where.open(job.text_columns(), models=[model]) as sites:
             metrics = sites.run(job).result
     if metrics is not None:
         (print_json if as_json else print_metrics)(metrics)

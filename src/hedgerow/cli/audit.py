@@ -1,6 +1,7 @@
 """`hedgerow audit`."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from hedgerow.cli import options
 from hedgerow.cli.display import cell, count, note, print_json, print_table
@@ -18,6 +19,7 @@ def audit(
     *,
     site_column: options.SiteColumn = None,
     report: options.Report = None,
+    study: options.StudyFile = None,
     request: Request,
     as_json: options.AsJson = False,
 ) -> None:
@@ -26,14 +28,19 @@ def audit(
         raise SettingError("Give a file for each site, or one file to divide among sites.")
     if site_column and len(files) > 1:
         raise SettingError("--site-column divides one file, but there are several.")
-    job = request.job()
+    own = options.load_study(study)
+    job = replace(request, subset=None).job(own)
     if report:
-        options.check_output(report, [*files, request.privacy.schema], option="--report")
+        options.check_output(report, [*files, study, request.privacy.schema], option="--report")
 
+    from hedgerow.runtime.sampling import job_tables
     from hedgerow.studies.audit.sample import read_sites
     from hedgerow.studies.audit.study import run_audit
 
-    result = run_audit(job, read_sites(job, files[0] if site_column else files, site_column))
+    tables: Any = files[0] if site_column else files
+    if own or request.subset is not None:
+        tables, site_column = job_tables(job, tables, own, request.subset, site_column), None
+    result = run_audit(job, read_sites(job, tables, site_column))
     if as_json:
         print_json(result)
     else:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Study:
+class PlanOptions:
     """The fields of `Plan`. None stands for the default."""
 
     divide: Annotated[
@@ -65,7 +65,8 @@ def compare(
     *,
     site_column: options.SiteColumn = None,
     report: options.Report = None,
-    study: Study,
+    study: options.StudyFile = None,
+    wanted: PlanOptions,
     request: Request,
     as_json: options.AsJson = False,
 ) -> None:
@@ -76,23 +77,41 @@ def compare(
         raise SettingError("--site-column divides one file's rows, and does not go with --id.")
     if request.model == "kmeans":
         raise SettingError("compare scores predictions of a label, and k-means has none.")
-    request.refuse_misfits(is_vertical=bool(request.id_columns) or study.divide == "vertical")
+    own = options.load_study(study)
+    request = request.under(own)
+    request.refuse_misfits(is_vertical=bool(request.id_columns) or wanted.divide == "vertical")
     if report:
-        options.check_output(report, [*files, request.privacy.schema], option="--report")
+        options.check_output(report, [*files, study, request.privacy.schema], option="--report")
+
+    from msgspec.structs import replace
 
     from hedgerow.models.settings import checked
-    from hedgerow.runtime.sources import named_sources
+    from hedgerow.runtime.sampling import tables_under_study, with_study_schema
+    from hedgerow.runtime.sources import named_sources, split_texts
     from hedgerow.studies.comparison import run_comparison
     from hedgerow.studies.plan import Plan
     from hedgerow.studies.variants import Recipe
 
-    given = asdict(study) | {"seed": request.settings.random_state}
-    names = option_names(Study) | {"seed": "--seed"}
+    given = asdict(wanted) | {"seed": request.settings.random_state}
+    names = option_names(PlanOptions) | {"seed": "--seed"}
     plan = checked(Plan, {name: its for name, its in given.items() if its is not None}, names)
-    recipe = Recipe(request.model, request.values(), request.wanted_task(), OPTION_OF_SETTING)
+    values = with_study_schema(request.values(), own, bool(request.id_columns))
+    recipe = Recipe(request.model, values, request.wanted_task(), OPTION_OF_SETTING)
+    ids = tuple(request.id_columns or ())
     roles = request.columns.roles()
-    sources = named_sources(files[0] if site_column else files, site_column, roles.text_columns)
-    sample = plan.sample(sources, roles, tuple(request.id_columns or ()), request.label_site)
+    if own and not ids and not roles.person:  # the rows held out must be whole people too
+        roles = replace(roles, person=own.only("person"))
+    texts = [*roles.text_columns, *split_texts(own)]
+    sources = tables_under_study(
+        named_sources(files[0] if site_column else files, site_column, texts),
+        own,
+        roles,
+        id_columns=ids,
+        label_site=request.label_site,
+        subset=request.subset,
+        site_column=site_column,
+    )
+    sample = plan.sample(sources, roles, ids, request.label_site)
     with progress_bar("Comparing") as progress:
         comparison = run_comparison(recipe, sample, plan, progress)
     if as_json:

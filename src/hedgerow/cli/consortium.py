@@ -4,13 +4,13 @@ import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from hedgerow.cli.display import count
 from hedgerow.cli.groups import with_groups
-from hedgerow.cli.options import Dask
+from hedgerow.cli.options import Dask, StudyFile
 
 if TYPE_CHECKING:
     from hedgerow.runtime.agent import SiteSetup
@@ -38,6 +38,15 @@ class SiteOptions:
     file: Annotated[Path, Argument(help="This site's table: CSV, Parquet or xlsx.")]
     federation: Roster
     key: Annotated[Path, Option(metavar="FILE", help="This site's key, from `keygen`.")]
+    study: StudyFile = None
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Instead of --study: a column that jobs may predict."),
+    ] = None
+    id: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Instead of --study: what vertical jobs match rows on."),
+    ] = None
     policy: Annotated[
         Path | None, Option(metavar="FILE", help="Without one, the strict defaults apply.")
     ] = None
@@ -52,7 +61,8 @@ class SiteOptions:
     def setup(self) -> "SiteSetup":
         from hedgerow.runtime.agent import SiteSetup
 
-        return SiteSetup(**vars(self))
+        roles: dict[str, Any] = {"label": tuple(self.label or ()), "id": tuple(self.id or ())}
+        return SiteSetup(**vars(self) | roles)
 
 
 @with_groups()
@@ -63,8 +73,9 @@ def site(own: SiteOptions) -> None:
 
     logging.basicConfig(format=agent.LOG_FORMAT, datefmt=agent.LOG_TIME_FORMAT, force=True)
     logging.getLogger("hedgerow").setLevel(logging.INFO)
-    this_site, roster, identity = agent.open_site(own.setup(), _ask if sys.stdin.isatty() else None)
-    agent.log.info("Site %r has %s.", identity.name, count(this_site.read(()).n_rows, "row"))
+    prompts = (_approve, _ask) if sys.stdin.isatty() else (None, None)
+    this_site, roster, identity = agent.open_site(own.setup(), *prompts)
+    agent.log.info("Site %r has %s.", identity.name, count(this_site.read.checked().n_rows, "row"))
     warm_up()
     agent.serve_forever(this_site, roster, identity)
 
@@ -88,15 +99,20 @@ def verify_log(
         print("The logs agree.")
 
 
-def _ask(invitation: "Invitation") -> bool:
-    """No answer in time is a refusal. What was typed before the question does not count."""
+def _approve(invitation: "Invitation") -> bool:
     import json
-    import select
-    import termios
 
     from hedgerow.runtime.protocols import describe
 
-    print(json.dumps({"sites": invitation.sites, **describe(invitation.job)}, indent=2))
+    return _ask(json.dumps({"sites": invitation.sites, **describe(invitation.job)}, indent=2))
+
+
+def _ask(question: str) -> bool:
+    """No answer in time is a refusal. What was typed before the question does not count."""
+    import select
+    import termios
+
+    print(question)
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
     print("Take part in this job? [y/N] ", end="", flush=True)
     has_answer = select.select([sys.stdin], [], [], _APPROVAL_SECONDS)[0]

@@ -32,7 +32,7 @@ Wait = Annotated[
 @app.command()
 @with_groups()
 def site(own: SiteOptions, workspace: Workspace) -> None:
-    """Let this NVFlare client serve jobs, from this table and under this policy."""
+    """Let this NVFlare client serve jobs, from this table and under this study and policy."""
     from hedgerow.runtime.agent import open_site
     from hedgerow.runtime.flare.job_folder import check_client_name
     from hedgerow.runtime.flare.workspace import check_workspace
@@ -43,7 +43,7 @@ def site(own: SiteOptions, workspace: Workspace) -> None:
     this_site, roster, identity = open_site(setup)
     check_site(roster, identity)
     check_client_name(this_site.name)
-    print(f"Site {this_site.name!r} has {count(this_site.read(()).n_rows, 'row')}.")
+    print(f"Site {this_site.name!r} has {count(this_site.read.checked().n_rows, 'row')}.")
     _install(workspace, setup)
 
 
@@ -69,6 +69,7 @@ def train(
     *,
     federation: Roster,
     out: JobFolder,
+    study: options.StudyFile = None,
     request: Request,
     wait: Wait = 600,
     resume: Annotated[bool, Option("--resume", help="Go on from the server's checkpoint.")] = False,
@@ -77,7 +78,8 @@ def train(
     from hedgerow.runtime import roster
     from hedgerow.runtime.flare.job_folder import Order
 
-    _write(Order(request.job(), roster.Roster.load(federation).names, wait, resume), out)
+    job = request.job(options.load_study(study))
+    _write(Order(job, roster.Roster.load(federation).names, wait, resume), out)
 
 
 @app.command()

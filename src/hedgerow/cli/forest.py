@@ -32,10 +32,10 @@ Weight = Annotated[str | None, Option(metavar="COLUMN", help="Each row's weight.
 @app.command()
 def grow(
     file: OwnTable,
-    label: Annotated[str, Option(metavar="COLUMN", help="What to predict.")],
     federation: Roster,
     key: Annotated[Path, Option(metavar="FILE", help="This site's key, from `keygen`.")],
     out: Annotated[Path, Option(metavar="TREES", help="Where to write the signed trees.")],
+    label: Annotated[str | None, Option(metavar="COLUMN", help="What to predict.")] = None,
     after: Annotated[
         list[Path] | None, Option(metavar="TREES", help="Each earlier file, in order, to chain to.")
     ] = None,
@@ -63,6 +63,8 @@ def grow(
     column_share: Annotated[float | None, Option(help="Of the columns, for each node.")] = None,
     seed: Annotated[int, Option(help="For the samples of rows and columns.")] = 0,
     policy: Annotated[Path | None, Option(metavar="FILE", help="This site's policy.")] = None,
+    study: options.StudyFile = None,
+    subset: options.Subset = None,
 ) -> None:
     """Grow this site's trees, and write them as a signed file to send by any means."""
     from hedgerow.horizontal.forest.local import LocalForestJob
@@ -71,7 +73,7 @@ def grow(
     from hedgerow.runtime.identity import Identity
     from hedgerow.runtime.policy import Policy
 
-    options.check_model_output(out, [file, federation, key, policy, *(after or ())])
+    options.check_model_output(out, [file, federation, key, policy, study, *(after or ())])
     columns = Columns(label, weight=weight, drop=drop, categorical=categorical)
     settings = Settings(
         strategy="local",
@@ -83,7 +85,10 @@ def grow(
         max_features=column_share,
         random_state=seed,
     )
-    job = Request(columns=columns, model=model, task=task, settings=settings).job()
+    own = options.load_study(study)
+    job = Request(columns=columns, model=model, task=task, settings=settings, subset=subset).job(
+        own
+    )
     assert isinstance(job, LocalForestJob)
     chain = tree_files.write(
         out,
@@ -95,6 +100,7 @@ def grow(
         tells_size=with_size,
         answers=usual_answers(key),
         policy=Policy.load(policy) if policy else None,
+        study=own,
     )
     print(f"Wrote {count(job.settings.n_estimators, 'tree')} to {out}.\nHead: {chain.head}")
 
@@ -160,7 +166,9 @@ def regrow(
     options.check_model_output(out, where.inputs)
     forest = load(model_file)
     change = membership.add_sites if context.info_name == "add" else membership.refresh_sites
-    with where.open(membership.members_of(forest).roles.text_columns) as sites:
+    with where.open(
+        membership.members_of(forest).roles.text_columns, models=[forest.model_]
+    ) as sites:
         _save(change(forest, sites, site or ()), out)
 
 
@@ -186,7 +194,7 @@ def revoke(
 
     forest = load(model_file)
     if where.files or where.federation:
-        with where.open(members_of(forest).roles.text_columns) as sites:
+        with where.open(members_of(forest).roles.text_columns, models=[forest.model_]) as sites:
             _save(revoke_site(forest, site, sites), out)
         return
     where.refuse_unless("the remaining sites")
@@ -195,14 +203,21 @@ def revoke(
 
 @app.command()
 def personalise(
-    model_file: options.ModelFile, file: OwnTable, out: Out, weight: Weight = None
+    model_file: options.ModelFile,
+    file: OwnTable,
+    out: Out,
+    weight: Weight = None,
+    study: options.StudyFile = None,
 ) -> None:
     """Reweight a forest's trees on this site's rows. Nothing is sent."""
+    from hedgerow.data.deriving import read_for_prediction
     from hedgerow.estimators import membership
     from hedgerow.estimators.loading import load
 
-    options.check_model_output(out, [model_file, file])
-    _save(membership.personalise(load(model_file), file, sample_weight=weight), out)
+    options.check_model_output(out, [model_file, file, study])
+    forest = load(model_file)
+    table = read_for_prediction(options.load_study(study), file, forest._ordinary().text_columns)
+    _save(membership.personalise(forest, table, sample_weight=weight), out)
 
 
 def _save(forest: Any, out: Path) -> None:

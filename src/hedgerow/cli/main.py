@@ -19,6 +19,7 @@ from hedgerow.cli import (
     demo,
     flare,
     forest,
+    ledger,
     privacy,
     regression,
     score,
@@ -48,7 +49,7 @@ app.command()(regression.summary)
 app.command()(stats.stats)
 app.command()(regression.survival)
 app.command()(privacy.schema)
-app.command()(privacy.ledger)
+app.command()(ledger.ledger)
 app.command()(consortium.keygen)
 app.command()(consortium.site)
 app.command(

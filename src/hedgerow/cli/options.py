@@ -4,13 +4,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from hedgerow.errors import SettingError
 
 if TYPE_CHECKING:
+    from hedgerow.data.study import Study
+    from hedgerow.models.fitted import AnyModel
     from hedgerow.runtime.coordinator import Federation
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -48,6 +50,13 @@ Transport = Annotated[
 PolicyFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="For files: a policy for every site.")
 ]
+StudyFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The columns' roles, derived columns and subsets."),
+]
+Subset = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Only the rows of this subset of the study.")
+]
 RosterFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The roster of real sites, instead of files.")
 ]
@@ -76,6 +85,7 @@ class Sites:
     files: Files = None
     site_column: SiteColumn = None
     transport: Transport = "memory"
+    study: StudyFile = None
     policy: PolicyFile = None
     dask: Dask = None
     federation: RosterFile = None
@@ -88,7 +98,10 @@ class Sites:
 
     @property
     def inputs(self) -> list[Path | None]:
-        return [*(self.files or ()), self.federation, self.key, self.policy]
+        return [*(self.files or ()), self.federation, self.key, self.policy, self.study]
+
+    def load_study(self) -> "Study | None":
+        return load_study(self.study)
 
     def refuse_unless(self, needed: str) -> None:
         """For a command that turns out to need no sites."""
@@ -102,9 +115,11 @@ class Sites:
         id_columns: Sequence[str] = (),
         folder: Path | None = None,
         names: Sequence[str] | None = None,
+        models: Sequence["AnyModel"] = (),
         usual_wait: float = 600,
     ) -> "Federation":
-        """Simulated sites keep things in `folder`, and take `names` in place of their files'."""
+        """Simulated sites keep things in `folder`, and take `names` in place of their files'.
+        They accept the `models`, since the user who gives those owns their files."""
         from hedgerow.runtime import api
 
         if self.federation is None:
@@ -115,7 +130,7 @@ class Sites:
                 wait=self.wait,
                 allow_dropouts=self.allow_dropouts,
             )
-            return self._simulate(as_text, id_columns, folder, names)
+            return self._simulate(as_text, id_columns, folder, names, models)
         if self.dask is not None:
             raise SettingError("Each real site names its own cluster: `hedgerow site --dask`.")
         own = self.files[0] if id_columns and self.files and len(self.files) == 1 else None
@@ -137,6 +152,7 @@ class Sites:
             allow_dropouts=self.allow_dropouts,
             table=own,
             policy=self.policy,
+            study=self.study,
         )
 
     def _simulate(
@@ -145,14 +161,18 @@ class Sites:
         id_columns: Sequence[str],
         folder: Path | None,
         names: Sequence[str] | None,
+        models: Sequence["AnyModel"],
     ) -> "Federation":
         from hedgerow.runtime.api import simulate
+        from hedgerow.runtime.consent import model_keys
         from hedgerow.runtime.policy import Policy
         from hedgerow.runtime.sources import (
             check_part_names,
             check_site_count,
             named_sources,
             party_names,
+            site_studies,
+            split_texts,
         )
 
         if not self.files:
@@ -166,15 +186,24 @@ class Sites:
         given: object = dict(zip(names, self.files, strict=True)) if names else list(self.files)
         if self.site_column:
             given = self.files[0]
+        study = self.load_study()
+        as_text = [*as_text, *(split_texts(study) if self.site_column else ())]
         sources = named_sources(given, self.site_column, as_text)
         policy = Policy.load(self.policy) if self.policy else None
         if id_columns and not names:  # a model's parts go by these names, on either transport
             sources = dict(zip(party_names(list(sources)), sources.values(), strict=True))
+        policies = dict.fromkeys(sources, policy) if policy else {}
+        _, studies = site_studies(
+            study, sources, policies, is_vertical=bool(id_columns), site_column=self.site_column
+        )
         if self.transport == "memory":
-            return simulate(sources, id=id_columns, policy=policy, folder=folder, dask=self.dask)
+            rules: dict[str, Any] = {"policy": policy, "study": studies or None, "models": models}
+            return simulate(sources, id=id_columns, folder=folder, dask=self.dask, **rules)
         check_site_count(sources)
         if id_columns or folder:
             check_part_names(sources)
+
+        import msgspec
 
         from hedgerow.runtime.processes import Assignment, SiteProcesses
 
@@ -186,6 +215,8 @@ class Sites:
                     self.site_column,
                     as_text,
                     policy,
+                    msgspec.to_builtins(studies.get(name)),
+                    model_keys(models),
                     dask=self.dask,
                 )
                 for name, source in sources.items()
@@ -193,6 +224,14 @@ class Sites:
             id_columns,
             folder,
         )
+
+
+def load_study(path: Path | None) -> "Study | None":
+    if path is None:
+        return None
+    from hedgerow.data.study import Study
+
+    return Study.of(path)
 
 
 def refuse_unless(needed: str, **options: object) -> None:

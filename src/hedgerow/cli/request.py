@@ -1,6 +1,6 @@
 """The options that describe a training job, and the job that they make."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
@@ -12,6 +12,7 @@ from hedgerow.errors import SettingError
 
 if TYPE_CHECKING:
     from hedgerow.data.roles import Roles
+    from hedgerow.data.study import Study
     from hedgerow.runtime.protocols import TrainingJob
 
 
@@ -186,22 +187,32 @@ class Request:
     ] = False
     increasing: Annotated[list[str] | None, _column("Scores only rise with it. Repeatable.")] = None
     decreasing: Annotated[list[str] | None, _column("Scores only fall with it. Repeatable.")] = None
+    subset: options.Subset = None
 
-    def job(self) -> "TrainingJob":
-        self.refuse_misfits(is_vertical=bool(self.id_columns))
+    def under(self, study: "Study | None") -> "Request":
+        """With the study's label, if it declares just one and none is given."""
+        if study is None or self.columns.label or self.model == "kmeans":
+            return self
+        return replace(self, columns=replace(self.columns, label=study.only("label")))
+
+    def job(self, study: "Study | None" = None) -> "TrainingJob":
+        request = self.under(study)
+        request.refuse_misfits(is_vertical=bool(self.id_columns))
         values = self.values()
 
-        from hedgerow.runtime.jobs import training_job
+        from hedgerow.runtime.jobs import on_subset, training_job
 
-        return training_job(
+        job = training_job(
             self.model,
             values,
-            self.columns.roles(),
+            request.columns.roles(),
             self.wanted_task(),
             id_columns=tuple(self.id_columns or ()),
             label_site=self.label_site,
+            study=study,
             aliases=OPTION_OF_SETTING,
         )
+        return on_subset(job, self.subset)
 
     def values(self) -> dict[str, Any]:
         rising, falling = self.increasing or (), self.decreasing or ()

@@ -22,8 +22,9 @@ def stats(
     privacy: PrivacyOptions,
     drop: options.Drop = None,
     categorical: options.Categorical = None,
+    subset: options.Subset = None,
     epsilon: Annotated[
-        float | None, Option(help="Differential privacy for each row or person. Needs --schema.")
+        float | None, Option(help="Differential privacy for each row or person. Needs a schema.")
     ] = None,
     person: Annotated[
         str | None, Option(metavar="COLUMN", help="With --epsilon: the unit of privacy.")
@@ -34,12 +35,14 @@ def stats(
     from hedgerow.horizontal.private.choice import statistics_job
     from hedgerow.horizontal.private.statistics import PrivateSummary
     from hedgerow.horizontal.statistics import SHARES
+    from hedgerow.runtime.jobs import on_subset, private_terms
 
-    values = privacy.values() | {"epsilon": epsilon}
+    given = privacy.values() | {"epsilon": epsilon}
+    values, person = private_terms(given, person, where.load_study())
     names = option_names(PrivacyOptions) | {"epsilon": "--epsilon", "person": "--person"}
     job = statistics_job(values, person, tuple(drop or ()), tuple(categorical or ()), names)
     with where.open(job.text_columns()) as sites:
-        summary = sites.run(job).result
+        summary = sites.run(on_subset(job, subset)).result
     if as_json:
         print_json(summary)
         return

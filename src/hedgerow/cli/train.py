@@ -30,7 +30,7 @@ def train(
     as_json: options.AsJson = False,
 ) -> None:
     """Train one model on the rows of all the sites."""
-    job, ids = request.job(), request.id_columns or ()
+    job, ids = request.job(where.load_study()), request.id_columns or ()
     if where.allow_dropouts and request.settings.epsilon is not None:
         raise SettingError("--allow-dropouts does not apply with --epsilon.")
     inputs = [*where.inputs, request.privacy.schema]

@@ -35,7 +35,7 @@ from hedgerow.privacy.budget import Guarantee
 from hedgerow.runtime.api import as_names
 from hedgerow.runtime.cluster.connection import is_on_cluster
 from hedgerow.runtime.coordinator import Federation
-from hedgerow.runtime.jobs import training_job
+from hedgerow.runtime.jobs import on_subset, training_job
 from hedgerow.runtime.protocols import TrainingJob
 from hedgerow.runtime.vertical_model import VerticalModel
 from hedgerow.vertical.job import VerticalJob
@@ -63,7 +63,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         event: Any = None,
@@ -72,6 +72,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         person: Any = None,
         validation: Any = None,
         drop: str | Sequence[str] = (),
+        subset: str | None = None,
         label_site: str | None = None,
         checkpoint: PathLike | None = None,
         resume: bool = False,
@@ -80,11 +81,12 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         """Train on a federation or on one table.
 
         `y`, `sample_weight`, `event`, `entry`, `offset`, `person` and `validation` each name a
-        column or, beside one table, may be its values. `progress` gets the rounds done and the
-        rounds in all.
+        column or, beside one table, may be its values. `y` may be left out if the sites' study
+        declares one label, and `subset` is a name in that study. `progress` gets the rounds done
+        and the rounds in all.
         """
         sites, job = self._job(
-            X, y, sample_weight, event, offset, person, validation, drop, label_site, entry
+            X, y, sample_weight, event, offset, person, validation, drop, label_site, entry, subset
         )
         run = sites.run(job, checkpoint=checkpoint, resume=resume, progress=progress)
         if isinstance(job, VerticalJob):
@@ -105,11 +107,15 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         kept = getattr(self._fitted(), "notes", ())
         return list(dict.fromkeys([*kept, *getattr(self, "_run_notes", ())]))
 
-    def evaluate(self, X: Any, y: Any = None, *, event: Any = None) -> Metrics:
+    def evaluate(
+        self, X: Any, y: Any = None, *, event: Any = None, subset: str | None = None
+    ) -> Metrics:
         """Metrics over all the rows of a federation or a table. Unless `y` is given, the label
         is the column that the model was trained on."""
         model = self._fitted()
         if isinstance(model, VerticalModel):
+            if subset is not None:
+                raise SettingError("Subsets are for sites with the same columns.")
             return joint.evaluate(model, X, y)
         target = model.target
         assert target, "clusters have an `evaluate` of their own"
@@ -122,7 +128,8 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
                 raise SettingError("Survival needs the events too: use evaluate(X, y, event=...).")
         sites, roles = sites_and_roles(X, columns)
         target = msgspec.structs.replace(target, name=roles.label, event=roles.event)
-        return sites.run(evaluation_job(msgspec.structs.replace(model, target=target))).result
+        job = evaluation_job(msgspec.structs.replace(model, target=target))
+        return sites.run(on_subset(job, subset)).result
 
     def deliver(self, sites: Federation, *, metrics: bool = False) -> str:
         """Have real sites score their common rows with a sealed model. Returns the name of the
@@ -154,10 +161,13 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         drop: str | Sequence[str] = (),
         label_site: str | None = None,
         entry: Any = None,
+        subset: str | None = None,
     ) -> tuple[Federation, TrainingJob]:
         start = self._start()
         validation = self._validation(validation)
         source = X
+        if y is None and isinstance(X, Federation) and X.study:
+            y = X.study.only("label")
         if is_on_cluster(source):
             X = heading(source)
         elif not isinstance(X, Federation):
@@ -181,9 +191,10 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
             id_columns=sites.id_columns,
             label_site=label_site,
             start=start,
+            study=sites.study,
             aliases=self._aliases,
         )
-        return sites, job
+        return sites, on_subset(job, subset)
 
     def _values(self, X: Table | Federation, roles: Roles) -> dict[str, Any]:
         values = {k: v for k, v in self.get_params().items() if k not in _NOT_SETTINGS}

@@ -122,7 +122,7 @@ def as_vector(values: Any, warn: bool = False) -> Any:
 
 def own_classes(target: Target, X: Any, y: Any) -> NDArray[Any]:
     """The classes as the caller wrote them, spaces and types included, if they are at hand."""
-    if is_on_cluster(X):
+    if is_on_cluster(X) or isinstance(X, Federation):
         return target.class_array()
     if isinstance(y, str):
         is_frame = nw.dependencies.is_into_dataframe(X) and y in list(X.columns)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from hedgerow.data.study import AnyStudy, Study
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators import joint
 from hedgerow.estimators.inputs import as_table, table_and_roles
@@ -22,7 +23,9 @@ from hedgerow.models.local.members import Members
 from hedgerow.models.model import Model
 from hedgerow.models.settings import Combining, ForestSettings, checked
 from hedgerow.runtime import tree_files
+from hedgerow.runtime.answers import usual_answers
 from hedgerow.runtime.api import Names, as_names
+from hedgerow.runtime.consent import model_key
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.policy import Policy
@@ -99,12 +102,14 @@ def write_trees(
     sample_weight: str | None = None,
     drop: Names = (),
     policy: PathLike | None = None,
+    study: AnyStudy | None = None,
+    subset: str | None = None,
 ) -> str:
     """Grow one site's trees, with an estimator's parameters, into a signed file that follows the
     files `after`. Returns the head of that chain."""
     if isinstance(table, Federation) or not isinstance(label, str):
         raise SettingError("Give one site's table, and its label as a column's name.")
-    _, job = estimator._job(table, label, sample_weight, drop=drop)
+    _, job = estimator._job(table, label, sample_weight, drop=drop, subset=subset)
     if not isinstance(job, LocalForestJob):
         raise SettingError("Trees are written by a forest or a tree with strategy='local'.")
     if job.combining != Combining():
@@ -118,6 +123,8 @@ def write_trees(
         after=after,
         tells_size=with_size,
         policy=Policy.load(policy) if policy else None,
+        study=None if study is None else Study.of(study),
+        answers=usual_answers(key),
     ).head
 
 
@@ -194,6 +201,7 @@ def _changed(
         combining=members.combining,
         growers=growers,
         kept=kept,
+        amends=model_key(model),
         has_all_members=set(present) == set(everyone),
     )
     if sites is None:

@@ -1,7 +1,7 @@
 """Cross-validation and parameter search, on a federation or a table.
 
-No party can list the rows, so a row's fold comes from a hash of its features or of its person.
-The folds are therefore the same however the rows are divided among sites.
+No party can list the rows, so folds are made of the blocks into which each site puts its rows or
+people, under its own secret.
 """
 
 from collections.abc import Iterable
@@ -24,6 +24,7 @@ from hedgerow.horizontal.private.job import PrivateJob
 from hedgerow.models.metrics import LOWER_IS_BETTER, NAMES
 from hedgerow.models.model import Metrics
 from hedgerow.models.settings import checked
+from hedgerow.runtime.jobs import on_subset
 from hedgerow.vertical.job import VerticalJob
 
 By = Literal["row", "person", "site"]
@@ -74,7 +75,7 @@ def cross_validate(
     for index in range(first.count):
         fold = msgspec.structs.replace(first, index=index, by_site=by == "site")
         trained = sites.run(msgspec.structs.replace(job, test_fold=fold))
-        test = evaluation_job(trained.result, fold, job.roles.person)
+        test = on_subset(evaluation_job(trained.result, fold, job.roles.person), job.subset or None)
         metrics = sites.run(test).result
         name = _SCIKIT_LEARN_NAMES.get(scoring or "", scoring) or _usual(metrics)
         if name not in metrics:

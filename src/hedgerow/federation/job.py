@@ -1,15 +1,18 @@
 """What a protocol and the runtime need to know of each other."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
 import msgspec
 
 from hedgerow.data.roles import Named
+from hedgerow.data.schema import Read
+from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table
 from hedgerow.federation.messages import Message
 from hedgerow.privacy.ledger import Ledger
+from hedgerow.privacy.releases import Releases
 
 State = TypeVar("State")
 VerticalStrategy = Literal["sealed", "secureboost", "buckets"]
@@ -56,9 +59,13 @@ class Job(Message, kw_only=True):
         """Columns that must be read exactly as they are written."""
         return ()
 
-    def read_table(self, read: Callable[[Collection[str]], Table]) -> Table:
-        """The site's table, as the job is to see it. `read` takes the columns to read as text."""
-        return read(self.text_columns())
+    def marks(self) -> Marks | None:
+        """If the table must be read cell by cell: the columns of numbers, as for `read_table`."""
+        return None
+
+    def read_table(self, read: Read) -> Table:
+        """The site's table, as the job is to see it."""
+        return read(self.text_columns(), self.marks())
 
     def at_site(self, vault: "Vault") -> Self:
         """The job, completed from what the site has kept."""
@@ -73,6 +80,7 @@ class Vault(Protocol):
     """What a site keeps from job to job, by file name. Contents have `save` and `load`."""
 
     ledger: Ledger
+    releases: Releases
 
     def get(self, name: str, kind: type[State]) -> State | None: ...
 

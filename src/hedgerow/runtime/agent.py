@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from hedgerow.crypto.keys import site_secret
+from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, HedgerowError, ProtocolError, SettingError
 from hedgerow.federation.pipe import Pipe
-from hedgerow.models.fitted import AnyModel
 from hedgerow.runtime.answers import usual_answers
 from hedgerow.runtime.api import usual_audit_log
 from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.cluster.table import cluster_table
+from hedgerow.runtime.consent import KnownModels
 from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.network import dial
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.protocols import Invitation
+from hedgerow.runtime.records import Witness
 from hedgerow.runtime.roster import Roster
 from hedgerow.runtime.site import Site
 from hedgerow.runtime.sources import LoadedTable
@@ -27,6 +29,11 @@ from hedgerow.runtime.vault import FolderVault, usual_ledger
 
 log = logging.getLogger(__name__)
 LOG_FORMAT, LOG_TIME_FORMAT = "%(asctime)s %(message)s", "%Y-%m-%d %X"
+NO_STUDY = (
+    "A site needs a study, which says what its columns may be used for. Give --study FILE, which "
+    "`hedgerow schema` drafts. The shortest are --label COLUMN and, for a vertical site, "
+    "--id COLUMN."
+)
 _DIAL_SECONDS = 60
 _PAUSE_SECONDS = 0.1  # so that a coordinator which only sends nonsense cannot make the site spin
 
@@ -41,31 +48,61 @@ class SiteSetup:
     policy: Path | None = None
     out: Path | None = None
     dask: str | None = None  # the address of the site's own scheduler
+    study: Path | None = None
+    label: tuple[str, ...] = ()  # with `id`, in place of a study's file
+    id: tuple[str, ...] = ()
+
+    @property
+    def has_study(self) -> bool:
+        return bool(self.study or self.label or self.id)
+
+    def load_study(self) -> Study:
+        if not self.has_study:
+            raise SettingError(NO_STUDY)
+        if self.study and (self.label or self.id):
+            raise SettingError("--label and --id stand for a study. With --study, name them there.")
+        return Study.of(self.study) if self.study else Study(label=self.label, id=self.id)
 
 
 def open_site(
-    setup: SiteSetup, approve: Callable[[Invitation], bool] | None = None
+    setup: SiteSetup,
+    approve: Callable[[Invitation], bool] | None = None,
+    ask: Callable[[str], bool] | None = None,
 ) -> tuple[Site, Roster, Identity]:
-    """The site with its policy, vault and audit log. `approve` asks the operator, if any."""
+    """The site with its study, policy, vault and audit log. If there is an operator, `approve`
+    asks about a job, and `ask` about rows that are nearly those of an earlier one."""
+    opened = open_under(setup.load_study(), setup, approve)
+    if ask:
+        opened[0].vault.releases.ask = ask
+    return opened
+
+
+def open_under(
+    study: Study | None, setup: SiteSetup, approve: Callable[[Invitation], bool] | None = None
+) -> tuple[Site, Roster, Identity]:
     roster, identity = Roster.load(setup.federation), Identity.load(setup.key)
     policy = Policy.load(setup.policy) if setup.policy else Policy()
     if policy.approve_each_job and approve is None:
         raise SettingError("approve_each_job needs a terminal to ask at, and there is none.")
     folder = setup.out or setup.key.with_suffix(".models")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    table = cluster_table(setup.file, policy, setup.dask, study) or LoadedTable(
+        setup.file, policy, usual_answers(setup.key), study
+    )
+    vault = FolderVault(folder, policy, usual_ledger(setup.key))
+    audit_log = AuditLog(usual_audit_log(setup.key), identity)
     site = Site(
         identity.name,
         identity.key,
         roster.keys,
-        cluster_table(setup.file, policy, setup.dask)
-        or LoadedTable(setup.file, policy, usual_answers(setup.key)),
+        table,
         policy,
         approve or Site.approve,
-        recorder(AuditLog(usual_audit_log(setup.key), identity)),
-        _keeper(folder),
-        FolderVault(folder, policy, usual_ledger(setup.key)),
-        roster.coordinating_site,
-        site_secret(identity.key),
+        recorder(Witness(audit_log, vault.ledger, vault.releases, table.answers)),
+        vault=vault,
+        coordinating_site=roster.coordinating_site,
+        secret=site_secret(identity.key),
+        models=KnownModels(folder),
     )
     return site, roster, identity
 
@@ -108,20 +145,9 @@ def logging_failure() -> Iterator[None]:
         log.exception("The job has ended in an unexpected error.")
 
 
-def recorder(audit_log: AuditLog) -> Callable[..., None]:
+def recorder(audit_log: AuditLog | Witness) -> Callable[..., None]:
     def record(event: str, attempt: str, **details: Any) -> None:
         audit_log.append(event, attempt, **details)
         log.info("Job %s %s.", attempt, event)
 
     return record
-
-
-def _keeper(folder: Path) -> Callable[[AnyModel], None]:
-    """Saves each model under its hash, so that none replaces another."""
-
-    def keep(model: AnyModel) -> None:
-        path = folder / f"model-{model.digest()[:12]}.json"
-        model.save(path)
-        log.info("Saved this site's copy of the model as %s.", path)
-
-    return keep

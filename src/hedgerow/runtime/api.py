@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hedgerow.data.study import AnyStudy, Study
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike
 from hedgerow.horizontal.private.choice import statistics_job
 from hedgerow.horizontal.statistics import Summary
 from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.cluster.connection import Cluster, is_on_cluster
+from hedgerow.runtime.consent import model_keys
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.identity import Identity
+from hedgerow.runtime.jobs import on_subset, private_terms
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.roster import Roster
 from hedgerow.runtime.simulation import Simulation
-from hedgerow.runtime.sources import check_part_names, named_sources
+from hedgerow.runtime.sources import check_part_names, named_sources, site_studies, split_texts
 
 Names = str | Sequence[str]
 Policies = Policy | PathLike | Mapping[str, Policy | PathLike] | None
@@ -27,26 +30,38 @@ def simulate(
     id: Names = (),
     site_column: str | None = None,
     policy: Policies = None,
+    study: AnyStudy | None = None,
+    models: Any = (),
     folder: PathLike | None = None,
     dask: Any = None,
+    random_secrets: bool = False,
 ) -> Federation:
     """Simulated sites, from a mapping of names to files, frames or arrays; from a list of them;
     or from one table and its `site_column`. With an `id`, they hold different columns.
 
-    They allow every job, unless given one `policy` for all or a mapping of some sites' own. What
-    they keep between jobs stays in memory, unless they are given a `folder`. With `dask`, a
-    scheduler's address or a client, that cluster's workers hold the rows.
+    They allow every job, unless given a `policy` or a `study`: one for all, or a mapping of some
+    sites' own. A job may then carry only a model that they trained, or one of `models`, which are
+    fitted estimators or their files. What they keep between jobs stays in memory, unless they are
+    given a `folder`. With `dask`, a scheduler's address or a client, that cluster's workers hold
+    the rows. With `random_secrets`, each draws rows under a secret of its own, as a real site does.
     """
     if id and site_column:
         raise SettingError("A site column divides rows among sites, and does not go with an id.")
     if site_column and (dask is not None or is_on_cluster(tables)):
         raise SettingError("A site column does not go with Dask. Give a table for each site.")
-    sources = named_sources(tables, site_column)
+    sources = named_sources(tables, site_column, split_texts(study))
     if id or folder:
         check_part_names(sources)
     cluster = None if dask is None else Cluster(dask)
-    federation = Simulation(sources, _policies(policy, list(sources)), folder, cluster)
-    federation.id_columns = as_names(id)
+    policies = _policies(policy, list(sources))
+    own, studies = site_studies(
+        study, sources, policies, is_vertical=bool(id), site_column=site_column
+    )
+    federation = Simulation(sources, policies, folder, cluster, studies, random_secrets)
+    federation.id_columns, federation.study = as_names(id), own
+    accepted = model_keys(models)
+    for site in federation.sites.values():
+        site.models.keys.update(accepted)
     return federation
 
 
@@ -61,6 +76,7 @@ def listen(
     audit_log: PathLike | None = None,
     table: Any = None,
     policy: PathLike | None = None,
+    study: AnyStudy | None = None,
 ) -> Federation:
     """The real sites of a roster. Use it in a `with` block.
 
@@ -68,7 +84,8 @@ def listen(
     the roster's. Sites have `wait` seconds to join or come back; after that, `allow_dropouts` asks
     the others to go on. The audit log is kept beside the key unless a path is given.
 
-    A label holder that coordinates gives its own `table` and, if it wishes, a `policy` for it.
+    A label holder that coordinates gives its own `table` and, if it wishes, a `policy` and a
+    `study` for it. Any coordinator's `study` gives jobs their label and schema, if they have none.
     """
     # gRPC is slow to import, and simulations do without it.
     from hedgerow.runtime.listening import RemoteSites, own_site
@@ -80,10 +97,11 @@ def listen(
     log = AuditLog(audit_log or usual_audit_log(key), identity)
     if (table is None and policy) or (table is not None and not id):
         raise SettingError("A policy goes with the coordinator's own table, and that with an id.")
-    own = None if table is None else own_site(table, federation, key, policy)
+    copy = None if study is None else Study.of(study)
+    own = None if table is None else own_site(table, federation, key, policy, copy)
     listener = Listener(roster, identity, listen=listen)
     sites = RemoteSites(listener, roster.names, log, wait, allow_dropouts, own)
-    sites.id_columns = as_names(id)
+    sites.id_columns, sites.study = as_names(id), copy
     return sites
 
 
@@ -96,6 +114,7 @@ def stats(
     *,
     drop: Names = (),
     categorical: Names = (),
+    subset: str | None = None,
     epsilon: float | None = None,
     schema: Any = None,
     delta: float | None = None,
@@ -108,11 +127,12 @@ def stats(
     and a `schema`, they are differentially private."""
     privacy = {"epsilon": epsilon, "schema": schema, "delta": delta, "honest_sites": honest_sites}
     privacy |= {"max_rows_per_person": max_rows_per_person, "site_epsilons": site_epsilons}
-    job = statistics_job(privacy, person, as_names(drop), as_names(categorical), {})
     federation = sites if isinstance(sites, Federation) else Simulation({"local": sites})
+    privacy, person = private_terms(privacy, person, federation.study)
+    job = statistics_job(privacy, person, as_names(drop), as_names(categorical), {})
     if federation.id_columns:
         raise SettingError("Statistics are for sites with the same columns, not for vertical ones.")
-    return federation.run(job).result
+    return federation.run(on_subset(job, subset)).result
 
 
 def as_names(names: Names) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.handshake import introduce_sites
@@ -17,7 +18,7 @@ from hedgerow.federation.observer import Observer
 from hedgerow.federation.pipe import Pipe
 from hedgerow.federation.wire import printable, public_reason
 from hedgerow.files import PathLike
-from hedgerow.runtime import dry_run
+from hedgerow.runtime import admission, dry_run
 from hedgerow.runtime.checkpoint import Checkpoint
 from hedgerow.runtime.protocols import (
     PROTOCOLS,
@@ -53,6 +54,7 @@ class Federation:
         self.id_columns: tuple[str, ...] = ()  # if there are any, the federation is vertical
         self.vaults: dict[str, Vault] = {}  # of the sites that this process or its children run
         self.observer: Observer | None = None  # of the coordinator
+        self.study: Study | None = None  # the coordinator's copy, for a job's label and schema
 
     def __repr__(self) -> str:
         return f"<Federation of {', '.join(self.names)}>"
@@ -136,6 +138,7 @@ class Federation:
         try:
             sites.broadcast(Invitation(job.for_sites(), sites.names, attempt))
             introduce_sites(sites)
+            admission.coordinate(job, sites)
             run.result = PROTOCOLS[type(job)].coordinate(job, sites, state)
             digest = model_hash(run.result)
             for name, done in sites.gather(Done).items():

@@ -13,6 +13,7 @@ from hedgerow.federation.messages import require
 from hedgerow.horizontal.agreeing import columns
 from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
+from hedgerow.runtime import admission
 from hedgerow.runtime.protocols import AnyJob, Invitation, Willing
 from hedgerow.vertical import cast
 from hedgerow.vertical.job import VerticalJob
@@ -34,15 +35,18 @@ def ask(invitation: Invitation, sites: CoordinatorChannel) -> Findings:
     findings, job = Findings(sites.names, invitation.sites), invitation.job
     expected = cast.Offer if isinstance(job, VerticalJob) else columns.Columns
     answers: dict[str, Any] = {}
+    copies: dict[str, admission.StudyCopy] = {}
     for name in sites.names:
         try:
             sites.tell(name, invitation)
+            if admission.is_horizontal(job):
+                copies[name] = sites.hear(name, admission.StudyCopy)
             answer = sites.hear(name, Willing).columns
             require(isinstance(answer, expected), f"site {name!r} answered another question")
             answers[name] = answer
         except HedgerowError as error:
             findings.refusals[name] = str(error)
-    findings.disagreements = _disagreements(
+    findings.disagreements = admission.differences(copies) + _disagreements(
         job, answers, is_everyone=len(answers) == len(invitation.sites)
     )
     return findings

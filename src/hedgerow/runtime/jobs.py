@@ -1,10 +1,14 @@
 """Choosing the job for a model and a strategy, from plain values that a user gave."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
+
+from msgspec.structs import replace
 
 from hedgerow.data.roles import Roles
+from hedgerow.data.study import Study, schema_of
 from hedgerow.errors import SettingError
+from hedgerow.federation.job import Job
 from hedgerow.horizontal.boosting.plan import BoostingJob
 from hedgerow.horizontal.boosting.turns import TurnsJob
 from hedgerow.horizontal.classical.kmeans import KMeansJob
@@ -30,10 +34,11 @@ from hedgerow.models.settings import (
 )
 from hedgerow.models.target import WantedTask
 from hedgerow.runtime.protocols import TrainingJob
-from hedgerow.vertical.job import USUAL_BINS, USUAL_FOREST_DEPTH, SealedJob
+from hedgerow.vertical.job import USUAL_BINS, USUAL_FOREST_DEPTH, SealedJob, VerticalJob
 from hedgerow.vertical.linear.job import VerticalLinearJob
 from hedgerow.vertical.twoparty.job import TwoPartyJob, take_protocol
 
+AJob = TypeVar("AJob", bound=Job)
 Aliases = Mapping[str, str]
 _JOINT: dict[str, tuple[Any, Any]] = {  # the job for sites with the same columns, and its settings
     "boosting": (BoostingJob, BoostingSettings),
@@ -56,10 +61,15 @@ def training_job(
     id_columns: tuple[str, ...] = (),
     label_site: str | None = None,
     start: Model | None = None,
+    study: Study | None = None,
     aliases: Mapping[str, str] = {},
 ) -> TrainingJob:
     """`values` has the settings, with those of the strategy, the protocol and privacy. None stands
-    for the default. Errors call them by their `aliases`."""
+    for the default. Errors call them by their `aliases`. The coordinator's `study` has the usual
+    terms of a private job."""
+    if not id_columns:
+        values, person = private_terms(values, roles.person, study)
+        roles = replace(roles, person=person)
     given = {name: value for name, value in values.items() if value is not None}
     if roles.offset and model != "linear":
         raise SettingError("An offset applies only to the model 'linear'.")
@@ -91,6 +101,28 @@ def training_job(
     if strategy != "joint":
         return TurnsJob(strategy=strategy, **shared)
     return BoostingJob(start=start, **shared) if start else _JOINT[model][0](**shared)
+
+
+def private_terms(
+    values: Mapping[str, Any], person: str | None, study: Study | None
+) -> tuple[dict[str, Any], str | None]:
+    """With an epsilon, a study is the schema if there is no other, and its person is the unit."""
+    schema = study if values.get("schema") is None else values["schema"]
+    if values.get("epsilon") is None or schema is None:
+        return dict(values), person
+    if person is None and study:
+        person = study.only("person")
+    return {**values, "schema": schema_of(schema)}, person
+
+
+def on_subset(job: AJob, subset: str | None) -> AJob:
+    if subset is None:
+        return job
+    if not isinstance(subset, str) or not subset:
+        raise SettingError("A subset is a name under [subsets] in the sites' study.")
+    if isinstance(job, VerticalJob):
+        raise SettingError("Subsets are for sites with the same columns, and do not go with an id.")
+    return replace(job, subset=subset)
 
 
 def _take_strategy(model: str, given: dict[str, Any], aliases: Aliases) -> tuple[Any, Combining]:

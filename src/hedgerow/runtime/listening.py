@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, SettingError
 from hedgerow.federation.pipe import Pipe
 from hedgerow.files import PathLike
-from hedgerow.runtime.agent import SiteSetup, open_site
+from hedgerow.runtime.agent import SiteSetup, open_under
 from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.checkpoint import Checkpoint
 from hedgerow.runtime.coordinator import Federation
@@ -107,16 +108,20 @@ class _Hosted(Simulation):
         self.sites = {site.name: site}
 
 
-def own_site(table: Any, federation: PathLike, key: PathLike, policy: PathLike | None) -> Site:
-    """The coordinator's own site. Its operator is the one who asks, so it needs no policy."""
+def own_site(
+    table: Any, federation: PathLike, key: PathLike, policy: PathLike | None, study: Study | None
+) -> Site:
+    """The coordinator's own site. Its operator is the one who asks, so it needs no rules."""
     setup = SiteSetup(table, Path(federation), Path(key), Path(policy) if policy else None)
-    site, roster, identity = open_site(setup)
+    site, roster, identity = open_under(study, setup)
     if identity.name not in roster.sites:
         raise SettingError(
             f"A coordinator with a table of its own must also be a site: add {identity.name!r} "
             "under [sites] in every copy of the roster."
         )
-    site.read(())  # a bad file should not keep partners waiting
+    site.read.checked()  # a bad file should not keep partners waiting
     if policy is None:
         site.policy = None
+    if not site.has_rules:
+        site.vault.releases.quotas = None
     return site

@@ -75,9 +75,22 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             if name not in table and fold(name) not in renamed:
                 raise SettingError(f"forbidden_columns has {name!r}, but the table does not.")
 
-    def check(self, demands: Demands, invited: Sequence[str], roster: Sequence[str]) -> None:
+    def check(
+        self,
+        demands: Demands,
+        invited: Sequence[str],
+        roster: Sequence[str],
+        coordinating_site: str | None = None,
+    ) -> None:
+        """`coordinating_site` is another of the invited sites, if its owner also coordinates."""
         forbidden = self._forbidden(demands)
-        if objections := list(self._objections(demands, forbidden, invited, roster)):
+        objections = list(self._objections(demands, forbidden, invited, roster))
+        if coordinating_site and not (demands.hides_columns or self.allow_coordinating_site):
+            objections.append(
+                f"The coordinator is also the site {coordinating_site!r}, and so knows the sites' "
+                "secrets; allow_coordinating_site = true permits that."
+            )
+        if objections:
             secret = f"It is {forbidden[0]!r}." if forbidden and demands.hides_columns else ""
             raise PolicyError("Its policy refuses the job. " + " ".join(objections), private=secret)
 
@@ -127,7 +140,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             )
         if demands.shows_columns and not self.allow_few_columns:
             yield (
-                "Linear scores from so few columns show the label holder this site's values; "
+                "Scores from so few columns show the label holder this site's values; "
                 "allow_few_columns = true permits them."
             )
         if absent := [name for name in roster if name not in invited]:

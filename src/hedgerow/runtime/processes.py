@@ -12,23 +12,22 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, HedgerowError
 from hedgerow.native import thread_count
 from hedgerow.runtime.agent import serve_forever
-from hedgerow.runtime.answers import ANSWERS_FILE
 from hedgerow.runtime.checkpoint import Checkpoint
-from hedgerow.runtime.cluster.table import cluster_table
 from hedgerow.runtime.identity import Identity, generate
 from hedgerow.runtime.listening import RemoteSites
 from hedgerow.runtime.network import Listener
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.roster import Roster
-from hedgerow.runtime.simulation import warm_up
-from hedgerow.runtime.site import Site
-from hedgerow.runtime.sources import LoadedTable, named_sources, party_names
+from hedgerow.runtime.simulation import simulated_site, warm_up
+from hedgerow.runtime.sources import named_sources, party_names
 from hedgerow.runtime.vault import FolderVault
 
 _WAIT_SECONDS = 600  # for a site to read its file and, on a first run, to compile
@@ -44,6 +43,8 @@ class Assignment(msgspec.Struct):
     site_column: str | None
     as_text: Sequence[str]
     policy: Policy | None
+    study: dict[str, Any] | None = None
+    models: Sequence[str] = ()  # the keys of those that its owner accepts
     is_vertical: bool = False
     folder: str = ""  # where the site keeps things
     dask: str | None = None
@@ -163,12 +164,11 @@ def _be_a_site(job: Assignment, roster_path: Path) -> None:
         source: object = job.file
         if job.site_column:
             source = named_sources(job.file, job.site_column, job.as_text)[job.site]
-        table = cluster_table(source, job.policy, job.dask) or LoadedTable(
-            source, job.policy, Path(job.folder, ANSWERS_FILE)
-        )
-        table(job.as_text)
-        vault = FolderVault(job.folder, job.policy)
-        site = Site(identity.name, identity.key, roster.keys, table, job.policy, vault=vault)
+        study = None if job.study is None else Study.of(job.study)
+        party = identity.name, identity.key, roster.keys
+        site = simulated_site(*party, source, job.policy, study, Path(job.folder), job.dask)
+        site.models.keys.update(job.models)
+        site.read(job.as_text)
         serve_forever(site, roster, identity)
     except HedgerowError as error:
         print(f"Site {job.site!r}: {error}", file=sys.stderr, flush=True)

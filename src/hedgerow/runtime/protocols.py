@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import msgspec
 
 from hedgerow.data.table import Table
-from hedgerow.disclosure.draws import with_units
+from hedgerow.disclosure.scope import Scope
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Job, Vault
 from hedgerow.federation.messages import Message, Token, encode
@@ -104,13 +104,12 @@ def serve_rows(
     table: Table,
     coordinator: SiteChannel,
     vault: Vault,
+    scope: Scope,
     secret: bytes,
     first_row: int = 0,
 ) -> Any:
     """A site's side of an admitted job, on its whole table or on the shard from `first_row`."""
-    people, ids = ([n for role, n in job.named if role == its] for its in ("person", "id"))
-    keys = [name for name in people if name in table] or ids
-    table = with_units(table, secret, coordinator.name, keys, first_row)
+    table = scope.apply(table, secret, coordinator.name, first_row)
     return PROTOCOLS[type(job)].serve(job, table, coordinator, vault)
 
 

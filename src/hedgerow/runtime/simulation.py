@@ -1,5 +1,6 @@
 """Sites simulated in this process: each on its own thread, with real messages and real masks."""
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +9,9 @@ from threading import Thread
 
 import numpy as np
 
-from hedgerow.crypto.keys import new_signing_key
+from hedgerow.crypto.keys import SigningKey, VerifyingKey, new_signing_key
 from hedgerow.data.roles import Roles
+from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Table
 from hedgerow.errors import ConnectionLostError, HedgerowError
 from hedgerow.federation.observer import View
@@ -20,6 +22,7 @@ from hedgerow.models.settings import BoostingSettings
 from hedgerow.runtime.answers import ANSWERS_FILE
 from hedgerow.runtime.cluster.connection import Cluster
 from hedgerow.runtime.cluster.table import cluster_table
+from hedgerow.runtime.consent import KnownModels
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.protocols import AnyJob
@@ -60,6 +63,8 @@ class Simulation(Federation):
         policies: Mapping[str, Policy] | None = None,
         folder: PathLike | None = None,
         cluster: Cluster | None = None,
+        studies: Mapping[str, Study] | None = None,
+        random_secrets: bool = False,
     ) -> None:
         """Sites keep things in memory or, given a `folder`, each in a folder of its own there."""
         super().__init__(list(sources))
@@ -68,13 +73,12 @@ class Simulation(Federation):
         roster = {name: key.public_key() for name, key in keys.items()}
         self.sites: dict[str, Site] = {}
         for name, source in sources.items():
-            policy = (policies or {}).get(name)
-            table = cluster_table(source, policy, cluster) or LoadedTable(
-                source, policy, Path(folder, name, ANSWERS_FILE) if folder else None
-            )
-            vault = FolderVault(Path(folder, name), policy) if folder else MemoryVault(policy)
-            self.sites[name] = Site(name, keys[name], roster, table, policy, vault=vault)
-            self.vaults[name] = vault
+            rules = (policies or {}).get(name), (studies or {}).get(name)
+            own_folder = Path(folder, name) if folder else None
+            site = simulated_site(name, keys[name], roster, source, *rules, own_folder, cluster)
+            if random_secrets:
+                site.secret = secrets.token_bytes(32)
+            self.sites[name], self.vaults[name] = site, site.vault
 
     @contextmanager
     def observe(self, site: str | None = None) -> Iterator[View]:
@@ -100,7 +104,7 @@ class Simulation(Federation):
 
         for name in names:  # now, so that a run's time leaves reading out
             with self._naming(name):
-                self.sites[name].read(job.text_columns())
+                self.sites[name].read_for(job)
         ends = {name: MemoryPipe.pair() for name in names}
         threads = [Thread(target=serve, args=(name, ends[name][1]), daemon=True) for name in names]
         try:
@@ -130,6 +134,25 @@ class Simulation(Federation):
             if len(self.names) > 1:
                 error.args = (f"Site {name!r}: {error}",)
             raise
+
+
+def simulated_site(
+    name: str,
+    key: SigningKey,
+    roster: Mapping[str, VerifyingKey],
+    source: object,
+    policy: Policy | None,
+    study: Study | None,
+    folder: Path | None,
+    dask: object,
+) -> Site:
+    """With a study and no policy, it has the default quotas."""
+    table = cluster_table(source, policy, dask, study) or LoadedTable(
+        source, policy, folder and folder / ANSWERS_FILE, study
+    )
+    limits = policy or (Policy() if study else None)
+    vault = FolderVault(folder, limits) if folder else MemoryVault(limits)
+    return Site(name, key, roster, table, policy, vault=vault, models=KnownModels(folder))
 
 
 def warm_up(*, horizontal: bool = True, vertical: bool = True) -> None:

@@ -1,27 +1,36 @@
-"""A site's part in one job, on any transport."""
+"""A site's part in one job, on any transport. Every job meets the site's rules here."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 from hedgerow.crypto.keys import SigningKey, VerifyingKey
+from hedgerow.data.deriving import subset_columns
 from hedgerow.data.table import Table
 from hedgerow.disclosure.draws import SIMULATED_SECRET
-from hedgerow.errors import DataError, PolicyError, RemotePolicyError
+from hedgerow.disclosure.scope import Scope
+from hedgerow.errors import PolicyError, RemotePolicyError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.federation.handshake import meet_sites
-from hedgerow.federation.job import Demands, Vault
+from hedgerow.federation.job import Demands, Job, Vault
 from hedgerow.federation.messages import encode, require
 from hedgerow.federation.observer import Observer
 from hedgerow.federation.pipe import Pipe
 from hedgerow.federation.wire import public_reason
 from hedgerow.models.fitted import AnyModel
+from hedgerow.privacy.releases import JobKind
+from hedgerow.privacy.row_sketch import Names, Sketch, sketch_rows
 from hedgerow.runtime import dry_run
-from hedgerow.runtime.cluster.table import ClusterTable, SpreadTable
+from hedgerow.runtime.admission import Admission, copy_of, is_horizontal
+from hedgerow.runtime.cluster.table import ClusterTable, SpreadTable, each_shard
+from hedgerow.runtime.consent import KnownModels, carried_model
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.protocols import (
-    AnyJob,
     Done,
     Invitation,
     describe,
@@ -29,11 +38,17 @@ from hedgerow.runtime.protocols import (
     model_hash,
     serve_rows,
 )
+from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.vault import MemoryVault
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 
 _INVITATION_LIMIT = 1 << 28  # it may hold a model
+_MOST_NOTES = 1000
 _DESCRIPTION_LIMIT = 1 << 18  # of a job in the audit log, before anything has been checked
+_OUTSIDE_MODEL = (
+    "It did not help to train the job's model. Its owner can accept the model by putting it in the "
+    "site's model folder, or for a simulated site with simulate(..., models=[...])."
+)
 
 
 def ignore(*_arguments: Any, **_details: Any) -> None:
@@ -45,16 +60,26 @@ class Site:
     name: str
     key: SigningKey
     roster: Mapping[str, VerifyingKey]
-    read: Callable[[Collection[str]], Table]  # the table, with the named columns as text
-    policy: Policy | None = None  # None allows every job
+    read: LoadedTable  # the table, under the site's study
+    policy: Policy | None = None  # with neither this nor a study, every job is allowed
     approve: Callable[[Invitation], bool] = lambda _invitation: False
     record: Callable[..., None] = ignore  # (event, attempt, **details), as an audit log takes
     keep: Callable[[AnyModel], None] = ignore  # gets the site's copy of a horizontal model
     vault: Vault = field(default_factory=MemoryVault)
     coordinating_site: str | None = None  # the roster's coordinator, if it is also a site
     secret: bytes = SIMULATED_SECRET  # keys this site's draws of rows
+    models: KnownModels = field(default_factory=KnownModels)  # that a job may carry
     observer: Observer | None = None
     _approved: object = field(default=None, init=False)  # an unfinished job, and its sites
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.policy or self.read.study)
+
+    def read_for(self, job: Job) -> Table:
+        if isinstance(self.read, ClusterTable):
+            self.read.admit(job)
+        return self.read(job.text_columns(), job.marks())
 
     def serve(self, pipe: Pipe) -> None:
         """Do one job. On any failure, tell the coordinator what may be told, and raise."""
@@ -65,20 +90,20 @@ class Site:
             invitation = channel.receive(Invitation, limit=_INVITATION_LIMIT)
             self._record_invitation(invitation)
             started = None if invitation.is_dry_run else invitation.attempt
-            job, table = self._admit(invitation)
+            if invitation.is_dry_run and is_horizontal(invitation.job):
+                channel.send(copy_of(self.read.study))
+            admitted = self._admit(invitation)
+            charge = self._charge(admitted, invitation)
             if invitation.is_dry_run:
-                channel.send(dry_run.answer(job, table, self.name, self.vault))
+                channel.send(dry_run.answer(admitted.job, admitted.table, self.name, self.vault))
                 return
-            channel.floor = self._floor(job.demands(table.names))
+            channel.floor = self._floor(admitted.demands)
             meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
-            if isinstance(table, SpreadTable):
-                result = table.serve(job, channel, self.secret)
-            else:
-                result = serve_rows(job, table, channel, self.vault, self.secret)
-            if isinstance(result, AnyModel):
-                self.keep(result)
-            done = Done(model_hash(result), tuple(channel.notes))
-            channel.send(done)
+            if channel.floor.binds and is_horizontal(admitted.job):
+                admitted.settle_jointly(channel, copy_of(self.read.study))
+            with charge:  # by now, no site's study or policy refuses the job
+                done = self._work(admitted, channel)
+                channel.send(done)
         except BaseException as error:
             if isinstance(error, Exception):  # an interrupted site just leaves, and is waited for
                 wire.abort(error)
@@ -92,9 +117,34 @@ class Site:
             "finished", started, model_hash=done.model_hash, sent=wire.sent, received=wire.received
         )
 
+    def alone(self, job: Job) -> tuple[Table, Floor]:
+        """The table and the floor for a job that the site's own operator runs, with no other."""
+        admitted = Admission.of(job, self.read_for(job), self.name, self.read.study)
+        admitted.refuse(self._refusals(admitted, list(self.roster)))
+        admitted.read(self.read)
+        floor = self._floor(admitted.demands)
+        if self.has_rules:
+            admitted.settle_alone(floor)
+        for note in admitted.notes:
+            warnings.warn(note, stacklevel=2)
+        return admitted.scope.apply(admitted.whole, self.secret, self.name), floor
+
+    def _work(self, admitted: Admission, channel: SiteChannel) -> Done:
+        job, table, scope = admitted.job, admitted.whole, admitted.scope
+        channel.notes += admitted.notes
+        if isinstance(table, SpreadTable):
+            result = table.serve(job, channel, scope, self.secret)
+        else:
+            result = serve_rows(job, table, channel, self.vault, scope, self.secret)
+        if isinstance(result, AnyModel):
+            self.keep(result)
+            if self.has_rules:
+                self.models.add(result)
+        return Done(model_hash(result), tuple(dict.fromkeys(channel.notes))[:_MOST_NOTES])
+
     def _floor(self, demands: Demands) -> Floor:
-        if self.policy:
-            return Floor(self.policy.min_leaf, binds=True)
+        if self.has_rules:
+            return Floor(self.policy.min_leaf if self.policy else USUAL_FLOOR, binds=True)
         return Floor(min(demands.smallest_leaf or USUAL_FLOOR, USUAL_FLOOR))
 
     def _record_invitation(self, invitation: Invitation) -> None:
@@ -109,15 +159,13 @@ class Site:
             sites=invitation.sites,
         )
 
-    def _admit(self, invitation: Invitation) -> tuple[AnyJob, Table]:
+    def _admit(self, invitation: Invitation) -> Admission:
         job, invited = invitation.job.at_site(self.vault), invitation.sites
         if strangers := [name for name in invited if name not in self.roster]:
             raise PolicyError(f"Site {strangers[0]!r} is not on this site's copy of the roster.")
         require(self.name in invited and len(set(invited)) == len(invited), "a bad list of sites")
-        if isinstance(self.read, ClusterTable):
-            self.read.admit(job)
-        table = job.read_table(self.read)
-        demands = job.demands(table.names)
+        admitted = Admission.of(job, self.read_for(job), self.name, self.read.study)
+        job, demands = admitted.job, admitted.demands
         if demands.strategy == "sealed" and self.coordinating_site:
             raise PolicyError(
                 "Sealed jobs are refused, whatever the policy, because the roster's coordinator is "
@@ -125,23 +173,63 @@ class Site:
                 "own, as the coordinator, or the protocol secureboost or buckets."
             )
         if isinstance(job, TwoPartyJob) and self.coordinating_site not in (None, self.name):
-            job.require_partner(table, self.name)
-        if self.policy:
-            self.policy.check(demands, invited, list(self.roster))
-        _require_columns(table, demands)
+            job.require_partner(admitted.table, self.name)
+        admitted.refuse(self._refusals(admitted, invited))
+        admitted.read(self.read)
+        if self.has_rules and not is_horizontal(job):
+            admitted.settle_alone(self._floor(demands))
         if self.policy and self.policy.approve_each_job and not invitation.is_dry_run:
             request = job_hash(job), invited
             if self._approved != request and not self.approve(invitation):
                 raise PolicyError("Its operator did not approve the job (approve_each_job).")
             self._approved = request
-        return job, table
+        return admitted
+
+    def _refusals(self, admitted: Admission, invited: Sequence[str]) -> list[PolicyError]:
+        """Those that are not the study's."""
+        demands, refusals = replace(admitted.demands, columns=admitted.columns), []
+        if self.policy:
+            other = self.coordinating_site if self.coordinating_site in invited else None
+            try:
+                self.policy.check(
+                    demands, invited, list(self.roster), None if other == self.name else other
+                )
+            except PolicyError as refusal:
+                refusals.append(refusal)
+        elif self.has_rules and (demands.smallest_leaf or USUAL_FLOOR) < USUAL_FLOOR:
+            admitted.objections.append(
+                f"Leaves must have {USUAL_FLOOR} rows; a policy with min_leaf = "
+                f"{demands.smallest_leaf} would permit the job's."
+            )
+        model = carried_model(admitted.job) if self.has_rules else None
+        if model is not None and model not in self.models:
+            refusals.append(PolicyError(_OUTSIDE_MODEL))
+        return refusals
+
+    def _charge(self, admitted: Admission, invitation: Invitation) -> AbstractContextManager[None]:
+        """Refuse a job that is over a quota, or on nearly the rows of an earlier one. The job is
+        counted on entering what this returns."""
+        demands, scope, releases = admitted.demands, admitted.scope, self.vault.releases
+        if demands.is_private or demands.action == "predict":  # these have their own accounts
+            return nullcontext()
+        kind: JobKind = "vertical jobs"
+        rows, whole = "", admitted.whole
+        if not demands.hides_columns:
+
+            def sketcher(key: bytes, names: Sequence[Names]) -> Sketch:
+                return reduce(add, each_shard(whole, _sketch, scope, key, names))
+
+            kind = "fits" if demands.action == "train" else "evaluations and statistics"
+            rows = releases.check_rows(
+                whole.without(*subset_columns(whole)),
+                scope.subset or "",
+                sketcher=sketcher,
+                is_dry_run=invitation.is_dry_run,
+            )
+        identity = job_hash(invitation.job), invitation.sites, rows
+        releases.require_room(kind, identity)
+        return releases.job(kind, identity)
 
 
-def _require_columns(table: Table, demands: Demands) -> None:
-    for name in demands.columns:
-        try:
-            table[name]
-        except DataError as error:
-            if demands.hides_columns and name in table:
-                raise DataError("One of its columns cannot be read.", private=str(error)) from None
-            raise
+def _sketch(table: Table, scope: Scope, key: bytes, names: Sequence[Names]) -> Sketch:
+    return sketch_rows(scope.rows(table), key, names)

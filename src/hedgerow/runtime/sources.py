@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from hedgerow.data.batches import in_memory
+from hedgerow.data.deriving import check_derived, read_study, text_columns
 from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.folders import Folder, stamp
-from hedgerow.data.roles import require_complete
-from hedgerow.data.table import Table
+from hedgerow.data.roles import require_complete, without
+from hedgerow.data.spellings import Marks
+from hedgerow.data.study import KEYS, Study
+from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.files import PathLike
 from hedgerow.runtime.answers import Answers
@@ -25,27 +29,44 @@ class LoadedTable:
     """Reads a source again only if its file changes, or a job needs other columns as text."""
 
     def __init__(
-        self, source: object, policy: Policy | None, answers: PathLike | None = None
+        self,
+        source: object,
+        policy: Policy | None,
+        answers: PathLike | None = None,
+        study: Study | None = None,
     ) -> None:
         """`answers` is the file that keeps what the policy has randomised."""
-        self._answers = Answers(policy.randomise if policy else {}, answers)
+        self.answers, self.study = Answers(policy.randomise if policy else {}, answers), study
         self._source, self._policy = source, policy
         self._preparation = policy.preparation if policy else Preparation()
         self._texts: set[str] = set()
         self._stamp: object = None
         self._table: Table | None = None
 
-    def __call__(self, as_text: Collection[str]) -> Table:
-        stamps = self._file_stamps()
+    def __call__(self, as_text: Collection[str], marks: Marks | None = None) -> Table:
+        """With the arguments of `read_table`."""
+        stamps = self._file_stamps(), None if marks is None else (dict(marks), set(as_text))
         if self._table is None or stamps != self._stamp or not self._suits(self._table, as_text):
-            table = self._read(as_text)
+            table = self._read(as_text, marks)
             if self._policy:
                 self._policy.check_columns(table)
             self._table, self._texts, self._stamp = table, set(as_text), stamps
         return self._table
 
-    def _read(self, as_text: Collection[str]) -> Table:
-        return self._answers.read(partial(self._preparation.read, self._source), as_text)
+    def checked(self) -> Table:
+        """For its owner, as the site starts. No cell stops a site that serves private jobs only."""
+        if (self._policy and self._policy.privacy.is_required) or (
+            self.study and self.study.private
+        ):
+            return self((), {})
+        table = self(())
+        if self.study:
+            check_derived(self.study, table)
+        return table
+
+    def _read(self, as_text: Collection[str], marks: Marks | None) -> Table:
+        read = partial(self.answers.read, partial(self._preparation.read, self._source))
+        return read_study(self.study, read, as_text, marks) if self.study else read(as_text, marks)
 
     def _suits(self, table: Table, as_text: Collection[str]) -> bool:
         more = [name for name in set(as_text) - self._texts if name in table]
@@ -77,6 +98,49 @@ def named_sources(
             raise SettingError(f"Two sites would be named {name!r}. Rename one of the files.")
         sources[name] = source
     return sources
+
+
+def split_texts(given: Any) -> list[str]:
+    """The columns to keep as written, when one table is divided among sites with this study."""
+    is_by_site = isinstance(given, Mapping) and not set(given) & set(KEYS)
+    studies = [] if given is None else given.values() if is_by_site else [given]
+    is_study = (its for its in studies if isinstance(its, Study | Mapping | str | Path))
+    return [name for its in is_study for name in text_columns(Study.of(its))]
+
+
+def site_studies(
+    given: Any,
+    sources: Mapping[str, object],
+    policies: Mapping[str, Policy],
+    *,
+    is_vertical: bool,
+    site_column: str | None = None,
+) -> tuple[Study | None, dict[str, Study]]:
+    """The coordinator's study and each simulated site's, from one for all or a mapping by site."""
+    if given is None:
+        return None, {}
+    if isinstance(given, Mapping) and any(
+        (key in sources and key not in KEYS) or isinstance(its, Study | Path)
+        for key, its in given.items()
+    ):
+        if unknown := set(given) - set(sources):
+            raise SettingError(f"There is a study for {min(unknown)!r}, but no such site.")
+        studies = {name: Study.of(its) for name, its in given.items()}
+        labels = {fold(name): name for its in studies.values() for name in its.names("label")}
+        own = Study(label=[*labels.values()]) if is_vertical else next(iter(studies.values()))
+        return own, studies
+    study = Study.of(given)
+    if is_vertical:  # each takes the part that concerns its own columns
+        names = {n: LoadedTable(its, policies.get(n))(()).names for n, its in sources.items()}
+        study.check_columns([name for its in names.values() for name in its], "no site has")
+        studies = {site: study.within(its) for site, its in names.items()}
+        if split := set(study.derive).difference(*(its.derive for its in studies.values())):
+            raise SettingError(f"The study derives {min(split)!r} from several sites' columns.")
+        return study, studies
+    if site_column:  # which the sites' tables lack
+        columns = {n: its for n, its in study.columns.items() if without([n], [site_column])}
+        study = replace(study, groups=without(study.groups, [site_column]), columns=columns)
+    return study, dict.fromkeys(sources, study)
 
 
 def check_site_count(sites: Collection[str]) -> None:

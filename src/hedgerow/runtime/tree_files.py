@@ -14,10 +14,9 @@ import msgspec
 
 from hedgerow.crypto.keys import is_signed, sign, site_secret
 from hedgerow.data.roles import Roles
-from hedgerow.disclosure.draws import with_units
+from hedgerow.data.study import Study
 from hedgerow.disclosure.floor import require_sets
 from hedgerow.errors import DataError, SettingError
-from hedgerow.federation.floor import Floor
 from hedgerow.files import PathLike
 from hedgerow.horizontal.forest.local import LocalForestJob, fault_of
 from hedgerow.horizontal.forest.local_growing import grow_grove
@@ -27,6 +26,7 @@ from hedgerow.models.settings import ForestSettings
 from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.roster import Roster
+from hedgerow.runtime.site import Site
 from hedgerow.runtime.sources import LoadedTable
 from hedgerow.stored import retrieve, store
 
@@ -82,6 +82,7 @@ def write(
     after: Sequence[PathLike] = (),
     tells_size: bool = False,
     policy: Policy | None = None,
+    study: Study | None = None,
     answers: PathLike | None = None,
 ) -> Chain:
     """Grow a site's trees and sign them. Returns the chain that ends with the new file."""
@@ -90,12 +91,9 @@ def write(
     chain = verify(after, roster)
     for link in chain.current:
         _require_alike(link, job.roles, job.settings, "this site's")
-    table = LoadedTable(source, policy, answers)(job.text_columns())
-    if policy:
-        policy.check(job.demands(table.names), roster.names, roster.names)
-    floor = Floor(policy.min_leaf, binds=True) if policy else Floor()
-    people = [job.roles.person] if job.roles.person else []
-    table = with_units(table, site_secret(identity.key), identity.name, people)
+    read, secret = LoadedTable(source, policy, answers, study), site_secret(identity.key)
+    site = Site(identity.name, identity.key, roster.keys, read, policy, secret=secret)
+    table, floor = site.alone(job)
     rows = SiteRows.alone(job, table, floor)
     require_sets(job.roles, floor, rows.trains.sum(), rows.validates.sum())
     contents = Contents(

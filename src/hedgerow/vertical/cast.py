@@ -16,6 +16,7 @@ from hedgerow.models.candidates import Layout
 from hedgerow.vertical.job import MAX_BUCKETS, VerticalJob
 
 Outward = tuple[bool, Literal[-1, 0, 1]]  # all that others know of a column: categorical? monotone?
+_DECLARED = "A site with a study holds only the labels that it declares."
 
 
 class Offer(Message):
@@ -99,7 +100,7 @@ def disagreements(job: VerticalJob, offers: Mapping[str, Offer]) -> list[str]:
         problems.append("Matching rows by id needs two sites or more.")
     if not holders:
         where = f"Site {job.label_site!r} has no" if job.label_site else "No site has a"
-        problems.append(f"{where} label column {job.roles.label!r}.")
+        problems.append(f"{where} label column {job.roles.label!r}. {_DECLARED}")
     if len(holders) > 1:
         problems.append(
             f"Sites {holders[0]!r} and {holders[1]!r} both have a column {job.roles.label!r}. "

@@ -53,15 +53,15 @@ def disagreements(described: Mapping[str, Columns], drop: Sequence[str]) -> list
     for name, by_site in _by_column(described).items():
         if lacking := [site for site in described if site not in by_site]:
             problems.append(
-                f"Column {name!r} is at {_list(list(by_site))} but not at {_list(lacking)}. "
-                "Add or rename it there, or drop it."
+                f"Column {name!r} is at {site_list(list(by_site))} but not at "
+                f"{site_list(lacking)}. Add or rename it there, or drop it."
             )
         usual = _merged(by_site)
         for kind in sorted({k for k in by_site.values() if not are_compatible(k, usual)}):
             odd, others = ([s for s, k in by_site.items() if k == it] for it in (kind, usual))
             problems.append(
-                f"Column {name!r} holds {KIND_WORDS[kind]} at {_list(odd)} but "
-                f"{KIND_WORDS[usual]} at {_list(others)}. Correct it, drop it, or declare it "
+                f"Column {name!r} holds {KIND_WORDS[kind]} at {site_list(odd)} but "
+                f"{KIND_WORDS[usual]} at {site_list(others)}. Correct it, drop it, or declare it "
                 "categorical."
             )
     return problems
@@ -90,6 +90,6 @@ def _merged(by_site: Mapping[str, Kind]) -> Kind:
     return "number" if usual == "boolean" and "number" in votes else usual
 
 
-def _list(sites: Sequence[str]) -> str:
+def site_list(sites: Sequence[str]) -> str:
     shown = ", ".join(map(repr, sites[:4])) + (f" and {len(sites) - 4} more" * (len(sites) > 4))
     return f"site{'s' * (len(sites) > 1)} {shown}"

@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from hedgerow.data.table import Table
+from hedgerow.disclosure.scope import Scope
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Job
 from hedgerow.federation.messages import Message, encode
 from hedgerow.federation.secure_sum import Form, Reals
-from hedgerow.horizontal.agreeing.columns import Columns
+from hedgerow.horizontal.agreeing.columns import Columns, agreed_kinds
 from hedgerow.runtime.cluster.shards import Player, RemoteShard
 from hedgerow.runtime.cluster.turns import (
     Anywhere,
@@ -29,7 +29,7 @@ from hedgerow.runtime.cluster.turns import (
 
 
 def serve(
-    job: Job, shards: Sequence[RemoteShard], table: Table, coordinator: SiteChannel, secret: bytes
+    job: Job, shards: Sequence[RemoteShard], coordinator: SiteChannel, scope: Scope, secret: bytes
 ) -> Any:
     """What the job's own `serve` would return for all the shards' rows."""
     token, encoded, players = secrets.token_hex(8), encode(job), []
@@ -38,7 +38,7 @@ def serve(
         for number, shard in enumerate(shards):
             part = Part(
                 token, encoded, coordinator.name, coordinator.names, number == 0, first_row,
-                coordinator.floor, coordinator.coordinates, secret,
+                coordinator.floor, coordinator.coordinates, scope, secret,
             )  # fmt: skip
             players.append(Player(shard, part))
             first_row += shard.outline().n_rows
@@ -47,7 +47,7 @@ def serve(
             _check_in_step(turns)
             for said in zip(*(turn.said for turn in turns), strict=True):
                 if isinstance(said[0], Message):
-                    coordinator.send(_for_whole_site(said[0], table))
+                    coordinator.send(_for_whole_site(said))
                 else:
                     coordinator.contribute(*_added(said))
             requests = [turn.request for turn in turns]
@@ -66,11 +66,12 @@ def _check_in_step(turns: Sequence[Turn]) -> None:
         raise RuntimeError("The site's shards have taken different steps.")
 
 
-def _for_whole_site(message: Message, table: Table) -> Columns:
+def _for_whole_site(by_shard: Sequence[Any]) -> Columns:
     """A column may be empty in one shard, and not in the rest."""
-    if not isinstance(message, Columns):
-        raise RuntimeError(f"Shards cannot say {type(message).__name__} as one.")
-    return Columns({name: table[name].kind for name in message.kinds}, message.dropped)
+    if not isinstance(first := by_shard[0], Columns):
+        raise RuntimeError(f"Shards cannot say {type(first).__name__} as one.")
+    kinds = agreed_kinds({str(number): its for number, its in enumerate(by_shard)}, ())
+    return Columns(kinds, first.dropped)
 
 
 def _added(contributions: Sequence[Contribution]) -> Contribution:
@@ -91,6 +92,8 @@ def _total(form: Form, by_shard: Sequence[Any]) -> Any:
 
 def _replies(requests: Sequence[Request], coordinator: SiteChannel) -> list[Any]:
     match requests[0]:
+        case Receive((kind,), limit, True):
+            return [encode(coordinator.receive_own(kind, limit))] * len(requests)
         case Receive(kinds, limit):
             return [encode(coordinator.receive(*kinds, limit=limit))] * len(requests)
         case CommonKey():

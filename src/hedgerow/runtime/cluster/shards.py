@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -123,6 +123,18 @@ class RemoteShard:
         if isinstance(result, Failure):
             raise result.error(self._group.description)
         return result
+
+
+def call_each(
+    shards: Sequence[RemoteShard], function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> list[Any]:
+    """The shards work side by side."""
+
+    def call(shard: RemoteShard) -> Any:
+        return shard.persevere(lambda copy: copy.wait(copy.call("apply", function, arguments)))
+
+    with ThreadPoolExecutor(len(shards)) as pool:
+        return list(pool.map(call, shards))
 
 
 class Player:

@@ -1,12 +1,15 @@
 """A site's table on its cluster: its columns' names and kinds here, and its rows on the workers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import KIND_WORDS, are_compatible
+from hedgerow.data.spellings import Marks
+from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
+from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Job
@@ -19,7 +22,7 @@ from hedgerow.horizontal.statistics import StatisticsJob
 from hedgerow.runtime.cluster import hub
 from hedgerow.runtime.cluster.connection import Cluster, current_cluster, is_on_cluster
 from hedgerow.runtime.cluster.partitions import divide
-from hedgerow.runtime.cluster.shards import RemoteShard
+from hedgerow.runtime.cluster.shards import RemoteShard, call_each
 from hedgerow.runtime.cluster.worker import Outline, Reading
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.sources import LoadedTable
@@ -66,20 +69,32 @@ class SpreadTable(Table):
         # `keep` may have emptied some. If it has emptied all, one still takes part.
         self._shards = [shard for shard, its in outlines.items() if its.n_rows] or [*outlines][:1]
 
-    def serve(self, job: Job, coordinator: SiteChannel, secret: bytes) -> Any:
-        return hub.serve(job, self._shards, self, coordinator, secret)
+    def serve(self, job: Job, coordinator: SiteChannel, scope: Scope, secret: bytes) -> Any:
+        return hub.serve(job, self._shards, coordinator, scope, secret)
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return call_each(self._shards, function, arguments)
+
+
+def each_shard(table: Table, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """`function(rows, *arguments)` where the rows are: on each worker, or once in this process."""
+    if isinstance(table, SpreadTable):
+        return table.each(function, *arguments)
+    return [function(table, *arguments)]
 
 
 class ClusterTable(LoadedTable):
     """Its shards stay on the workers from job to job, until they must be read again."""
 
-    def __init__(self, source: object, policy: Policy | None, cluster: Cluster) -> None:
+    def __init__(
+        self, source: object, policy: Policy | None, cluster: Cluster, study: Study | None = None
+    ) -> None:
         if policy and policy.randomise:
             raise SettingError(
                 "A policy with [randomise] does not go with Dask, since the site must keep an "
                 "answer for every cell. Read the table without Dask."
             )
-        super().__init__(source, policy)
+        super().__init__(source, policy, study=study)
         self._cluster = cluster
 
     def admit(self, job: Job) -> None:
@@ -91,19 +106,24 @@ class ClusterTable(LoadedTable):
                 "place. Leave out --stratify, or set stratify=False."
             )
 
-    def _read(self, as_text: Collection[str]) -> SpreadTable:
+    def _read(self, as_text: Collection[str], marks: Marks | None) -> SpreadTable:
         self._table = None  # which frees the workers' memory first
-        workers, reading = self._cluster.workers(), Reading(self._preparation, tuple(as_text))
+        workers = self._cluster.workers()
+        reading = Reading(self._preparation, self.study, tuple(as_text))
         self._cluster.check_versions()
         pairs = zip(workers, divide(self._source, len(workers)), strict=False)
         return SpreadTable([RemoteShard(self._cluster, *pair, reading) for pair in pairs])
 
 
-def cluster_table(source: object, policy: Policy | None, dask: Any = None) -> ClusterTable | None:
+def cluster_table(
+    source: object, policy: Policy | None, dask: Any = None, study: Study | None = None
+) -> ClusterTable | None:
     """None for a table that the site reads itself. `dask` is a `Cluster`, or what names one."""
-    if dask is None:
-        return ClusterTable(source, policy, current_cluster()) if is_on_cluster(source) else None
-    return ClusterTable(source, policy, dask if isinstance(dask, Cluster) else Cluster(dask))
+    if dask is None and not is_on_cluster(source):
+        return None
+    if not isinstance(dask, Cluster):
+        dask = current_cluster() if dask is None else Cluster(dask)
+    return ClusterTable(source, policy, dask, study)
 
 
 def _merged_columns(outlines: Sequence[Outline], n_rows: int) -> dict[str, Column | Unreadable]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import HedgerowError
 from hedgerow.federation.channel import M, SiteChannel
 from hedgerow.federation.floor import Floor
@@ -27,6 +28,7 @@ Contribution = list[tuple[Form, Any]]
 class Receive:
     kinds: tuple[type[Message], ...]
     limit: int
+    is_own: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Part(NamedTuple):
     first_row: int  # in the site's whole table
     floor: Floor
     coordinates: bool
+    scope: Scope
     secret: bytes  # keys the site's draws of rows
 
 
@@ -127,6 +130,9 @@ class ShardChannel(SiteChannel):
 
     def receive(self, *kinds: type[M], limit: int = USUAL_LIMIT) -> M:
         return decode(self._ask(Receive(kinds, limit)), *kinds)
+
+    def receive_own(self, kind: type[M], limit: int = USUAL_LIMIT) -> M:
+        return decode(self._ask(Receive((kind,), limit, is_own=True)), kind)
 
     def contribute(self, *parts: tuple[Form, Any]) -> None:
         self._said.append(_copies(parts))

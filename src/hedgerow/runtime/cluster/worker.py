@@ -3,13 +3,15 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from hedgerow.data.deriving import read_study
 from hedgerow.data.fingerprint import fingerprints, mix_each
 from hedgerow.data.preparation import Preparation
 from hedgerow.data.reading.folders import Folder
+from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Kind, Table, Unreadable
 from hedgerow.federation.job import Job
 from hedgerow.federation.messages import decode
@@ -23,7 +25,12 @@ class Reading(NamedTuple):
     """How every shard of a table is to be read."""
 
     preparation: Preparation
+    study: Study | None
     as_text: tuple[str, ...]
+
+    def read(self, source: object) -> Table:
+        read = partial(self.preparation.read, source)
+        return read_study(self.study, read, self.as_text) if self.study else read(self.as_text)
 
 
 class Outline(NamedTuple):
@@ -51,14 +58,19 @@ class WorkerShard:
         weakref.finalize(self, _dismiss_all, self._channels)  # if the site has gone
         self._outline: Outline | Failure
         try:
-            read = partial(reading.preparation.read, as_text=reading.as_text)
-            self._table = read_group(parts, read)
+            self._table = read_group(parts, reading.read)
             self._outline = Outline.of(self._table)
         except Exception as error:
             self._outline = Failure.of(error)
 
     async def outline(self) -> Outline | Failure:
         return self._outline
+
+    async def apply(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        try:
+            return await asyncio.to_thread(function, self._table, *arguments)
+        except Exception as error:
+            return Failure.of(error)
 
     async def begin(self, part: Part, replies: Sequence[Any]) -> Turn | Failure:
         """The turn that follows these replies, which a lost shard may already have had."""
@@ -86,7 +98,8 @@ async def _next_turn(channel: ShardChannel, reply: Any) -> Turn | Failure:
 def _serve(part: Part, table: Table, channel: ShardChannel) -> None:
     try:
         job: Job = decode(part.job, AnyJob)
-        channel.finish(serve_rows(job, table, channel, MemoryVault(), part.secret, part.first_row))
+        terms = part.scope, part.secret, part.first_row
+        channel.finish(serve_rows(job, table, channel, MemoryVault(), *terms))
     except Dismissed:
         pass
     except Exception as error:

@@ -54,6 +54,8 @@ class Executor(executor.Executor):  # type: ignore[misc]
 def _open_site(root: Path, client: str, job_id: str) -> calls.Answerer:
     _log_to(logging.NullHandler())
     setup = workspace.installed(root, agent.SiteSetup)
+    if not setup.has_study:
+        raise SettingError(f"Run `hedgerow nvflare site` there again. {agent.NO_STUDY}")
     try:
         workspace.check_workspace(root, setup)
         own_log = setup.key.with_suffix(".log")

@@ -15,9 +15,8 @@ from hedgerow.errors import SettingError
 from hedgerow.files import write_atomically
 from hedgerow.runtime.agent import SiteSetup
 from hedgerow.runtime.flare import CONTROLLER, EXECUTOR
-from hedgerow.stored import retrieve, store
+from hedgerow.stored import retrieve, store, version_of
 
-FORMAT_VERSION = 1
 SETUP_FILE = Path("local", "hedgerow.json")
 _ALLOW_LIST = "class_allow_list"
 _LOCK_POLL_SECONDS = 0.05
@@ -31,6 +30,7 @@ class ServerSetup:
 
 Setup = TypeVar("Setup", SiteSetup, ServerSetup)
 _ROLES = {SiteSetup: "site", ServerSetup: "server"}
+_VERSIONS = {SiteSetup: 2, ServerSetup: 1}  # in version 1, a site had no study
 _CLASSES = {SiteSetup: EXECUTOR, ServerSetup: CONTROLLER}
 _STARTUP_FILES = {SiteSetup: "fed_client.json", ServerSetup: "fed_server.json"}
 
@@ -57,7 +57,7 @@ def install(workspace: Path, setup: Setup) -> str:
     _allow(workspace / "local", allowed)
     absolute: dict[str, Any] = {name: path.absolute() for name, path in _paths(setup).items()}
     content = msgspec.to_builtins(replace(setup, **absolute), enc_hook=str)
-    store(workspace / SETUP_FILE, f"nvflare {_ROLES[type(setup)]}", FORMAT_VERSION, content)
+    store(workspace / SETUP_FILE, f"nvflare {_ROLES[type(setup)]}", _VERSIONS[type(setup)], content)
     return allowed
 
 
@@ -65,7 +65,8 @@ def installed(workspace: Path, kind: type[Setup]) -> Setup:
     path, role = workspace / SETUP_FILE, _ROLES[kind]
     if not path.exists():
         raise SettingError(f"It is not set up for Hedgerow. Run `hedgerow nvflare {role}` there.")
-    content = retrieve(path, f"nvflare {role}", FORMAT_VERSION, dict[str, Any])
+    version = min(version_of(path), _VERSIONS[kind])
+    content = retrieve(path, f"nvflare {role}", version, dict[str, Any])
     try:
         return msgspec.convert(content, kind, dec_hook=lambda _kind, text: Path(text))
     except msgspec.ValidationError as error:

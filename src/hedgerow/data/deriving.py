@@ -1,0 +1,216 @@
+"""Reading a table under a study: with its derived columns, and a column for each subset."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.data.encoding import look_up
+from hedgerow.data.expressions import TYPES, Expression, kind_of
+from hedgerow.data.read import read_table
+from hedgerow.data.reading.arrays import numbers_of
+from hedgerow.data.roles import without
+from hedgerow.data.schema import Domain, Read, dates_of
+from hedgerow.data.spellings import Marks
+from hedgerow.data.study import Study
+from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
+from hedgerow.errors import DataError
+
+_SUBSET = "\0"  # starts no name in a table or a study, so that no job can reach these columns
+_TRUTHS = {"no": 0, "false": 0, "yes": 1, "true": 1}
+
+
+def read_study(
+    study: Study, read: Read, as_text: Collection[str], marks: Marks | None = None
+) -> Table:
+    """With `marks`, as for a private job, no cell affects another row's derived values."""
+    texts = [*as_text, *(text_columns(study) if marks is None else study.names("id", "person"))]
+    sources, replaced = _Sources(study, read, by_cell=marks is not None), list(study.derive)
+    if marks is None:
+        table = sources.exactly(without(texts, replaced))
+    else:
+        table = read(without(texts, replaced), marks)
+    study.check_columns(table.names)
+    derived: dict[str, Column | Unreadable] = {}
+    for key, name, expression in study.expressions:
+        try:
+            column: Column | Unreadable = sources.evaluate(key, name, expression, table.n_rows)
+        except ValueError as error:
+            column = Unreadable("cannot be worked out from the site's table.", f"{error}.")
+        if key == "derive":
+            sources.derived[fold(name)] = column
+        derived[name if key == "derive" else _SUBSET + name] = column
+    if not derived:
+        return table
+    as_asked = read_table(Table(derived, table.n_rows), as_text=texts, marks=marks)
+    return table.with_columns({name: as_asked.stored(name) for name in derived})
+
+
+def read_for_prediction(study: Study | None, source: object, as_text: Collection[str]) -> Table:
+    """New rows, as the study's sites would read them. They need not have a label or its sources."""
+
+    def read(as_text: Collection[str], marks: Marks | None = None) -> Table:
+        return read_table(source, as_text=as_text, marks=marks)
+
+    table = read(as_text)
+    if study is None:
+        return table
+    study = replace(study.within(table.names), subsets={})
+    table = read_study(study, read, as_text)
+    listed = {n: its for n, its in study.columns.items() if its.categories}
+    readable = [name for name in listed if isinstance(table.stored(name), Column)]
+    return table.with_columns({name: as_listed(listed[name], table[name]) for name in readable})
+
+
+def text_columns(study: Study) -> list[str]:
+    """Those that every exact job gets as text."""
+    return [*study.names("id", "person"), *(n for n in study.columns if _is_text(study, n))]
+
+
+def subset_columns(table: Table) -> list[str]:
+    return [name for name in table.names if name.startswith(_SUBSET)]
+
+
+def subset_rows(table: Table, name: str) -> NDArray[np.bool_]:
+    """A row for which the expression is NULL is not in the subset."""
+    column = table.stored(_SUBSET + name)
+    if isinstance(column, Unreadable):
+        raise column.error(f"The subset {name!r}")
+    return column.values == 1
+
+
+def check_derived(study: Study, table: Table) -> None:
+    for key, name, _ in study.expressions:
+        column = table.stored(name if key == "derive" else _SUBSET + name)
+        if isinstance(column, Unreadable):
+            raise column.error(f"In the study, [{key}] {name}")
+
+
+def as_listed(domain: Domain, column: Column) -> Column:
+    """Text in the listed spelling, or numbers as they are. What is not listed becomes missing."""
+    if column.kind != "text":
+        return Column.of(column.kind, np.where(_codes(domain, column) < 0, np.nan, column.values))
+    return Column("text", _codes(domain, column), domain.names).take(slice(None))
+
+
+def _codes(domain: Domain, column: Column) -> NDArray[np.int32]:
+    """1.0 is the category 1, and true is the category "yes"."""
+    codes = np.nan_to_num(look_up(column, domain.names, -1), nan=-1).astype(np.int32)
+    truths = tuple(_TRUTHS.get(fold(name)) for name in domain.names)
+    if truths in ((0, 1), (1, 0)):
+        domain = Domain(categories=tuple(map(bool, truths)))
+    if ((codes < 0) & ~column.missing()).any():
+        codes = np.where(codes < 0, domain.fit_label(column).values, codes)
+    return codes
+
+
+def _is_text(study: Study, name: str) -> bool:
+    """Listed numbers are codes, except in a role that takes numbers."""
+    categories = study.columns[name].categories  # none, for a range
+    if any(isinstance(its, str) for its in categories):
+        return True
+    has_role = not without([name], study.names("label", "event", "entry", "weight", "offset"))
+    return not has_role and not all(isinstance(its, bool) for its in categories)
+
+
+class _Sources:
+    """Columns as expressions see them, which is the same whatever a job asks to have as text."""
+
+    def __init__(self, study: Study, read: Read, *, by_cell: bool) -> None:
+        self._study, self._read, self._by_cell = study, read, by_cell
+        self._names = [name for _, _, its in study.expressions for name in its.columns]
+        self._texts = without(text_columns(study), list(study.derive))
+        self._tables: dict[frozenset[str], Table] = {}
+        self.derived: dict[str, Column | Unreadable] = {}
+
+    def exactly(self, as_text: Collection[str]) -> Table:
+        if (key := frozenset(map(fold, as_text))) not in self._tables:
+            self._tables[key] = self._read(as_text)
+        return self._tables[key]
+
+    @cached_property
+    def _as_written(self) -> Table:
+        return self._read(self._names, {}) if self._by_cell else self.exactly(self._names)
+
+    @cached_property
+    def _as_numbers(self) -> Table:
+        domains = {fold(name): self._domain(name) for name in self._names}
+        return self._read((), {name: its.decimal if its else None for name, its in domains.items()})
+
+    def evaluate(self, key: str, name: str, expression: Expression, n_rows: int) -> Column:
+        wanted: list[Kind] = ["boolean"] if key == "subsets" else []
+        if key == "derive" and (domain := self._study.domain(name)):
+            kind = _listed_kind(domain)
+            wanted = [kind, "boolean"] if kind != "date" else [kind]
+        try:
+            choices = {its: self._choices(its, expression) for its in expression.columns}
+            if key == "subsets":  # which may be no more than a column of flags
+                choices = {name: [*its, "BOOLEAN"] for name, its in choices.items()}
+            types, result = expression.typing(choices, wanted)
+            columns = {its: self._column(its, types[its]) for its in expression.columns}
+        except DataError as error:
+            raise ValueError(str(error).rstrip(".")) from None
+        if key == "subsets" and kind_of(result) != "boolean":
+            raise ValueError(f"It gives a {result}, and must give true or false")
+        if "INT" in result and not without([name], self._study.names("id", "person")):
+            result = "VARCHAR"  # floating point would merge large ones
+        return expression.evaluate(columns, types, result, n_rows)
+
+    def _choices(self, name: str, expression: Expression) -> list[str]:
+        kind = self._kind(name)
+        if name in expression.joined or (kind == "empty" and name in expression.matched):
+            return ["VARCHAR", *TYPES[kind]]
+        if kind == "empty" and name in expression.dated:
+            kind = "date"
+        return list(dict.fromkeys([*TYPES[kind], "VARCHAR"]))
+
+    def _kind(self, name: str) -> Kind:
+        """Empty, if it is to follow from the expression."""
+        if fold(name) in self.derived:
+            return self._derived(name).kind
+        if domain := self._domain(name):
+            return _listed_kind(domain)
+        if not without([name], self._study.names("id", "person")) or self._by_cell:
+            return "empty"
+        return self.exactly(self._texts)[name].kind
+
+    def _column(self, name: str, type_name: str) -> Column:
+        if fold(name) in self.derived:
+            column = self._derived(name)
+            return column.as_text() if type_name == "VARCHAR" else column
+        domain = self._domain(name)
+        day_first, is_date = domain.day_first if domain else None, type_name in TYPES["date"]
+        if type_name == "VARCHAR":
+            column = self._as_written[name]
+            return _respelt(domain, column) if domain and domain.categories else column.as_text()
+        if is_date and (self._by_cell or day_first is not None):
+            column = self._as_written[name]
+        else:
+            column = (self._as_numbers if self._by_cell else self.exactly(self._texts))[name]
+        if is_date:
+            return Column("date", dates_of(column, day_first))
+        return Column("number", numbers_of(column, domain.decimal if domain else None))
+
+    def _derived(self, name: str) -> Column:
+        column = self.derived[fold(name)]
+        if isinstance(column, Unreadable):
+            raise column.error(f"Column {name!r}")
+        return column
+
+    def _domain(self, name: str) -> Domain | None:
+        """What is listed for a column that is replaced describes its replacement."""
+        return self._study.domain(name) if without([name], list(self._study.derive)) else None
+
+
+def _listed_kind(domain: Domain) -> Kind:
+    types = set(map(type, domain.categories))
+    return domain.kind if str in types or not types else "boolean" if types == {bool} else "number"
+
+
+def _respelt(domain: Domain, column: Column) -> Column:
+    """Listed values in the listed spelling, and the others as they are."""
+    text, codes = column.as_text(), _codes(domain, column)
+    others = np.where(text.missing(), -1, text.values + len(domain.names))
+    return Column("text", np.where(codes < 0, others, codes), (*domain.names, *text.levels))

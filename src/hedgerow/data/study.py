@@ -1,0 +1,286 @@
+"""A study: the roles that a site's columns may have, with derived columns and subsets."""
+
+import difflib
+import hashlib
+import json
+import tomllib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from hedgerow.data.expressions import Expression, parse
+from hedgerow.data.roles import Named, Role, without
+from hedgerow.data.schema import Domain, Schema
+from hedgerow.data.table import Table, fold
+from hedgerow.errors import SettingError
+from hedgerow.files import PathLike
+
+VERSION = 1
+ROLES: tuple[Role, ...] = get_args(Role)
+Names = str | Sequence[str]
+_LISTS = (*ROLES, "also_features")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """The fields are the keys of a study file. Each role takes a column's name, or several."""
+
+    version: int = VERSION
+    label: Names = ()
+    id: Names = ()
+    person: Names = ()
+    weight: Names = ()
+    offset: Names = ()
+    event: Names = ()
+    entry: Names = ()
+    validation: Names = ()
+    groups: Names = ()
+    also_features: Names = ()  # although a label, an event, an id or a person is derived from them
+    private: bool = False  # whether every job must be differentially private
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    derive: Mapping[str, str] = field(default_factory=dict)
+    subsets: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        try:
+            vars(self).update({key: _names(key, getattr(self, key)) for key in _LISTS})
+            vars(self).update(columns=_domains(self.columns))
+            self._check()
+        except ValueError as error:
+            raise SettingError(f"The study cannot be used: {error}.") from None
+
+    @classmethod
+    def of(cls, source: "Study | Schema | PathLike | Mapping[str, Any]") -> "Study":
+        """From a TOML file, or from a mapping of the same shape."""
+        if isinstance(source, Study):
+            return source
+        if isinstance(source, Schema):
+            return cls(columns=source.columns)
+        try:
+            content = _content(source)
+            if content.get("version", VERSION) == VERSION:
+                _check_keys(content)
+            return cls(**{key: its for key, its in content.items() if key in KEYS})
+        except ValueError as error:
+            where = "" if isinstance(source, Mapping) else f" in {source}"
+            problem = str(error).removeprefix("The study cannot be used: ").rstrip(".")
+            raise SettingError(f"The study{where} cannot be used: {problem}.") from None
+
+    @classmethod
+    def declaring(cls, named: Named) -> "Study":
+        """The study that gives columns the roles that a job does."""
+        roles: dict[str, Any] = {role: [n for r, n in named if r == role] for role in ROLES}
+        return cls(**roles)
+
+    def names(self, *roles: str) -> list[str]:
+        return [name for role in roles for name in getattr(self, role)]
+
+    def declares(self, role: Role, name: str) -> bool:
+        return not without([name], self.names(role))
+
+    def only(self, role: Role) -> str | None:
+        """The column with this role, if there is just one."""
+        names = self.names(role)
+        return names[0] if len(names) == 1 else None
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(dict(self.columns))
+
+    def domain(self, name: str) -> Domain | None:
+        return next(
+            (its for listed, its in self.columns.items() if fold(listed) == fold(name)), None
+        )
+
+    @property
+    def expressions(self) -> list[tuple[str, str, Expression]]:
+        """Each one's table and name, in the order of evaluation."""
+        tables = {"derive": self.derive, "subsets": self.subsets}
+        return [(key, n, parse(text)) for key, its in tables.items() for n, text in its.items()]
+
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """The columns from which any of these is derived, directly or not."""
+        wanted = set(map(fold, names))
+        found: list[str] = []
+        for name, text in reversed(list(self.derive.items())):
+            if fold(name) in wanted:
+                found += parse(text).columns
+                wanted.update(map(fold, found))
+        return found
+
+    def digests(self) -> dict[str, str]:
+        """For each key, a hash that ignores comments, spacing, letter case and idle order."""
+        parts: dict[str, Any] = {key: sorted(map(fold, self.names(key))) for key in _LISTS}
+        parts["id"] = list(map(fold, self.id))
+        parts["private"] = self.private
+        parts["columns"] = sorted((fold(name), its) for name, its in self.columns.items())
+        parts["derive"] = [(fold(n), parse(text).canonical) for n, text in self.derive.items()]
+        parts["subsets"] = sorted((n, parse(text).canonical) for n, text in self.subsets.items())
+        encode = msgspec.json.encode
+        return {key: hashlib.sha256(encode(its)).hexdigest()[:16] for key, its in parts.items()}
+
+    def within(self, columns: Collection[str]) -> "Study":
+        """As much of it as concerns a table with these columns."""
+        known = list(columns)
+        kept: dict[str, Any] = {"derive": {}, "subsets": {}}
+        for key, name, expression in self.expressions:
+            if not without(expression.columns, known):
+                kept[key][name] = expression.text
+                known += [name] * (key == "derive")
+        has = set(map(fold, known)).__contains__
+        kept |= {key: [name for name in self.names(key) if has(fold(name))] for key in _LISTS}
+        kept["columns"] = {name: its for name, its in self.columns.items() if has(fold(name))}
+        return replace(self, **kept)
+
+    def check_columns(self, columns: Sequence[str], holder: str = "the table has no") -> None:
+        """A misspelt person or label would protect nothing."""
+        known = list(columns)
+
+        def require(names: Iterable[str], where: str) -> None:
+            for name in without(list(names), known):
+                nearest = difflib.get_close_matches(name, known, n=1)
+                raise SettingError(
+                    f"The study names {name!r} in {where}, but {holder} such column.",
+                    private=f"Did you mean {nearest[0]!r}?" if nearest else "",
+                )
+
+        for key, name, expression in self.expressions:
+            require(expression.columns, f"[{key}] {name}")
+            known += [name] * (key == "derive")
+        for key in _LISTS:
+            require(self.names(key), f"`{key}`")
+        require(self.columns, "[columns]")
+
+    def _check(self) -> None:
+        if self.version != VERSION:
+            raise ValueError(f"This Hedgerow reads version {VERSION}. Upgrade Hedgerow")
+        if not isinstance(self.private, bool):
+            raise ValueError("`private` must be true or false")
+        if len(self.person) > 1:
+            raise ValueError("`person` must be one column. Derive one from several, with ||")
+        others = self.names(*(role for role in ROLES if role not in ("id", "person")))
+        for name in self.names("id", "person"):
+            if not without([name], others):
+                raise ValueError(f"{name!r} is an id or a person, and can have no other role")
+        for key in ("derive", "subsets"):
+            _check_expressions(key, getattr(self, key))
+
+
+KEYS = tuple(its.name for its in fields(Study))
+AnyStudy = Study | PathLike | Mapping[str, Any]
+
+
+def schema_of(source: "AnyStudy | Schema") -> Schema:
+    """The schema for a private job, from a schema or a study."""
+    if isinstance(source, Study | Schema):
+        return Study.of(source).schema
+    try:
+        is_study = bool(set(_content(source)) & set(KEYS) - {"version", "columns"})
+    except ValueError:
+        is_study = False
+    return Study.of(source).schema if is_study else Schema.of(source)
+
+
+def draft(table: Table, roles: Study) -> str:
+    """A study for a person to complete, with the columns' names and kinds and no value."""
+    lines = ["# Every party sees this file. Fill it in from what is public, not from the data."]
+    lines += [f"version = {VERSION}", "", "# A column has a role only if it is named here."]
+    for role, meaning in _MEANINGS.items():
+        names = roles.names(role)
+        written = _written(names[0] if len(names) == 1 and role != "groups" else names)
+        lines.append(f"{role} = {written}" if names else f'# {role} = "COLUMN"  # {meaning}')
+    lines += ["# private = true  # refuses every job that has no epsilon", ""]
+    lines += ["# [derive]", '# adult = "age >= 18"', "", "# [subsets]", '# elderly = "age >= 75"']
+    lines += [
+        "",
+        "# Only jobs with an epsilon need what follows: a blank entry counts as none. Give a",
+        "# column of codes, or a label of classes, categories in place of a range.",
+    ]
+    for name in without(table.names, roles.names("id", "person")):
+        kind = getattr(table.stored(name), "kind", "")
+        lines += ["", f"[columns.{_written(name)}]", _BLANKS.get(kind, _BLANKS["number"])]
+    return "\n".join(lines) + "\n"
+
+
+_MEANINGS = {
+    "label": "what may be predicted, or a list of such columns",
+    "id": "matches rows with sites that hold other columns",
+    "person": "if someone may have several rows",
+    "weight": "each row's weight",
+    "offset": "added to a linear model's score",
+    "event": "for survival: true if the event was seen",
+    "entry": "for survival: when a row came under study",
+    "validation": "true for the rows to hold back",
+    "groups": "what statistics may be divided by, or a list",
+}
+_BLANKS = {
+    "number": "range = []  # such as [0, 120]",
+    "boolean": "categories = [false, true]",
+    "text": 'categories = []  # such as ["north", "south"]',
+    "date": "range = []  # such as [2020-01-01, 2025-12-31]\n"
+    "# day_first = true  # needed if dates are written like 01/02/2024",
+}
+
+
+def _written(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _content(source: PathLike | Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    if not isinstance(source, str | Path):
+        raise ValueError("Give a file's path, a mapping or a Study")
+    return tomllib.loads(Path(source).read_text("utf-8-sig"))
+
+
+def _check_keys(content: Mapping[str, Any]) -> None:
+    for key in content:
+        if key not in KEYS:
+            nearest = difflib.get_close_matches(str(key), KEYS, n=1)
+            hint = f"; the nearest is {nearest[0]!r}" if nearest else f", only {', '.join(KEYS)}"
+            raise ValueError(f"A study has no key {key!r}{hint}")
+
+
+def _names(key: str, given: object) -> tuple[str, ...]:
+    names = () if given is None else (given,) if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not all(isinstance(n, str) and n for n in names):
+        raise ValueError(f"`{key}` must be a column's name, or a list of names")
+    return tuple(names)
+
+
+def _domains(columns: object) -> dict[str, Domain]:
+    """An entry that is left as `draft` wrote it lists nothing."""
+    if not isinstance(columns, Mapping):
+        raise ValueError("`columns` must have a [columns.NAME] table for each column")
+    filled = {}
+    for name, entry in columns.items():
+        if isinstance(entry, Mapping):
+            if strays := [key for key in entry if key in KEYS]:
+                raise ValueError(f"`{strays[0]}` is under [columns.{name}]. Move it to the top")
+            entry = {k: v for k, v in entry.items() if not isinstance(v, list | tuple) or v}
+        if entry:
+            filled[name] = entry
+    try:
+        return Schema.of({"columns": filled}).columns
+    except SettingError as error:
+        raise ValueError(str(error).partition(": ")[2].rstrip(".")) from None
+
+
+def _check_expressions(key: str, table: object) -> None:
+    if not isinstance(table, Mapping):
+        raise ValueError(f'[{key}] must be a table of NAME = "expression"')
+    if len({fold(str(name)) for name in table}) < len(table):
+        raise ValueError(f"[{key}] has a name twice")
+    for name, text in table.items():
+        try:
+            if name in _LISTS and isinstance(text, list):
+                raise ValueError("A role belongs at the top of the file")
+            if not isinstance(name, str) or not name.strip() or not isinstance(text, str):
+                raise ValueError("It must have a name, and an expression in quotes")
+            parse(text)
+        except ValueError as error:
+            raise ValueError(f"[{key}] {name}: {error}") from None

@@ -1,0 +1,108 @@
+"""The rows and columns that a site gives a job, and what it must find out to choose them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.data.deriving import as_listed, subset_columns, subset_rows
+from hedgerow.data.schema import Domain
+from hedgerow.data.table import Column, Table
+from hedgerow.disclosure.draws import with_units
+from hedgerow.disclosure.sets import Comparisons
+
+NEARLY_ALL = 0.9  # of a text column's values are distinct, if it holds such things as names
+FEWEST_TO_TELL = 20  # values at a site
+
+
+@dataclass(frozen=True)
+class Scope:
+    keys: Sequence[str] = ()  # the columns that key the draws of rows
+    subset: str | None = None
+    left_out: Sequence[str] = ()
+    listed: Mapping[str, Domain] = field(default_factory=dict)  # with categories, in the study
+    is_private: bool = False
+
+    def without(self, names: Sequence[str]) -> "Scope":
+        return replace(self, left_out=[*self.left_out, *names])
+
+    def rows(self, table: Table) -> Table:
+        """With all the site's own columns."""
+        chosen = None if self.subset is None else subset_rows(table, self.subset)
+        table = table.without(*subset_columns(table))
+        if chosen is None:
+            return table
+        taken = table.take(chosen)
+        if not self.is_private:
+            return taken
+        # A column's kind and levels are the schema's, and must not follow the chosen cells.
+        stored = {name: table.stored(name) for name in table.names}
+        return taken.with_columns(
+            {
+                name: Column(its.kind, its.values[chosen], its.levels)
+                for name, its in stored.items()
+                if isinstance(its, Column)
+            }
+        )
+
+    def apply(self, table: Table, secret: bytes, site: str, first_row: int = 0) -> Table:
+        """The job's table. A row has the same unit in every subset."""
+        return self.view(with_units(table, secret, site, self.keys, first_row))
+
+    def view(self, table: Table) -> Table:
+        table = self.rows(table).without(*self.left_out)
+        levels = {name: its.names for name, its in self.listed.items()}
+        if not self.is_private:
+            listed = {n: as_listed(its, table[n]) for n, its in self.listed.items() if n in table}
+            table = table.with_columns(listed) if listed else table
+        return table.with_declared_levels(levels) if levels else table
+
+
+class Survey(NamedTuple):
+    """Of a site's table, or of one of its shards."""
+
+    rows: int  # in the subset
+    differences: NDArray[np.int64]
+    has_unlisted: dict[str, bool]
+    n_values: dict[str, int]
+    levels: dict[str, tuple[str, ...]]
+
+    @classmethod
+    def of(
+        cls, table: Table, scope: Scope, comparisons: Comparisons, texts: Sequence[str]
+    ) -> "Survey":
+        """`texts` are the columns that may prove to be nearly all distinct."""
+        rows = slice(None) if scope.subset is None else subset_rows(table, scope.subset)
+        has_unlisted, n_values, levels = {}, {}, {}
+        for name, domain in scope.listed.items():
+            column = table[name].take(rows)
+            has_unlisted[name] = bool(
+                (as_listed(domain, column).missing() > column.missing()).any()
+            )
+        for name in texts:
+            column = table[name].take(slice(None))  # which leaves a large file's column there
+            n_values[name], levels[name] = int(np.count_nonzero(~column.missing())), column.levels
+        n_rows = table.n_rows if isinstance(rows, slice) else int(rows.sum())
+        return cls(n_rows, comparisons.differences(table), has_unlisted, n_values, levels)
+
+    @classmethod
+    def joined(cls, shards: Sequence["Survey"]) -> "Survey":
+        first = shards[0]
+        if len(shards) == 1:
+            return first
+        return cls(
+            sum(its.rows for its in shards),
+            np.sum([its.differences for its in shards], axis=0),
+            {name: any(its.has_unlisted[name] for its in shards) for name in first.has_unlisted},
+            {name: sum(its.n_values[name] for its in shards) for name in first.n_values},
+            {n: tuple({v for its in shards for v in its.levels[n]}) for n in first.levels},
+        )
+
+    def is_distinct(self, name: str) -> bool | None:
+        """None if there are too few values to tell."""
+        n_values = self.n_values[name]
+        return (
+            None if n_values < FEWEST_TO_TELL else len(self.levels[name]) >= NEARLY_ALL * n_values
+        )

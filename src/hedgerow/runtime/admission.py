@@ -1,0 +1,295 @@
+"""Holding a job against a site's study: first at each site, then over all horizontal sites' rows.
+
+The second step is a protocol of its own, which comes before the job's wherever the floor binds.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from hedgerow.data.deriving import subset_columns
+from hedgerow.data.roles import Named, without
+from hedgerow.data.schema import Read
+from hedgerow.data.study import Study
+from hedgerow.data.table import Table, fold
+from hedgerow.disclosure import roles as rule
+from hedgerow.disclosure.floor import counted, require_rows
+from hedgerow.disclosure.scope import Scope, Survey
+from hedgerow.disclosure.sets import Comparisons
+from hedgerow.errors import DataError, PolicyError
+from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.job import Demands, Job
+from hedgerow.federation.messages import Message, require
+from hedgerow.federation.secure_sum import Integers
+from hedgerow.horizontal.agreeing.columns import site_list
+from hedgerow.horizontal.private.job import PrivateJob
+from hedgerow.runtime.cluster.table import each_shard
+from hedgerow.vertical.cast import holds_label
+from hedgerow.vertical.job import VerticalJob
+from hedgerow.vertical.results import JointScoringJob
+
+log = logging.getLogger(__name__)
+REFUSAL = "Its study refuses the job."
+_NO_SITE = ""
+
+
+class StudyCopy(Message):
+    digests: Annotated[dict[str, str], msgspec.Meta(max_length=100)]  # empty, if it has no study
+    texts: tuple[str, ...] = ()  # the site's unlisted features of text
+
+
+class Texts(Message):
+    names: tuple[str, ...]
+
+
+def is_horizontal(job: Job) -> bool:
+    return not isinstance(job, VerticalJob | JointScoringJob)
+
+
+def coordinate(job: Job, sites: CoordinatorChannel) -> None:
+    if not (sites.floor.binds and is_horizontal(job)):
+        return
+    copies = sites.gather(StudyCopy)
+    if problems := differences(copies):
+        raise PolicyError("\n".join(problems))
+    if not isinstance(job, PrivateJob):
+        sites.broadcast(Texts(tuple(sorted({n for its in copies.values() for n in its.texts}))))
+        sites.carry_hidden_total()
+
+
+def differences(copies: Mapping[str, StudyCopy]) -> list[str]:
+    """How each group of sites' copies of the study differ from the commonest."""
+    groups: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for site, copy in copies.items():
+        groups.setdefault(tuple(sorted(copy.digests.items())), []).append(site)
+    usual, *others = sorted(groups, key=lambda digests: -len(groups[digests])) or [()]
+    problems = []
+    for digests in others:
+        keys = sorted({key for key, _ in set(digests) ^ set(usual)})
+        where = f"in {', '.join(map(repr, keys))}" if digests and usual else "since one has none"
+        problems.append(
+            f"The study at {site_list(groups[digests])} differs from that at "
+            f"{site_list(groups[usual])}, {where}. Sites with the same columns need the same study."
+        )
+    return problems
+
+
+@dataclass
+class Admission:
+    """A job as one site will do it."""
+
+    job: Job
+    site: str
+    study: Study  # the job's own roles, if the site has none
+    whole: Table
+    named: Named  # the roles that the job gives this site's columns
+    demands: Demands
+    scope: Scope
+    objections: list[str] = field(default_factory=list)
+    secret_objections: list[str] = field(default_factory=list)  # a partner's names stay with it
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, job: Job, whole: Table, site: str, own_study: Study | None) -> "Admission":
+        """Looks at names alone."""
+        named = job.named
+        if isinstance(job, VerticalJob):
+            is_declared = own_study is None or own_study.declares("label", job.roles.label)
+            if job.label_site is None and not is_declared:
+                job = msgspec.structs.replace(job, label_site=_NO_SITE)
+            if not holds_label(job, whole, site):
+                named = [(role, name) for role, name in named if role == "id"]
+        if isinstance(job, JointScoringJob) and job.part.label and job.form == "metrics":
+            named = [*named, ("label", job.part.label.target.name)]
+        study = own_study or Study.declaring(named)
+        names = without(whole.names, subset_columns(whole))
+        keys = study.names("person") or study.names("id")
+        scope = Scope(keys, job.subset or None, is_private=isinstance(job, PrivateJob))
+        admission = cls(job, site, study, whole, named, job.demands(names), scope)
+        admission.objections += admission._objections()
+        admission._withhold(rule.non_features(study, in_statistics=admission._is_statistics))
+        return admission
+
+    @property
+    def columns(self) -> list[str]:
+        """All that the job uses here, in any role, whatever it drops."""
+        return list(dict.fromkeys([*self.demands.columns, *(name for _, name in self.named)]))
+
+    @property
+    def table(self) -> Table:
+        """All the rows, with the columns that the job may see."""
+        return self.whole.without(*self.scope.left_out, *subset_columns(self.whole))
+
+    def refuse(self, others: Sequence[PolicyError] = ()) -> None:
+        """If there is any objection, of the study's or `others`, raise them all."""
+        refusals = [*others]
+        if self.objections:
+            public = " ".join([REFUSAL, *dict.fromkeys(self.objections)])
+            refusals.insert(0, PolicyError(public, private=" ".join(self.secret_objections)))
+        if refusals:
+            privates = (str(its).removeprefix(its.public).strip() for its in refusals)
+            raise PolicyError(" ".join(its.public for its in refusals), private=" ".join(privates))
+
+    def read(self, read: Read) -> None:
+        """Read the columns that the job uses, as it would have them."""
+        hidden = [*self.scope.left_out, *subset_columns(self.whole)]
+        table = self.job.read_table(
+            lambda as_text, marks=None: read(as_text, marks).without(*hidden)
+        )
+        for name in self.columns:
+            try:
+                table[name]
+            except DataError as error:
+                if self.demands.hides_columns and name in table:
+                    raise DataError(
+                        "One of its columns cannot be read.", private=str(error)
+                    ) from None
+                raise
+        if self.scope.is_private:  # its draws are its own, so no cell of a key can refuse it
+            self.whole = self.whole.with_columns({n: table.stored(n) for n in table.names})
+            self.scope = replace(self.scope, keys=())
+        domains = {name: self.study.domain(name) for name in self.columns}
+        listed = {name: its for name, its in domains.items() if its and its.categories}
+        self.scope = replace(self.scope, listed=listed)
+
+    def settle_alone(self, floor: Floor) -> None:
+        """For a site that needs no other's rows to decide."""
+        comparisons, texts = self._comparisons(), self._texts()
+        survey = self._survey(comparisons, texts)
+        self._require_sets(floor, comparisons, survey.rows, survey.differences)
+        unlisted = [name for name, has in survey.has_unlisted.items() if has]
+        self._settle([name for name in texts if survey.is_distinct(name)], unlisted)
+
+    def settle_jointly(self, coordinator: SiteChannel, copy: StudyCopy) -> None:
+        """The sites' side of `coordinate`."""
+        texts = [] if self.scope.is_private else list(map(fold, self._texts()))
+        coordinator.send(StudyCopy(copy.digests, tuple(texts)))
+        if self.scope.is_private:
+            return
+        everyones = coordinator.receive(Texts).names
+        require(set(texts) <= set(everyones), "this site's columns were not passed on")
+        comparisons, listed = self._comparisons(), sorted(map(fold, self.study.columns))
+        survey = self._survey(comparisons, texts)
+        if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
+            comparisons.require_apart(survey.differences, coordinator.floor)
+        verdicts = [survey.is_distinct(name) if name in texts else None for name in everyones]
+        unlisted = {fold(name) for name, has in survey.has_unlisted.items() if has}
+        flags = [[its is True for its in verdicts], [its is False for its in verdicts]]
+        flags.append([name in unlisted for name in listed])
+        counts, distinct, repeating, strays = coordinator.hidden_total(
+            counted(coordinator, [survey.rows * bool(self.scope.subset), *survey.differences]),
+            *((Integers((len(its),), 32), np.array(its, np.int64)) for its in flags),
+        )
+        self._require_sets(coordinator.floor, comparisons, counts[0], counts[1:])
+        self._settle(
+            [everyones[at] for at in np.flatnonzero((distinct > 0) & (repeating == 0))],
+            [listed[at] for at in np.flatnonzero(strays)],
+        )
+
+    @property
+    def _is_statistics(self) -> bool:
+        return self.demands.action == "stats"
+
+    def _objections(self) -> Iterator[str]:
+        job, study, subset = self.job, self.study, self.job.subset
+        yield from rule.undeclared(study, self.named)
+        if subset is not msgspec.UNSET and not is_horizontal(job):
+            yield "Subsets are for sites with the same columns, and do not go with an id."
+        elif subset is not msgspec.UNSET and subset not in study.subsets:
+            others = f", only {', '.join(map(repr, study.subsets))}" if study.subsets else ""
+            yield f"It has no subset {subset!r} under [subsets]{others}."
+        if isinstance(job, PrivateJob):
+            yield from rule.contradictions(study, job.privacy.schema, self.demands.columns)
+            if study.private and study.person and not job.privacy.person:
+                yield f"Its unit of privacy is a person: name {study.only('person')!r} as such."
+        elif study.private:
+            yield "It demands differential privacy (private = true): give an epsilon."
+
+    def _withhold(self, reasons: Mapping[str, str]) -> None:
+        """Rule 6: stop if the job named such a column as a feature, and otherwise say so."""
+        features = without(self.demands.columns, [name for _, name in self.named])
+        insisted = set(map(fold, _named_features(self.job)))
+        left_out = []
+        for name in features:
+            if not (reason := reasons.get(fold(name))):
+                continue
+            if fold(name) in insisted:
+                self._object(rule.refusal_of_feature(name, reason))
+            elif self.demands.action in ("train", "stats"):
+                left_out.append(name)
+                self._note(f"Column {name!r} is left out, since it is {reason}.", "leaves out")
+        self.scope = self.scope.without(left_out)
+        if left_out:
+            self.demands = self.job.demands(self.table.names)
+
+    def _object(self, objection: str) -> None:
+        if self.demands.hides_columns:
+            self.secret_objections.append(objection)
+            objection = "It names a column that cannot be a feature there: ask the site which."
+        self.objections.append(objection)
+
+    def _note(self, note: str, verb: str) -> None:
+        if self.demands.hides_columns:
+            log.info("%s", note)
+            note = f"The study of site {self.site!r} {verb} some of its columns. Its log has which."
+        self.notes.append(note)
+
+    def _texts(self) -> list[str]:
+        """The features that are text, and that the study does not list."""
+        if self.demands.action != "train" or getattr(self.job, "part", None):
+            return []
+        others = [*(name for _, name in self.named), *self.study.columns]
+        return [n for n in without(self.demands.columns, others) if self.whole[n].kind == "text"]
+
+    def _comparisons(self) -> Comparisons:
+        return Comparisons.of(self.study, self.named, self.scope.subset)
+
+    def _survey(self, comparisons: Comparisons, texts: Sequence[str]) -> Survey:
+        return Survey.joined(each_shard(self.whole, Survey.of, self.scope, comparisons, texts))
+
+    def _require_sets(
+        self, floor: Floor, comparisons: Comparisons, n_rows: int, differences: np.ndarray
+    ) -> None:
+        if self.scope.subset:
+            require_rows(floor, n_rows, f"The subset {self.scope.subset!r}", "Widen it")
+        comparisons.require_apart(differences, floor)
+
+    def _settle(self, distinct: Sequence[str], unlisted: Sequence[str]) -> None:
+        """Of the columns that are nearly all distinct, and those that have unlisted values."""
+        self._withhold(dict.fromkeys(map(fold, distinct), rule.DISTINCT))
+        for name in (name for name in self.scope.listed if not without([name], unlisted)):
+            fault = f"Column {name!r} has values that the study does not list"
+            if without([name], [its for _, its in self.named]):
+                self._note(f"{fault}, which count as missing.", "takes as missing some values in")
+            else:
+                self.objections.append(f"{fault}; adding them to its categories would permit them.")
+        self.refuse()
+
+
+def settle_samples(admissions: Sequence[Admission]) -> None:
+    """Choose the columns as sites would together, from tables that are all at hand."""
+    surveys = [its._survey(Comparisons([]), its._texts()) for its in admissions]
+    verdicts = {(fold(n), its.is_distinct(n)) for its in surveys for n in its.levels}
+    distinct = [name for name, is_so in verdicts if is_so and (name, False) not in verdicts]
+    unlisted = [name for its in surveys for name, has in its.has_unlisted.items() if has]
+    for admission in admissions:
+        admission._settle(distinct, unlisted)
+
+
+def copy_of(study: Study | None) -> StudyCopy:
+    return StudyCopy(study.digests() if study else {})
+
+
+def _named_features(job: Job) -> list[str]:
+    """The features that a job's options or its model name."""
+    models = (getattr(job, its, None) for its in ("start", "model", "part"))
+    return [
+        *getattr(getattr(job, "roles", job), "categorical", ()),
+        *getattr(getattr(job, "settings", None), "monotonic_cst", ()),
+        *(feature.name for model in models for feature in getattr(model, "features", ())),
+    ]

@@ -1,0 +1,95 @@
+"""A user's own sample tables under a study, for `compare` and `audit`, which see all the rows."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hedgerow.data.roles import NO_LABEL, Roles
+from hedgerow.data.study import Study, schema_of
+from hedgerow.data.table import Table
+from hedgerow.errors import HedgerowError, SettingError
+from hedgerow.federation.job import Job
+from hedgerow.horizontal.job import RowsJob
+from hedgerow.horizontal.private.job import PrivateJob
+from hedgerow.models.classical.linear import LinearSettings
+from hedgerow.runtime.admission import Admission, settle_samples
+from hedgerow.runtime.jobs import on_subset
+from hedgerow.runtime.protocols import TrainingJob
+from hedgerow.runtime.sources import LoadedTable, named_sources, site_studies, split_texts
+from hedgerow.vertical.linear.job import VerticalLinearJob
+
+
+def tables_under_study(
+    sources: Mapping[str, Any],
+    study: Any,
+    roles: Roles,
+    *,
+    id_columns: Sequence[str] = (),
+    label_site: str | None = None,
+    subset: str | None = None,
+    site_column: str | None = None,
+) -> dict[str, Any]:
+    """What sites with this study would give a job: derived columns, the subset's rows, and no
+    column that cannot be a feature. With no study, the sources as they are."""
+    if study is None:
+        if subset is not None:
+            raise SettingError("A subset is a name in a study. Give the study too.")
+        return dict(sources)
+    _, studies = site_studies(
+        study, sources, {}, is_vertical=bool(id_columns), site_column=site_column
+    )
+    job, admissions = on_subset(_stand_in(roles, id_columns, label_site), subset), []
+    for site, source in sources.items():
+        own = replace(studies[site], private=False) if site in studies else None
+        read = LoadedTable(source, None, study=own)
+        try:
+            admissions.append(admitted := Admission.of(job, read(job.text_columns()), site, own))
+            admitted.refuse()
+            admitted.read(read)
+        except HedgerowError as error:
+            error.args = (f"Site {site!r}: {error}",)
+            raise
+    for together in [[its] for its in admissions] if id_columns else [admissions]:
+        settle_samples(together)
+    for note in dict.fromkeys(note for its in admissions for note in its.notes):
+        warnings.warn(note, stacklevel=2)
+    tables: dict[str, Table] = {its.site: its.scope.view(its.whole) for its in admissions}
+    return tables
+
+
+def job_tables(
+    job: TrainingJob, tables: Any, study: Any, subset: str | None, site_column: str | None
+) -> dict[str, Any]:
+    """The same for a job, and for `tables` as `simulate` takes them."""
+    if isinstance(job, PrivateJob):
+        named: dict[str, Any] = {"label": NO_LABEL, **dict(job.named)}
+        roles = Roles(drop=job.drop, **named)
+    else:
+        roles = job.roles
+    return tables_under_study(
+        named_sources(tables, site_column, [*job.text_columns(), *split_texts(study)]),
+        study,
+        roles,
+        id_columns=getattr(job, "id_columns", ()),
+        label_site=getattr(job, "label_site", None),
+        subset=subset,
+        site_column=site_column,
+    )
+
+
+def with_study_schema(
+    values: Mapping[str, Any], study: Study | None, is_vertical: bool
+) -> dict[str, Any]:
+    """A study is the schema, if there is no other and the comparison is to have an epsilon."""
+    wants_schema = values.get("epsilon") is not None and not is_vertical
+    schema = values.get("schema") or (study if wants_schema else None)
+    return {**values, "schema": schema_of(schema)} if schema else dict(values)
+
+
+def _stand_in(roles: Roles, id_columns: Sequence[str], label_site: str | None) -> Job:
+    """Any model's job has the same columns and rows."""
+    shared: dict[str, Any] = {"roles": roles, "settings": LinearSettings()}
+    if id_columns:
+        return VerticalLinearJob(id_columns=tuple(id_columns), label_site=label_site, **shared)
+    return RowsJob(task="survival" if roles.event else None, **shared)

@@ -127,6 +127,8 @@ class Consortium(ExitStack):
         return process
 
     def start_process(self, name, *options, roster=None, **streams):
+        if not {"--study", "--label", "--id"} & set(options):
+            options = (*options, "--label", "ill")
         return self.python(
             "-m", "hedgerow", "site", self.files[name],
             "--federation", roster or self.roster, "--key", self.key(name), *options, **streams,
@@ -145,13 +147,14 @@ class ThreadAgent:
     """As `hedgerow site`, but quick to start, and it can be stopped."""
 
     def __init__(self, consortium, name, policy, site_options):
+        study = site_options.pop("study", None)
         self._roster = Roster.load(consortium.roster)
         self._identity = Identity.load(consortium.key(name))
         self._site = Site(
             name,
             self._identity.key,
             self._roster.keys,
-            LoadedTable(consortium.files[name], policy),
+            LoadedTable(consortium.files[name], policy, study=study and hr.Study.of(study)),
             policy,
             record=AuditLog(consortium.log(name), self._identity).append,
             **site_options,

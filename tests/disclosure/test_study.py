@@ -271,7 +271,7 @@ def test_derived_columns_and_subsets_give_the_pooled_model():
     assert model.evaluate(sites, subset="old")["rows"] == len(pooled)
     assert hr.stats(sites, subset="old").rows == len(pooled)
     assert hr.cross_validate(boosted(), sites, cv=2, subset="old")["test_rows"].sum() == len(pooled)
-    with pytest.raises(hr.PolicyError, match="no subset 'young'.*only 'old'"):
+    with pytest.raises(hr.PolicyError, match=r"no subset 'young'.*only 'old'"):
         boosted().fit(sites, subset="young")
     opened = hospitals(frame.drop(columns="ill"), study=study | {"also_features": "stage"})
     assert "stage" in features(boosted().fit(opened))
@@ -302,7 +302,7 @@ def test_two_subsets_cannot_differ_by_one_person(near):
 
     lax = hr.Policy(actions=("stats",), min_leaf=1)
     assert dose_of_that_person(lax) == pytest.approx(frame.dose[7], abs=1e-4)
-    with pytest.raises(hr.PolicyError, match="'old', and they differ from .*'near' by fewer than"):
+    with pytest.raises(hr.PolicyError, match=r"'old', and they differ from .*'near' by fewer than"):
         dose_of_that_person(OPEN)
 
 
@@ -343,7 +343,7 @@ def test_sites_whose_studies_differ_do_not_train_together():
     studies = dict.fromkeys(["h0", "h1"], STUDY | {"subsets": {"old": "age >= 60"}})
     boosted().fit(hospitals(people(), study=studies | {"h2": same}), subset="old")
     sites = hospitals(people(), study=studies | {"h2": STUDY | {"subsets": {"old": "age > 60"}}})
-    with pytest.raises(hr.PolicyError, match="at site 'h2' differs .* in 'subsets'"):
+    with pytest.raises(hr.PolicyError, match=r"at site 'h2' differs .* in 'subsets'"):
         boosted().fit(sites)
     findings = sites.check(boosted()._job(sites, "ward")[1])
     assert "in 'subsets'" in findings.disagreements[0]

@@ -22,8 +22,14 @@ class Scope:
     keys: Sequence[str] = ()  # the columns that key the draws of rows
     subset: str | None = None
     left_out: Sequence[str] = ()
-    listed: Mapping[str, Domain] = field(default_factory=dict)  # with categories, in the study
+    listed: Mapping[str, Domain] = field(
+        default_factory=dict
+    )  # the job's columns that the study lists
     is_private: bool = False
+
+    @property
+    def coded(self) -> dict[str, Domain]:
+        return {name: its for name, its in self.listed.items() if its.categories}
 
     def without(self, names: Sequence[str]) -> "Scope":
         return replace(self, left_out=[*self.left_out, *names])
@@ -55,7 +61,7 @@ class Scope:
         table = self.rows(table).without(*self.left_out)
         levels = {name: its.names for name, its in self.listed.items()}
         if not self.is_private:
-            listed = {n: as_listed(its, table[n]) for n, its in self.listed.items() if n in table}
+            listed = {n: as_listed(its, table[n]) for n, its in self.coded.items() if n in table}
             table = table.with_columns(listed) if listed else table
         return table.with_declared_levels(levels) if levels else table
 
@@ -76,7 +82,7 @@ class Survey(NamedTuple):
         """`texts` are the columns that may prove to be nearly all distinct."""
         rows = slice(None) if scope.subset is None else subset_rows(table, scope.subset)
         has_unlisted, n_values, levels = {}, {}, {}
-        for name, domain in scope.listed.items():
+        for name, domain in scope.coded.items():
             column = table[name].take(rows)
             has_unlisted[name] = bool(
                 (as_listed(domain, column).missing() > column.missing()).any()

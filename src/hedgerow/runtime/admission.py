@@ -154,7 +154,7 @@ class Admission:
             self.whole = self.whole.with_columns({n: table.stored(n) for n in table.names})
             self.scope = replace(self.scope, keys=())
         domains = {name: self.study.domain(name) for name in self.columns}
-        listed = {name: its for name, its in domains.items() if its and its.categories}
+        listed = {name: its for name, its in domains.items() if its}
         self.scope = replace(self.scope, listed=listed)
 
     def settle_alone(self, floor: Floor) -> None:

@@ -35,6 +35,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_fits: Quota = 200  # exact horizontal releases, in the site's lifetime
     max_vertical_jobs: Quota = 20
     max_scores_per_person: Quota = 5  # in 30 days
+    # For random features and hidden units, over all jobs. 0 lifts the limit.
+    min_rows_per_parameter: Annotated[float, msgspec.Meta(ge=0)] = 10.0
     allow_coordinating_site: bool = False
     allow_dropouts: bool = False
     allow_site_folds: bool = False

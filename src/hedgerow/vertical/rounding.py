@@ -52,8 +52,8 @@ def open_to_label_holder(
 
 def digits_of(values: Words, n_bits: int) -> list[Words]:
     """Of the low bits, lowest first."""
-    low = values & (1 << n_bits) - 1
-    return [low >> shift & (1 << DIGIT_BITS) - 1 for shift in range(0, n_bits, DIGIT_BITS)]
+    low, mask = values & np.uint64((1 << n_bits) - 1), np.uint64((1 << DIGIT_BITS) - 1)
+    return [low >> np.uint64(shift) & mask for shift in range(0, n_bits, DIGIT_BITS)]
 
 
 def _rounded(party: Shareholder, shares: Words, dropped: int) -> Words:

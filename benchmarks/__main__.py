@@ -32,7 +32,6 @@ TABLES = {
     "accuracy": accuracy.horizontal,
     "audit": audit.defaults,
     "audit-speed": audit.speed,
-    "cox-grid": linear.grid_bias,
     "regression-agreement": linear.agreement,
     "regression-speed": linear.speed,
     "pooled": horizontal.against_pooled,

@@ -1,4 +1,4 @@
-"""Regressions beside pooled statsmodels and lifelines."""
+"""Regressions beside pooled statsmodels."""
 
 import json
 import time
@@ -8,7 +8,6 @@ from importlib.metadata import version
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
-from lifelines import CoxPHFitter
 
 import hedgerow as hr
 from benchmarks.tools import side_by_side
@@ -19,19 +18,20 @@ ESTIMATORS = {
     "multiclass": hr.LogisticRegression,
     "regression": hr.LinearRegression,
     "poisson": hr.PoissonRegressor,
-    "survival": hr.CoxRegression,
 }
 
 
 def agreement(setting):
     rows = []
     for name, about in json.loads((setting.shared / "data" / "reference.json").read_text()).items():
+        if about["task"] not in ESTIMATORS:
+            continue
         frame = pd.read_parquet(setting.shared / "data" / about["file"]).drop(columns=about["drop"])
         frame = frame.sort_values(about["label"], kind="stable")
         tenth = len(frame) // 10
         sites = hr.simulate([frame[:tenth], frame[tenth : 3 * tenth], frame[3 * tenth :]])
         with warnings.catch_warnings(action="ignore"):
-            model = ESTIMATORS[about["task"]]().fit(sites, about["label"], event=about.get("event"))
+            model = ESTIMATORS[about["task"]]().fit(sites, about["label"])
             gaps = _gaps(model, frame, about) if model.model_.head.inference else None
         rows.append(
             {"Data": name, "Task": about["task"], "Exchanges": model.cost_["rounds"]}
@@ -52,16 +52,10 @@ def _gaps(model, frame, about):
         kept
     ].T
     x, y = design.matrix(table)[:, kept], model.model_.labels(table)
-    if about["task"] == "survival":
-        rows = pd.DataFrame(x).assign(t=model.grid_times(*y.T) + 1, e=model.grid_events(*y.T))
-        exact = {"precision": 1e-12, "r_precision": 1e-16}
-        found = CoxPHFitter().fit(rows, "t", "e", fit_options=exact)
-        theirs = np.array([found.params_, found.standard_errors_])
-    else:
-        peer = {"binary": sm.Logit, "poisson": sm.Poisson, "regression": sm.OLS}[about["task"]]
-        options = {} if peer is sm.OLS else {"disp": False, "tol": 1e-12, "maxiter": 100}
-        found = peer(y, sm.add_constant(x)).fit(**options)
-        theirs = np.array([found.params, found.bse])[:, 1:]
+    peer = {"binary": sm.Logit, "poisson": sm.Poisson, "regression": sm.OLS}[about["task"]]
+    options = {} if peer is sm.OLS else {"disp": False, "tol": 1e-12, "maxiter": 100}
+    found = peer(y, sm.add_constant(x)).fit(**options)
+    theirs = np.array([found.params, found.bse])[:, 1:]
     return (np.abs([slopes, errors] - theirs / design.scales[kept]) / errors).max(axis=1).tolist()
 
 
@@ -92,33 +86,3 @@ def speed(setting, workload="H1"):
         }
         for name, result in zip(runs, results, strict=True)
     ]
-
-
-def grid_bias(_setting, repeats=100):
-    """How far a shared grid moves a Cox coefficient from the fit on exact times."""
-    warnings.filterwarnings("ignore", "Event times were grouped")
-    rows = []
-    for n_rows, follow_up in [(120, 4), (300, 4), (300, 1), (1000, 4), (5000, 4)]:
-        shifts = []
-        for rng in map(np.random.default_rng, range(repeats)):
-            x = rng.normal(size=n_rows)
-            times, ends = rng.exponential(np.exp(-0.7 * x)), rng.uniform(0, follow_up, n_rows)
-            frame = pd.DataFrame({"x": x, "t": np.minimum(times, ends), "e": times <= ends})
-            exact, gridded = (
-                hr.CoxRegression().fit(data, "t", event="e").summary()["x"]
-                for data in (frame, hr.simulate([frame]))
-            )
-            shift = gridded.coefficient - exact.coefficient
-            widening = gridded.standard_error / exact.standard_error - 1
-            shifts.append((shift / 0.7, shift / exact.standard_error, widening, 1 - frame.e.mean()))
-        share, errors, widening, censored = np.mean(shifts, axis=0)
-        rows.append(
-            {
-                "Rows": f"{n_rows:,}",
-                "Censored": f"{censored:.0%}",
-                "Mean shift": f"{share:.1%}",
-                "In standard errors": f"{errors:.2f}",
-                "Standard error": f"{widening:+.1%}",
-            }
-        )
-    return rows

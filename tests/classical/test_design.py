@@ -15,7 +15,7 @@ from hedgerow.data.read import read_table
 from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.models.classical.design import Design, Term
 from hedgerow.models.classical.drafting import own_design
-from tests.classical.regressions import cohort, fit
+from tests.classical.regressions import cohort, fit, guarded
 from tests.helpers import cut, scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -117,6 +117,14 @@ def test_a_label_may_be_boolean_at_one_site_and_numbers_at_another():
     model = fit("binary", hr.simulate([FRAME[:300], FRAME[300:].astype({"y": int})]))
     assert model.classes_.tolist() == [0, 1]
     assert fit("binary", scatter(FRAME)).classes_.dtype == bool
+
+
+def test_the_first_category_that_a_study_lists_is_the_reference():
+    study = {"label": "y", "columns": {"ward": {"categories": ["west", "south", "north", "east"]}}}
+    model = fit("binary", guarded(FRAME, study=study))
+    assert {"ward=east", "ward=north", "ward=south"} < set(model.terms_)
+    assert "'ward=west'" in repr(model.summary())
+    assert_allclose(model.predict_proba(FRAME), fit("binary", FRAME).predict_proba(FRAME))
 
 
 @given(st.lists(st.floats(-1e20, 1e20), min_size=1, max_size=5))

@@ -118,15 +118,8 @@ def test_no_record_follows_from_a_wide_offset(task, is_secret):
         fit(task, guarded(frame), offset="o")
     sites = hr.simulate([frame[k::3] for k in range(3)])  # which refuse nothing
     with sites.observe() as view:
-        model = fit(
-            task,
-            sites,
-            {
-                "max_iter": 1,
-                "C" if task == "binary" else "alpha": 1e30 if task == "binary" else 1e-30,
-            },
-            offset="o",
-        )
+        penalty = {"C": 1e30} if task == "binary" else {"alpha": 1e-30}
+        model = fit(task, sites, penalty | {"max_iter": 1}, offset="o")
     record = encoded(model, frame[:1])[0]
     size = len(record)
     sums = [as_floats(its[0])[0] for its in view.totals()]

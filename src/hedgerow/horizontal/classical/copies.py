@@ -19,11 +19,12 @@ from hedgerow.models.classical.screening import without_columns
 from hedgerow.models.classical.solvers import MAX_NEWTON_SIZE, Problem, repeats
 
 MOST_ROUNDS = 3 * MAX_NEWTON_SIZE
+_TIE = 0.81  # of the largest variance; both of a pair of copies have about the same
 _MARGIN = 1 - 1e-6  # so that rounding decides nothing at a whole number of rows
 
 
 def without_near_copies(counting: Counting, design: Design, flags: Collection[str]) -> Design:
-    """The last of them goes, until none is left. An exact copy shows nothing new, and stays."""
+    """The later of the nearest two goes, until none is left. Exact copies stay."""
     scaled = [at for at, (feature, _) in enumerate(design.scaled) if feature.name in flags]
     places = [*scaled, *range(len(design.scaled), design.width)]
     features = {design.columns[at][0].name for at in places}
@@ -44,9 +45,10 @@ def without_near_copies(counting: Counting, design: Design, flags: Collection[st
     while True:
         if len(null_space := pool.first_step(problem)[1]):
             pool.step(replace(problem, is_free=problem.is_free & ~repeats(null_space)), [zeros])
-        if not len(near := np.flatnonzero(pool.variances(np.empty((0, size))) * least > 1)):
+        variances = pool.variances(np.empty((0, size)))
+        if not (variances := variances * (variances * least > 1)).any():
             break
-        problem.is_free[near[-1]] = False
+        problem.is_free[np.flatnonzero(variances > _TIE * variances.max())[-1]] = False
     unwanted = np.zeros(design.width, bool)
     unwanted[places] = ~problem.is_free[1:]
     return without_columns(design, unwanted)

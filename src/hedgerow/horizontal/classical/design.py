@@ -25,7 +25,9 @@ from hedgerow.horizontal.classical.label_sums import LabelSums, sum_labels
 from hedgerow.horizontal.classical.survey import Survey, survey
 from hedgerow.horizontal.job import CHANGED_TABLE, Census, SiteRows, take_census
 from hedgerow.models.classical.design import Design, packed
+from hedgerow.models.classical.linear import LinearSettings
 from hedgerow.models.classical.screening import left_out, listed
+from hedgerow.models.classical.svm import SVMSettings
 from hedgerow.models.target import Target
 
 ROWS_PER_COLUMN = 5
@@ -33,7 +35,6 @@ ROWS_PER_COLUMN = 5
 
 class Start(Message):
     resumes: bool
-    reference: bool
 
 
 def agree_on_design(
@@ -41,17 +42,15 @@ def agree_on_design(
     sites: CoordinatorChannel,
     hooks: Hooks,
     earlier: Agreement | None = None,
-    *,
     reference: bool = False,
 ) -> Agreement:
-    """A resumed job keeps its `earlier` agreement. With `reference`, the design is made fit for
-    a regression: each text column has a reference level, and no 0/1 column nearly repeats."""
+    """A resumed job keeps its `earlier` agreement."""
     kinds = agree_on_columns(sites, job.roles.drop)
     for name in job.roles.categorical:
         kind_of(kinds, name)
     if not job.roles.features(list(kinds)):
         raise DataError("No columns are left to learn from.")
-    sites.broadcast(Start(earlier is not None, reference))
+    sites.broadcast(Start(earlier is not None))
     census = take_census(sites)
     if earlier is None:
         agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
@@ -74,15 +73,16 @@ def share_design(
         agreement = coordinator.receive(Agreement, limit=MAX_MESSAGE_BYTES)
         job.check(table, agreement.target, agreement.design.features)
     else:
-        agreement = _agreement(job, kinds, Counting.of(job, rows, coordinator), start.reference)
+        agreement = _agreement(job, kinds, Counting.of(job, rows, coordinator))
         basis.conclude(coordinator, agreement)
     return rows, agreement
 
 
-def _agreement(
-    job: ClassicalJob, kinds: Mapping[str, Kind], counting: Counting, reference: bool
-) -> Agreement:
-    rows, roles = counting.rows, job.roles
+def _agreement(job: ClassicalJob, kinds: Mapping[str, Kind], counting: Counting) -> Agreement:
+    """A regression's text columns have a reference level, and none of its 0/1 columns nearly
+    repeats."""
+    rows, roles, settings = counting.rows, job.roles, job.settings
+    reference = isinstance(settings, LinearSettings)
     features = {name: kinds[name] for name in roles.features(list(kinds))}
 
     def of_the_label(lane: SiteChannel) -> tuple[Target | None, LabelSums]:
@@ -100,7 +100,7 @@ def _agreement(
     design = without_near_copies(counting, found.design, found.flags) if reference else found.design
     if counting.floor.binds:
         _require_named(job, design, counting.floor.rows)
-        if reference:
+        if reference or (isinstance(settings, SVMSettings) and settings.kernel == "linear"):
             _require_rows_for(1 + design.width, rows.n_effective, labels.fewest)
     if not design.width and (fewest := counting.floor.rows) > 1:
         raise DataError(f"Every column is constant, or rests on under {fewest} rows. {REMEDY}")
@@ -123,7 +123,7 @@ def _require_rows_for(n_columns: int, n_rows: float, n_rarest: float) -> None:
     programming solves them from a column for every two rows, or four for each of a rare class."""
     if n_columns > min(n_rows / ROWS_PER_COLUMN, n_rarest):
         raise PolicyError(
-            f"The labels would follow from a regression on {n_columns} encoded columns. Each needs "
+            f"The labels would follow from a linear model of {n_columns} encoded columns. Each needs "
             f"{ROWS_PER_COLUMN} training rows, and one row of the smallest class (or one event, or "
             "one label besides 0). Drop columns, merge categories or bring more rows."
         )

@@ -129,3 +129,21 @@ def test_the_order_of_a_keys_columns_makes_no_new_person(tmp_path):
     model.predict(hr.simulate(own, id=["id", "branch"], policy=rules, folder=tmp_path))
     with pytest.raises(hr.PolicyError, match="max_scores_per_person"):
         model.predict(hr.simulate(own, id=["branch", "id"], policy=rules, folder=tmp_path))
+
+
+def test_the_quota_is_for_the_person_whom_the_partners_study_declares(tmp_path):
+    own = tables(FRAME)
+    model = small().fit(hr.simulate(own, id="id"), "y")
+    own["telco"]["holder"] = own["telco"].id // 10
+    (tmp_path / "study.toml").write_text('id = "id"\nperson = "holder"\n')
+    rules = policy(allow_few_trees=True, allow_few_columns=True, max_scores_per_person=1)
+
+    def score(*ids):
+        asked = own | {"bank": own["bank"].loc[list(ids)]}
+        study = {"telco": tmp_path / "study.toml"}
+        model.predict(hr.simulate(asked, id="id", policy=rules, study=study, folder=tmp_path))
+
+    score(10, 11)
+    score(20)
+    with pytest.raises(hr.PolicyError, match="max_scores_per_person"):
+        score(12)

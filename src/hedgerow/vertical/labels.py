@@ -12,6 +12,7 @@ from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import split_rows
 from hedgerow.disclosure.floor import effective_rows, require_rows, require_sets
+from hedgerow.disclosure.sets import require_apart
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
@@ -160,6 +161,7 @@ def set_weights(
     training, validation = weights * ~held_back, weights * held_back
     require_sets(job.roles, floor, effective(training), effective(validation))
     if floor.binds:
+        require_apart(job.roles.named, table, floor)
         _require_variety(floor, target, labels, training / training.max())
     return training, validation
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.ids import Ids, canonical_ids
 from hedgerow.data.roles import Named, named_roles
-from hedgerow.data.table import Table, fold
+from hedgerow.data.table import Table
 from hedgerow.data.write import write_table
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
@@ -138,9 +138,8 @@ def ids_to_score(job: JointScoringJob, table: Table, coordinator: SiteChannel) -
 def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: Vault) -> None:
     """Count the common rows against the policy's quotas. A request is admitted whole or not at
     all, so that no row goes without a score in silence."""
-    if not job.part.label:  # another order of a key's columns must not make other people
-        ids = canonical_ids(table.take(common), sorted(job.id_columns, key=fold))
-        vault.releases.count_scores(ids.text())
+    if not job.part.label:  # a person's rows share their unit, and count once for the request
+        vault.releases.count_scores(map(str, np.unique(table.units[common]).tolist()))
     elif job.form == "metrics":  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
     vault.charge_scoring(job.model, len(common))

@@ -32,7 +32,6 @@ class Outline(VerticalOutline, frozen=True, kw_only=True):
     n_outputs: Annotated[int, msgspec.Meta(ge=1, le=256)]
     score_bits: Annotated[int, msgspec.Meta(ge=16, le=32)]  # after a shared score's point
     trees: list[Owners]
-    subset: str | msgspec.UnsetType = msgspec.UNSET  # on which a revocation must regrow
 
     def __post_init__(self) -> None:
         if (

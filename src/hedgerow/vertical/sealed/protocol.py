@@ -212,5 +212,4 @@ def _outline(
         n_outputs=problem.n_outputs,
         score_bits=problem.score_bits,
         trees=trees,
-        subset=job.subset,
     )

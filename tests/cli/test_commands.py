@@ -86,7 +86,8 @@ def test_each_option_reaches_its_setting(hedgerow):
         random_state=4,
         categorical_features=["age"],
     )
-    assert hr.load("model.json").model_.trees == fit(expected, FRAME, drop="smoker").model_.trees
+    sites = hr.simulate(["leeds.csv", "york.parquet"])  # each site draws its own rows
+    assert hr.load("model.json").model_.trees == fit(expected, sites, drop="smoker").model_.trees
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_predict_writes_rows_in_the_order_given(hedgerow):
 def test_evaluate_prints_a_table(hedgerow):
     hedgerow(TRAIN)
     words = hedgerow("evaluate model.json leeds.csv york.parquet").out.split()
-    expected = hr.load("model.json").evaluate(FRAME)["auc"]
+    expected = hr.load("model.json").evaluate(hr.simulate(["leeds.csv", "york.parquet"]))["auc"]
     assert float(words[words.index("auc") + 1]) == pytest.approx(expected, abs=1e-4)
 
 

@@ -141,7 +141,7 @@ def test_a_site_whose_sums_are_noise_cannot_make_the_search_explode():
         if message.is_to_site:
             assert len(message.data) < 1 << 20, "each step asks about more cells than the last"
             steps.append(message.kind)
-        elif (message.site, message.kind) == ("york", "MaskedSum") and "AgreedTarget" in steps:
+        elif (message.site, message.kind) == ("york", "HiddenSum") and "Columns" in steps:
             parts = message.fields["parts"]
             for plane in (plane for part in parts for plane in part):
                 plane[-1] = msgpack.Ext(1, random.bytes(len(plane[-1].data)))

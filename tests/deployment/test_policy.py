@@ -15,7 +15,10 @@ def folds_by_site(sites):
 
 
 def evaluate(sites):
-    return hr.BoostingClassifier(1).fit(tables()["york"], "ill").evaluate(sites)
+    model = hr.BoostingClassifier(1).fit(tables()["york"], "ill")
+    for site in sites.sites.values():
+        site.models.add(model.model_)
+    return model.evaluate(sites)
 
 
 BOTH = 'actions = ["train", "evaluate"]\n'
@@ -55,7 +58,21 @@ def test_a_refusal_is_all_that_is_sent_and_names_the_setting(case, policy):
     sites = hr.simulate(tables(), policy={"leeds": policy(permitting)})
     with tapped(sites) as seen:
         job(sites)
-    assert "MaskedSum" in kinds_from("leeds", seen)
+    assert kinds_from("leeds", seen)[-1] == "Done"
+
+
+@pytest.mark.parametrize("allows", [False, True])
+def test_a_coordinator_that_is_also_a_site_needs_the_others_consent(allows):
+    consenting = hr.Policy(allow_coordinating_site=True)
+    policies = {"leeds": hr.Policy(), "york": consenting, "hull": consenting if allows else None}
+    sites = hr.simulate(tables(), policy={n: its or hr.Policy() for n, its in policies.items()})
+    for site in sites.sites.values():
+        site.coordinating_site = "leeds"
+    if allows:
+        assert fit(sites).record.rows == 600
+    else:
+        with pytest.raises(hr.PolicyError, match=r"'hull'.*allow_coordinating_site = true"):
+            fit(sites)
 
 
 def test_by_default_two_sites_are_too_few():

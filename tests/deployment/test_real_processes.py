@@ -12,7 +12,7 @@ from hedgerow.runtime.network import frames
 from tests.deployment.consortium import PATIENCE, Consortium, Relay, eventually, fit, hedgerow
 from tests.deployment.wiretap import mid_tree, tapped
 
-JOB = ["--label", "ill", "--trees", 5, "--depth", 3, "--validation", 0.2]
+JOB = ["--label", "ill", "--trees", 5, "--depth", 3]
 DOOMED_COORDINATOR = """
 import os, signal, sys
 import hedgerow as hr
@@ -65,6 +65,12 @@ def test_from_keys_to_the_in_memory_model_with_a_copy_at_every_site(real, tmp_pa
     for name in real.names:
         copy = real.folder / f"{name}.models" / f"model-{model.digest()[:12]}.json"
         assert hr.load(copy).model_ == model.for_sites() != model
+
+
+def test_real_sites_draw_under_their_own_secrets_and_a_seed_repeats_the_draw(real):
+    with real.listen() as sites:
+        first, again = (fit(sites, validation=0.2) for _ in range(2))
+    assert first == again != fit(hr.simulate(real.files, policy=hr.Policy()), validation=0.2)
 
 
 def test_a_site_killed_mid_tree_and_restarted(real, uninterrupted):

@@ -245,6 +245,30 @@ def test_commands_give_the_same_files(system, tmp_path):
     assert "Check the address" in hedgerow("evaluate", model, folder, "--dask", "127.0.0.1").err
 
 
+def test_a_study_holds_on_every_shard(system):
+    rows = ROWS[["age", "dose", "ward", "ill", "person"]]
+    rows = rows.assign(name=[f"Name {number}" for number in range(len(rows))])
+    study = {
+        "label": "sick",
+        "person": "person",
+        "derive": {"sick": "ill = 'yes'", "dose": "abs(dose)"},
+        "subsets": {"old": "age > 70", "named": "name <> 'Name 7'"},
+        "columns": {"ward": {"categories": ["west", "east"]}},
+    }
+    both = [
+        hr.simulate({"large": its, "small": rows[::9]}, study=study) for its in (spread(rows), rows)
+    ]
+    with pytest.warns(UserWarning):
+        on_dask, in_memory = (
+            hr.BoostingClassifier(3, subsample=0.8).fit(its, subset="old") for its in both
+        )
+    assert on_dask.model_ == in_memory.model_ and on_dask.notes_ == in_memory.notes_
+    assert list(on_dask.feature_names_in_) == ["age", "dose", "ward"]
+    assert both[0].vaults["large"].releases.row_sets()[0].rows == (rows.age > 70).sum()
+    with pytest.raises(hr.PolicyError, match="differ from the whole table"):
+        clone(BOOSTING).fit(both[0], subset="named")
+
+
 def test_a_real_site_trains_and_keeps_its_workers_errors_private(system, tmp_path):
     with Consortium(tmp_path) as consortium:
         rows = patients(0).assign(dose=lambda its: its.dose.fillna(0))

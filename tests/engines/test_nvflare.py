@@ -44,13 +44,15 @@ def system(tmp_path_factory):
     assert not system.lapses.exists(), system.lapses.read_text()
 
 
-def give(system, tables, **policies):
+def give(system, tables, study='label = "ill"', **policies):
     """Sets the sites up anew, while NVFlare runs. Returns their files."""
     files = [system.own / f"{name}.parquet" for name in NAMES]
     for name, table, file in zip(NAMES, tables, files, strict=True):
         table.to_parquet(file)
         file.with_suffix(".toml").write_text(f"min_sites = 2\n{policies.get(name, '')}")
-        system.set_up_site(name, file, "--policy", file.with_suffix(".toml"))
+        own = file.with_suffix(".study")
+        own.write_text(study if "id" not in table else 'id = "id"\n' + study * ("ill" in table))
+        system.set_up_site(name, file, "--policy", file.with_suffix(".toml"), "--study", own)
     return files
 
 
@@ -80,11 +82,12 @@ def test_the_guard_would_notice_another_address(tmp_path):
 
 
 def test_boosting_with_large_messages_gives_the_in_memory_model_bit_for_bit(system, tmp_path):
-    noise = np.random.default_rng(0).normal(size=(2, 300, 1000))
-    wide = [patients(i, 300).join(pd.DataFrame(noise[i]).add_prefix("x")) for i in range(2)]
-    wide = [table.assign(band=(table.age // 15).map("band {}".format)) for table in wide]
-    options = ["--label", "band", "--trees", 2, "--depth", 1]
-    files = give(system, wide)
+    noise = np.random.default_rng(0).normal(size=(2, 400, 1500))
+    wide = [patients(i, 400).join(pd.DataFrame(noise[i]).add_prefix("x")) for i in range(2)]
+    study = """label = "band"\nderive.band = "'band ' || (age // 15)::INT"\n"""
+    files = give(system, wide, study + 'subsets.adults = "age >= 30"')
+    options = ["--study", files[0].with_suffix(".study"), "--subset", "adults"]
+    options += ["--trees", 2, "--depth", 1]
     with patch.object(MemoryPipe, "send", autospec=True, side_effect=MemoryPipe.send) as send:
         succeed("train", *files, *options, "--out", tmp_path / "model.json")
     sizes = [len(call.args[1]) for call in send.mock_calls]

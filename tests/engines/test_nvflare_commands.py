@@ -37,7 +37,7 @@ def kit(consortium, name):
 
 
 def set_up(consortium, name, *options):
-    role = ["server"] if name == "hub" else ["site", consortium.files[name]]
+    role = ["server"] if name == "hub" else ["site", consortium.files[name], "--label", "ill"]
     own = ["--federation", consortium.roster, "--key", consortium.key(name)]
     return hedgerow("nvflare", *role, *own, "--workspace", kit(consortium, name), *options)
 
@@ -191,3 +191,8 @@ def test_stored_files_open(tmp_path):
     for role, kind in [("site", agent.SiteSetup), ("server", workspace.ServerSetup)]:
         shutil.copy(STORED / f"nvflare-{role}-1.json", tmp_path / workspace.SETUP_FILE)
         assert workspace.installed(tmp_path, kind).federation == Path("/srv/federation.toml")
+        if role == "site":
+            with pytest.raises(SettingError, match="needs a study"):
+                agent.open_site(workspace.installed(tmp_path, kind))
+    shutil.copy(STORED / "nvflare-site-2.json", tmp_path / workspace.SETUP_FILE)
+    assert workspace.installed(tmp_path, agent.SiteSetup).load_study() == hr.Study(label="ill")

@@ -39,7 +39,7 @@ _NO_SITE = ""
 
 
 class StudyCopy(Message):
-    digests: Annotated[dict[str, str], msgspec.Meta(max_length=100)]  # empty, if it has no study
+    digests: Annotated[dict[str, str], msgspec.Meta(max_length=100)]
     texts: tuple[str, ...] = ()  # the site's unlisted features of text
 
 
@@ -71,7 +71,7 @@ def differences(copies: Mapping[str, StudyCopy]) -> list[str]:
     problems = []
     for digests in others:
         keys = sorted({key for key, _ in set(digests) ^ set(usual)})
-        where = f"in {', '.join(map(repr, keys))}" if digests and usual else "since one has none"
+        where = f"in {', '.join(map(repr, keys))}"
         problems.append(
             f"The study at {site_list(groups[digests])} differs from that at "
             f"{site_list(groups[usual])}, {where}. Sites with the same columns need the same study."
@@ -165,10 +165,10 @@ class Admission:
         unlisted = [name for name, has in survey.has_unlisted.items() if has]
         self._settle([name for name in texts if survey.is_distinct(name)], unlisted)
 
-    def settle_jointly(self, coordinator: SiteChannel, copy: StudyCopy) -> None:
+    def settle_jointly(self, coordinator: SiteChannel) -> None:
         """The sites' side of `coordinate`."""
         texts = [] if self.scope.is_private else list(map(fold, self._texts()))
-        coordinator.send(StudyCopy(copy.digests, tuple(texts)))
+        coordinator.send(StudyCopy(self.study.digests(), tuple(texts)))
         if self.scope.is_private:
             return
         everyones = coordinator.receive(Texts).names
@@ -281,8 +281,8 @@ def settle_samples(admissions: Sequence[Admission]) -> None:
         admission._settle(distinct, unlisted)
 
 
-def copy_of(study: Study | None) -> StudyCopy:
-    return StudyCopy(study.digests() if study else {})
+def copy_of(study: Study | None, job: Job) -> StudyCopy:
+    return StudyCopy((study or Study.declaring(job.named)).digests())
 
 
 def _named_features(job: Job) -> list[str]:

@@ -91,7 +91,7 @@ class Site:
             self._record_invitation(invitation)
             started = None if invitation.is_dry_run else invitation.attempt
             if invitation.is_dry_run and is_horizontal(invitation.job):
-                channel.send(copy_of(self.read.study))
+                channel.send(copy_of(self.read.study, invitation.job))
             admitted = self._admit(invitation)
             charge = self._charge(admitted, invitation)
             if invitation.is_dry_run:
@@ -100,7 +100,7 @@ class Site:
             channel.floor = self._floor(admitted.demands)
             meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
             if channel.floor.binds and is_horizontal(admitted.job):
-                admitted.settle_jointly(channel, copy_of(self.read.study))
+                admitted.settle_jointly(channel)
             with charge:  # by now, no site's study or policy refuses the job
                 done = self._work(admitted, channel)
                 channel.send(done)

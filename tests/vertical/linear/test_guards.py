@@ -107,10 +107,10 @@ WEIGHT, HELD = {"sample_weight": "weight"}, {"validation": "held"}
         (hr.LinearRegression(), {"y": FRAME.debt + 1e-3 * (ROWS == 7)}, {}, "labels make the fit"),
         (hr.LogisticRegression(), {"y": FRAME.income > 5e4}, {}, "all but settle the label"),
         (
-            hr.LogisticRegression(),
-            {"y": (FRAME.calls > 0) ^ (FRAME.calls.abs() < 1e-6)},
+            hr.LinearRegression(validation_fraction=0.3),
+            {f"x{k}": np.sin(k * k * ROWS) for k in range(1, 45)},
             {},
-            "rest on fewer",
+            "differ by one block",
         ),
         (
             hr.LogisticRegression(class_weight="balanced"),
@@ -124,6 +124,14 @@ def test_refusals_where_the_floor_binds(model, columns, roles, message):
     with pytest.raises(hr.PolicyError, match=message) as refusal:
         model.fit(sites_of(FRAME.assign(**columns), policy=hr.Policy()), "y", **roles)
     assert "7" not in str(refusal.value)
+
+
+def test_a_fit_that_a_partners_column_saturates_is_refused():
+    calls = FRAME.calls.rank() - 400
+    frame = FRAME[["income"]].assign(calls=calls, y=(calls > 0) ^ calls.isin([-2, -1, 1, 2]))
+    with pytest.raises(hr.PolicyError, match="would rest on fewer than 20 rows"):
+        hr.LogisticRegression().fit(sites_of(frame, policy=hr.Policy()), "y")
+    hr.LogisticRegression(C=1).fit(sites_of(frame, policy=hr.Policy()), "y")
 
 
 def test_a_column_that_the_job_names_is_not_left_out():

@@ -61,6 +61,8 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     expander = Expander(dealer, columns, told, 0, plan.weighed(job))
     if job.hides_rows and limits_size(sites.floor):
         hidden_weights.check_leverages(dealer, columns, plan, expander.squared.curvatures)
+    if limits_size(sites.floor):
+        sites.forward()  # the tokens by which the sites count parameters
     fit = _Fit(job, sites, hooks, plan, expander, told)
     hooks.progress(fit.steps, fit.steps)
 
@@ -143,7 +145,11 @@ class _Fit:
                 raise
             self.separation = "ridge"
             self._solve(1)
-        if limits_size(sites.floor) and expander.unsaturated < sites.floor.rows:
+        if (
+            limits_size(sites.floor)
+            and plan.task == "binary"
+            and self._unsaturated < sites.floor.rows
+        ):
             raise PolicyError(
                 "The columns all but settle the label, so the coefficients would rest on fewer "
                 f"than {sites.floor.rows} rows. Drop columns, or {ADD_RIDGE}."
@@ -151,6 +157,13 @@ class _Fit:
 
     def total_weight(self, expander: Expander) -> float:
         return float(expander.squared.curvatures[self._holders.start, self._holders.start])
+
+    @property
+    def _unsaturated(self) -> float:
+        """About the effective rows of a logistic fit. Where scores are spread widely, their
+        curvatures average a sixth under their own weights."""
+        curvature = self._loss.curvatures[self._holders.start, self._holders.start]
+        return float(6 * curvature / self.total_weight(self._expander) * self._rows)
 
     @property
     def degrees_of_freedom(self) -> int | None:

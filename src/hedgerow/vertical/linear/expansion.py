@@ -1,8 +1,8 @@
 """The loss as a quadratic in the coefficients, which only the coordinator learns.
 
 Under squared loss, one weighted Gram matrix is the whole loss. Under a link, the sites show the
-coordinator their scores `s`, rounded at random to 1/64 and shuffled. Near each rounded score, a
-row's loss is
+coordinator their scores `s`, rounded at random to 1/64 and shuffled, among decoys where the floor
+binds. Near each rounded score, a row's loss is
 
     level + (slope - label) s + curvature s**2 / 2
 
@@ -22,10 +22,12 @@ from numpy.typing import NDArray
 from hedgerow.crypto import wide
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.crypto.wide import Wide
+from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LOSSES
-from hedgerow.vertical.labels import effective, power_of_two_above
+from hedgerow.vertical.labels import power_of_two_above
+from hedgerow.vertical.linear.job import limits_size
 from hedgerow.vertical.linear.labels import BITS, Labels, Summary
 from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns, WideResidues, deal
 from hedgerow.vertical.shares import Dealer, Shareholder, words
@@ -33,6 +35,7 @@ from hedgerow.vertical.shares import Dealer, Shareholder, words
 _COARSE_BITS = 6
 _COEFFICIENT_BITS = {False: 14, True: 20}  # by fineness; they only choose where to expand
 _REMAINDER_BITS = 13
+_DECOY_CELLS = 32 << _COARSE_BITS
 LARGEST_FINE_SCORE = 2.0**17
 # With a weight, two columns, 2**24 rows and the doubling of a Gram matrix, this makes 127 bits.
 _CURVATURE_BITS = 30
@@ -67,8 +70,7 @@ class Expander:
         """`weighed` has a 1 for the label holder and 0 for other sites, if there are weights."""
         self._dealer, self._columns, self._told = dealer, columns, told
         self._unit = told.portions[portion].weight_unit / 2**BITS
-        # Of the last expansion: the rows are effective ones, as their curvatures weigh them.
-        self.largest_score, self.unsaturated = 0.0, float(columns.n_rows)
+        self.largest_score = 0.0  # in the last expansion
         gram, sums = columns.moments()
         self.squared = Quadratic(
             told.portions[portion].constant,
@@ -80,17 +82,17 @@ class Expander:
             self._unit = 1.0
 
     def expand(self, point: Floats, is_fine: bool = False) -> Quadratic:
-        sites, told, n_rows = self._dealer.sites, self._told, self._columns.n_rows
+        sites, told = self._dealer.sites, self._told
+        n_rows = self._columns.n_rows + _n_decoys(sites.floor)
         self._columns.scores(words(np.rint(point * 2 ** _COEFFICIENT_BITS[is_fine])))
         (coarse,) = sites.total(Residues((n_rows,), 32))
         scores = coarse * 2.0 ** (32 - BITS - _COEFFICIENT_BITS[is_fine])
         self.largest_score = float(np.abs(scores).max())
         if told.task == "poisson":  # no fitted count exceeds the sum of the labels by much
-            scores = np.minimum(scores, np.log(len(scores) * told.unit) + 2)
+            scores = np.minimum(scores, np.log(self._columns.n_rows * told.unit) + 2)
         padded = sites.total(WideResidues(n_rows))[0] if is_fine else None
         loss, zeros = LOSSES[told.task], np.zeros(1)
         means, curvatures = (its[0] for its in loss.derivatives(zeros, scores[None]))
-        self.unsaturated = effective(curvatures)
         thirds = curvatures * (1 - 2 * means if told.task == "binary" else 1) * is_fine
         (curvatures, thirds), curvature_unit = self._deal(
             [curvatures, thirds], _CURVATURE_BITS, padded
@@ -156,7 +158,7 @@ class Contributor:
         portion: int,
         weighed: Sequence[int] | None,
     ) -> None:
-        self._party, self._columns = party, columns
+        self._party, self._columns, self._labels = party, columns, labels
         shared: NDArray[np.int64] = np.zeros((2, columns.n_rows), np.int64)
         if labels:
             shared[:] = labels.weights[portion]
@@ -166,12 +168,15 @@ class Contributor:
         self._weights = MaskedColumns(party, weighed, own) if weighed else None
 
     def expand(self, is_fine: bool = False) -> None:
-        party, n_rows = self._party, self._columns.n_rows
-        coordinator = party.coordinator
-        stream = Keystream(coordinator.common_key())
+        party, coordinator, n_real = self._party, self._party.coordinator, self._columns.n_rows
+        decoys = np.zeros(_n_decoys(coordinator.floor), np.uint64)
+        if self._labels and len(decoys):
+            cells = _decoy_cells(self._labels.summary, len(decoys))
+            decoys = words(cells) << np.uint64(BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS)
+        stream, n_rows = Keystream(coordinator.common_key()), n_real + len(decoys)
         order = stream.permutations(1, n_rows)[0]
         # From the shares that it dealt and a guess at a row, the dealer could tell how it rounds.
-        scores = self._columns.scores() + party.zeros(stream, (n_rows,))
+        scores = np.append(self._columns.scores(), decoys) + party.zeros(stream, (n_rows,))
         dropped = BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS  # 32 or more
         coarse = party.truncate(scores, dropped)
         coordinator.contribute((Residues((n_rows,), 32), coarse[order] >> np.uint64(32)))
@@ -187,8 +192,26 @@ class Contributor:
             for _ in range(degree * is_fine):
                 value = wide.add(wide.times(value, minus_pads), party.deal(value.shape))
             out[order] = value[0]
+        dealt = np.ascontiguousarray(dealt[:, :n_real])
         if self._weights:
             self._weights.scale(dealt)
         self._columns.moments(dealt[:2])
-        level = wide.inner(dealt[2:], wide.widen(np.ones((1, n_rows))))
+        level = wide.inner(dealt[2:], wide.widen(np.ones((1, n_real))))
         coordinator.contribute((WideResidues(1, 1), level))
+
+
+def _n_decoys(floor: Floor) -> int:
+    return _DECOY_CELLS * min(floor.rows, USUAL_FLOOR) * limits_size(floor)
+
+
+def _decoy_cells(told: Summary, n_decoys: int) -> NDArray[np.int64]:
+    """Rounded scores to hide the real ones among. A score that few rows have would otherwise tell
+    a coordinator who knows some of a person's columns the rest.
+
+    The cells' counts are about geometric, so one more row in a cell makes little difference.
+    """
+    draws = (Keystream().draw(_DECOY_CELLS + n_decoys, np.uint32) + 0.5) * 2.0**-32
+    ends = np.cumsum(-np.log(draws[:_DECOY_CELLS]))
+    cells = np.searchsorted(ends, draws[_DECOY_CELLS:] * ends[-1])
+    highest = 16 if told.task == "binary" else np.log(told.unit) + 3
+    return cells + (int(highest * 2**_COARSE_BITS) - _DECOY_CELLS)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table
+from hedgerow.disclosure.draws import N_BLOCKS
 from hedgerow.disclosure.floor import effective_rows
 from hedgerow.errors import PolicyError
 from hedgerow.federation.floor import Floor
@@ -34,6 +35,7 @@ from hedgerow.vertical.linear.leverage import (
 )
 
 _FEWER_ROWS_PER_COLUMN = 3  # of rows that are held back, or that a fit has left unsaturated
+_BLOCK_ROWS_PER_COLUMN = 2
 _LOWER = "or ask the sites for a lower min_leaf"
 _EXTREME = 0.2  # of a column's squares, in one row
 
@@ -80,7 +82,7 @@ def require_rows(n_rows: float, width: int, floor: Floor) -> None:
 
 
 def require_rows_for_all(
-    job: VerticalLinearJob, labels: Labels, widths: list[int], floor: Floor
+    job: VerticalLinearJob, labels: Labels, widths: list[int], holder: int, floor: Floor
 ) -> None:
     """At the label holder, which alone knows how many rows count."""
     require_rows(effective(labels.trains), max(widths), floor)
@@ -88,6 +90,13 @@ def require_rows_for_all(
         raise PolicyError(
             f"The validation set must have {_FEWER_ROWS_PER_COLUMN} rows for each encoded column, "
             "or its sums would spell out its rows. Hold back more rows, or drop columns."
+        )
+    block = max(len(labels.trains) / N_BLOCKS, floor.rows)
+    if job.roles.validation_share and block < _BLOCK_ROWS_PER_COLUMN * widths[holder]:
+        raise PolicyError(
+            "Two fits that differ by one block of held-back rows would show the label holder those "
+            f"rows, unless a block has {_BLOCK_ROWS_PER_COLUMN} for each of its encoded columns. "
+            "Drop some of its columns, or hold back no share."
         )
     if job.settings.class_weight and effective(labels.row_weights) < sum(widths) ** 2:
         raise PolicyError(

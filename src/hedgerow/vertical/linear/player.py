@@ -19,7 +19,7 @@ from hedgerow.models.classical.screening import listed
 from hedgerow.models.vertical.linear import LinearLabel, LinearOutline, LinearPart
 from hedgerow.models.vertical.sealed import part_name
 from hedgerow.vertical import cast as casting
-from hedgerow.vertical.linear import guards, hidden_weights, scoring, variances
+from hedgerow.vertical.linear import guards, hidden_weights, quota, scoring, variances
 from hedgerow.vertical.linear.columns import Basis, own_basis
 from hedgerow.vertical.linear.expansion import Contributor
 from hedgerow.vertical.linear.job import VerticalLinearJob, check_size, limits_size
@@ -62,12 +62,14 @@ def serve(
     plan = _agree(coordinator, holder, basis, len(terms), labels)
     if labels and limits_size(floor):
         widths = [n - (site == holder) for site, n in enumerate(plan.n_terms)]
-        guards.require_rows_for_all(job, labels, widths, floor)
+        guards.require_rows_for_all(job, labels, widths, holder, floor)
 
     columns = MaskedColumns(party, plan.widths, whole(basis.columns))
     contributor = Contributor(party, columns, labels, 0, plan.weighed(job))
     if job.hides_rows and limits_size(floor):
         hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
+    if limits_size(floor):
+        quota.count_columns(party, plan, table, basis.design, labels, vault)
     end = _follow(job, coordinator, contributor, basis, plan)
     if job.roles.validation is not None:
         judge = Contributor(party, columns, labels, 1, plan.weighed(job))

@@ -1,0 +1,333 @@
+"""Inferences against vertical regression. Each has a control, in which it succeeds."""
+
+from contextlib import nullcontext, suppress
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.linalg import eigh
+
+import hedgerow as hr
+from hedgerow.crypto.keystream import Keystream
+from hedgerow.data.read import read_table
+from hedgerow.vertical.linear import expansion, scoring
+from hedgerow.vertical.linear.messages import Solution
+from tests.vertical.parties import looks_uniform
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+N = 2000
+ROWS = np.arange(N)
+SCORING = hr.Policy(actions=("train", "predict"))
+OFF = hr.Policy(min_leaf=1)
+with_control = pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+
+
+def hospital():
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "age": rng.integers(18, 90, N),
+            "income": rng.lognormal(10, 0.5, N).round(),
+            "school": rng.integers(1, 17, N),
+            "hours": rng.normal(40, 10, N).round(),
+            "hiv": (rng.random(N) < 0.15) * 1,
+        }
+    )
+
+
+CELLS = hospital()
+TERM = ((CELLS - CELLS.mean()) / CELLS.std()).sum(axis=1).to_numpy() / 2
+NOISE = np.random.default_rng(1).normal(size=N)
+
+
+def federation(own, policy, partner=CELLS, **others):
+    by_site = {"insurer": pd.DataFrame(own), "hospital": pd.DataFrame(partner), **others}
+    by_site = {site: its.assign(id=ROWS) for site, its in by_site.items()}
+    return hr.simulate(by_site, id="id", policy=policy)
+
+
+def guarded(kind, is_safe, **settings):
+    """The estimator and the policy, by default or with the floor off."""
+    return (
+        (kind(**settings), hr.Policy()) if is_safe else (kind(min_samples_leaf=1, **settings), OFF)
+    )
+
+
+def explained(estimates, truth):
+    return 1 - np.mean((estimates - truth) ** 2) / np.var(truth)
+
+
+def calibrated(figures, known):
+    """Every row's cells, as a linear function of its figures that fits the known people's."""
+    figures = np.column_stack([np.ones(len(figures)), figures])
+    return figures @ np.linalg.lstsq(figures[known], CELLS.to_numpy(float)[known])[0]
+
+
+def columns_of(matrix):
+    return {f"x{j}": column for j, column in enumerate(matrix.T)}
+
+
+def own_score(model, site, frame):
+    return model.model_.parts[site].scores(read_table(pd.DataFrame(frame)))[0]
+
+
+class TestCellsFromCovariance:
+    """The label holder has nearly as many columns as rows with any weight."""
+
+    K = 60
+
+    def table(self):
+        rng = np.random.default_rng(2)
+        columns = rng.normal(size=(N, self.K))
+        columns[self.K : self.K + 15] = 0
+        return columns, columns_of(columns) | {"y": NOISE, "w": 1.0 * (self.K + 15 > ROWS)}
+
+    def test_it_is_refused(self):
+        with pytest.raises(hr.PolicyError, match="10 training rows, as weighted"):
+            hr.LinearRegression().fit(federation(self.table()[1], hr.Policy()), "y", "w")
+
+    @with_control
+    def test_standard_errors_do_not_give_the_cells_even_with_no_floor(self, is_safe):
+        (columns, own), rows = self.table(), self.K + 15
+        sites = federation(own, OFF)
+        with sites.observe("insurer") as view:
+            model = hr.LinearRegression(min_samples_leaf=1).fit(sites, "y", "w")
+        (solution,) = view.messages(Solution)
+        assert [its.shape for its in (solution.coefficients, solution.errors)] == [(61,)] * 2
+        assert not (np.frexp(solution.errors)[0] * 2**15 % 1).any()
+        shares = [its.share for its in (event.content for event in view) if hasattr(its, "share")]
+        shares = [its for its in shares if getattr(its, "size", 0) > 1000]
+        assert shares and all(map(looks_uniform, shares))
+
+        ours = np.column_stack([np.ones(N), columns])[:rows]
+        both = np.column_stack([ours, (CELLS - CELLS.mean())[:rows]])
+        covariance = np.linalg.inv(both.T @ both)[:61, :61]  # the control is sent this
+        if is_safe:  # its errors, with the correlations that its own columns suggest
+            alone = np.linalg.inv(ours.T @ ours)
+            ratios = (
+                model.summary(site="insurer").columns()["standard_error"] / np.diag(alone) ** 0.5
+            )
+            covariance = alone * np.outer(ratios, ratios)
+        mixed = ours @ eigh(np.linalg.inv(covariance), ours.T @ ours)[1][:, :5]
+        hiv = CELLS.hiv.to_numpy()[: self.K]
+        known = np.r_[np.flatnonzero(hiv)[:2], np.flatnonzero(hiv == 0)[:8]]
+        ages = calibrated(mixed[: self.K], known)[:, 0]
+        exact = np.delete(np.rint(ages) == CELLS.age[: self.K], known).mean()
+        assert exact < 0.2 if is_safe else exact == 1
+
+    def test_the_coordinators_file_has_no_covariance(self, tmp_path):
+        sites = federation({"x": NOISE[::-1], "y": TERM + NOISE}, hr.Policy())
+        hr.LinearRegression().fit(sites, "y").save(tmp_path / "model")
+        assert "covariance" not in (tmp_path / "model" / "coordinator.json").read_text()
+
+
+def aimed(way):
+    """A label holder's table and roles, which make its coefficients turn on the first 30 rows."""
+    rng, chosen = np.random.default_rng(3), ROWS < 30
+    columns, own, roles = rng.normal(size=(N, 30)), {}, {}
+    labels, others = rng.logistic(size=N) < TERM, ROWS >= 700
+    crowds = ROWS[:, None] % 30 == np.arange(30)
+    if way == "indicators":
+        columns = np.eye(N, 30) + 2e-4 * columns
+    elif way == "weights":  # with hundreds of effective rows
+        columns = crowds * ~others[:, None] * 1.0
+        own["w"], roles["sample_weight"] = np.where(chosen | others, 1, 1e-3), "w"
+    elif way == "validation":
+        columns = crowds * ~others[:, None] * 1.0
+        own["v"], roles["validation"] = ~chosen & ~others, "v"
+    elif way == "offsets":
+        columns = crowds * ~others[:, None] * 1.0
+        own["o"], roles["offset"] = np.where(chosen | others, 0, 30 * (2 * labels - 1)), "o"
+    elif way == "saturation":
+        columns = np.c_[crowds * ~others[:, None], ~(chosen | others) * (2 * labels - 1)] * 1.0
+    return columns, own | {"y": labels}, roles
+
+
+@with_control
+@pytest.mark.parametrize("way", ["indicators", "weights", "validation", "offsets", "saturation"])
+def test_a_label_holder_cannot_aim_its_coefficients(way, is_safe):
+    """Under a ridge, a coefficient is its column's sum of residuals, which gives a lone row's."""
+    columns, own, roles = aimed(way)
+    own |= columns_of(columns)
+    model, policy = guarded(hr.LogisticRegression, is_safe, C=1e3 if way == "saturation" else 10)
+    sites, read = federation(own, policy), 0
+    with suppress(hr.PolicyError) if is_safe else nullcontext():
+        model.fit(sites, "y", **roles)
+        part, truth = model.model_.parts["insurer"], own_score(model, "hospital", CELLS)[:30]
+        slopes = dict(zip(part.design.names, part.head.coefficients[0], strict=True))
+        scales = dict(zip(part.design.names, part.design.scales, strict=True))
+        residuals = np.array([slopes.get(f"x{j}", 0) * scales.get(f"x{j}", 0) for j in range(30)])
+        chances = np.clip(own["y"][:30] - residuals / model.C, 1e-15, 1 - 1e-15)
+        terms = np.log(chances / (1 - chances)) - own_score(model, "insurer", own)[:30]
+        read = np.corrcoef(terms, truth)[0, 1] ** 2
+    print("\n>>", way, is_safe, read)
+    assert read < 0.25 if is_safe else read > 0.5
+
+
+@with_control
+@pytest.mark.parametrize("shape", ["category", "difference"])
+def test_a_partner_cannot_read_a_label_where_few_of_its_rows_train(shape, is_safe):
+    """Forty rows stand out in its columns, and the label holder trains on just one of them."""
+    marked = ROWS < 40
+    partner = {"a": NOISE[::-1], "b": marked * 1.0}
+    if shape == "difference":
+        partner["b"] = partner["a"] + marked * (1 + ROWS / 40)
+
+    def term_of_row_7(label):
+        own = {"y": np.where(ROWS == 7, label, NOISE), "v": (ROWS < 400) & (ROWS != 7)}
+        model, policy = guarded(hr.LinearRegression, is_safe)
+        model.fit(federation(own, policy, partner), "y", validation="v")
+        return own_score(model, "hospital", partner)[7], model.notes_
+
+    if is_safe and shape == "difference":
+        with pytest.raises(hr.PolicyError, match="columns of 'hospital' single out a few"):
+            term_of_row_7(2)
+        return
+    (high, notes), (low, _) = term_of_row_7(2), term_of_row_7(0)
+    assert (high - low) / 2 < 0.05 if is_safe else (high - low) / 2 > 0.9
+    assert any("'hospital' left out 1" in note for note in notes) == is_safe
+    assert "'b'" not in " ".join(notes)
+
+
+def test_no_column_rests_on_a_few_people_together():
+    """Each of five people has a leverage of only a fifth."""
+    own = {"x": (ROWS < 5) + 1e-3 * NOISE[::-1], "z": NOISE[::-1], "y": TERM + NOISE}
+    for is_safe in (True, False):
+        model, policy = guarded(hr.LinearRegression, is_safe)
+        model.fit(federation(own, policy), "y")
+        scores = own_score(model, "insurer", own)
+        design = model.model_.parts["insurer"].design.matrix(read_table(pd.DataFrame(own)))
+        share = np.linalg.norm(np.linalg.qr(design)[0][:5], 2) ** 2
+        assert share < 0.9 if is_safe else share > 0.99
+        assert np.isfinite(scores).all()
+
+
+@with_control
+def test_new_columns_in_many_jobs_do_not_add_up_to_a_partners_term(is_safe):
+    """Each job gives the label holder its columns' sums of the hospital's term."""
+    n, rng = 400, np.random.default_rng(4)
+    own = pd.DataFrame(columns_of(rng.normal(size=(n, n)))).assign(
+        y=(TERM + NOISE)[:n], id=ROWS[:n]
+    )
+    policy = hr.Policy() if is_safe else hr.Policy(min_rows_per_parameter=0)
+    sites = hr.simulate({"a": own, "b": CELLS[["age"]].assign(id=ROWS)}, id="id", policy=policy)
+    equations, sums = [], []
+    with suppress(hr.PolicyError):
+        for names in np.split(own.columns[:n].to_numpy(), 10):
+            dropped = list(own.columns[:n].difference(names))
+            model = hr.LinearRegression().fit(sites, "y", drop=dropped)
+            columns = (own[names] - own[names].mean()).to_numpy()
+            equations.append(columns.T)
+            sums.append(columns.T @ (own.y - own_score(model, "a", own)))
+    term = np.linalg.lstsq(np.vstack(equations), np.concatenate(sums), 0.02)[0]
+    read = np.corrcoef(term, CELLS.age[:n])[0, 1] ** 2
+    print("\n>> jobs", len(sums), read)
+    assert read < 0.2 if is_safe else read > 0.7
+
+
+def test_the_same_columns_again_are_not_counted_again():
+    own = columns_of(np.random.default_rng(5).normal(size=(N, 90))) | {"y": TERM + NOISE}
+    sites = federation(own, hr.Policy())
+    for alpha in (0.1, 0.2, 0.3):
+        hr.LinearRegression(alpha).fit(sites, "y")
+    assert sites.vaults["hospital"].releases.parameters() == 90
+
+
+@with_control
+def test_the_label_holder_cannot_unmask_each_partners_term(is_safe):
+    """In the control, partners take their masks from the key that all sites have."""
+    others = {"gp": CELLS[["age"]], "college": CELLS[["school"]]}
+    sites = federation({"y": TERM + NOISE > 0}, SCORING, CELLS[["hiv"]], **others)
+    model = hr.LogisticRegression().fit(sites, "y")
+    shared = patch.object(scoring, "derive", lambda _secret, _purpose, key: key)
+    with nullcontext() if is_safe else shared, sites.observe("insurer") as view:
+        model.predict_proba(sites)
+    heard = {e.peer: e.content.steps for e in view if isinstance(e.content, scoring.MaskedTerms)}
+    keys = [event.content for event in view if event.step == "key"]
+    assert len(heard) == 3
+    for site, column in {"hospital": "hiv", "gp": "age", "college": "school"}.items():
+        masks = [Keystream(key).draw((1, N)) for key in keys]
+        tries = [heard[site] + np.uint64(k % 2**64) * its for its in masks for k in range(-2, 3)]
+        fewest = min(len(np.unique(its)) for its in tries)
+        assert fewest == (N if is_safe else CELLS[column].nunique())
+
+
+@with_control
+def test_the_coordinator_cannot_find_people_among_the_scores(is_safe):
+    """It knows the label holder's column and the model. It looks for the two scores that each of
+    the sixty most extreme people might have."""
+    known, flags = np.random.default_rng(6).standard_t(4, N), ROWS % 2
+    own = {"x": known, "y": np.random.default_rng(7).logistic(size=N) < known + 1.5 * flags}
+    sites = federation(own, hr.Policy(), {"hiv": flags})
+    undecoyed = patch.object(expansion, "_n_decoys", lambda _floor: 0)
+    with nullcontext() if is_safe else undecoyed, sites.observe() as view:
+        model = hr.LogisticRegression().fit(sites, "y").open()
+    *_, last = (its for its, *_ in view.totals() if its.ndim == 1 and len(its) >= N)
+    people = np.argsort(-np.abs(known) * (np.abs(known) < 13))[:60]
+    evidence = np.zeros(len(people))
+    for hiv in (0, 1):
+        score = model.decision_function(pd.DataFrame({"x": known[people], "hiv": hiv}))
+        near = np.abs(last / 4096 - score[:, None]) < 1.01 / 64
+        evidence += (2 * hiv - 1) * np.log(0.01 + near.sum(axis=1))
+    truth = flags[people] == 1
+    auc = (evidence[truth][:, None] > evidence[~truth]).mean()
+    print("\n>> auc", auc, truth.sum())
+    assert auc < 0.8 if is_safe else auc > 0.8
+
+
+def six_models(policy):
+    """One federation, in which the label holder has six made-up labels and scores everybody."""
+    labels = columns_of(np.random.default_rng(8).normal(size=(N, 6)))
+    sites, scores = federation(labels, policy), []
+    with suppress(hr.PolicyError):
+        for label in labels:
+            others = [name for name in labels if name != label]
+            scores.append(hr.LinearRegression().fit(sites, label, drop=others).predict(sites))
+    return np.transpose(scores)
+
+
+def test_the_sixth_score_is_refused_and_five_still_tell_much():
+    """Rounding cannot hide five columns from five scores. The quota is what bounds them."""
+    read = {}
+    for quota in (None, 1, 6):
+        more = {} if quota is None else {"max_scores_per_person": quota}
+        scores = six_models(hr.Policy(actions=SCORING.actions, **more))
+        assert scores.shape == (N, quota or 5)
+        estimates = calibrated(scores, ROWS[:40])[40:]
+        read[quota] = np.mean(
+            [explained(estimates[:, j], CELLS[c][40:]) for j, c in enumerate(CELLS)]
+        )
+    print("\n>>", read)
+    assert read[1] < 0.25 < read[None] < read[6]
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e9])
+def test_scores_are_on_a_fixed_grid_whatever_the_scale_of_the_label(scale):
+    """Twelve 0/1 columns have 4,096 patterns, and an exact score tells which."""
+    rng = np.random.default_rng(9)
+    flags = pd.DataFrame(columns_of(rng.integers(0, 2, (N, 12))))
+    sites = federation({"y": scale * (flags @ rng.normal(size=12) + NOISE)}, SCORING, flags)
+    model = hr.LinearRegression().fit(sites, "y")
+    scores, exact = model.predict(sites), model.open().predict(flags)
+    assert (model.predict(sites) == scores).all()
+    assert np.abs(scores - exact).max() < exact.std() / 150
+
+    def alone(values):
+        return (flags.assign(s=values).drop_duplicates().groupby("s").size() == 1).sum()
+
+    print("\n>>", alone(scores), alone(exact))
+    assert alone(scores) < 0.25 * alone(exact)
+
+
+@pytest.mark.parametrize("padding", ["constant", "copies", "no effect"])
+def test_padding_does_not_get_a_lone_column_past_the_guard(padding):
+    age = CELLS.age.to_numpy(float)
+    extra = {"constant": (1, 2), "copies": (2 * age, age + 1), "no effect": (NOISE, NOISE[::-1])}
+    partner = dict(zip("abc", (age, *extra[padding]), strict=True))
+    own = {"y": age + 1e-3 * np.sin(ROWS)}
+    model = hr.LinearRegression(1e-6).fit(federation(own, SCORING, partner), "y")
+    with pytest.raises(hr.PolicyError, match="allow_few_columns"):
+        model.predict(federation(own, SCORING, partner))
+    allowed = hr.Policy(actions=SCORING.actions, allow_few_columns=True)
+    assert explained(model.predict(federation(own, allowed, partner)), age) > 0.999

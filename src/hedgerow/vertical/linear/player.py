@@ -87,7 +87,7 @@ def serve(
     require(is_moderate, "the solution is out of range")
     errors = errors * np.linalg.norm(terms[: len(errors)], axis=1)
     coarseness = 1 if labels else scoring.coarseness(point @ basis.columns, plan.unit)
-    least = 0 if labels else scoring.step(plan.unit, len(plan.widths)) * coarseness / 2
+    least = 0 if labels else scoring.step(plan.unit, len(plan.widths)) * coarseness / 4
     n_weighty = min(sum(its >= least for its in basis.spreads(point)), len(point))
     n_features = _count_features(party, n_weighty)
     notes = end.notes + [

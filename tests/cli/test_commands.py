@@ -128,6 +128,41 @@ def test_evaluate_prints_a_table(hedgerow):
     assert float(words[words.index("auc") + 1]) == pytest.approx(expected, abs=1e-4)
 
 
+STUDY = """label = "sick"
+derive.sick = "y = 'yes'"
+derive.old = "age > 60"
+subsets.smokers = "smoker"
+"""
+
+
+@pytest.mark.parametrize("transport", ["memory", "grpc"])
+def test_a_study_goes_with_every_command_on_files(hedgerow, transport):
+    Path("study.toml").write_text(STUDY)
+    sites = f"leeds.csv york.parquet --study study.toml --transport {transport}"
+    report = json.loads(hedgerow(f"train {sites} --trees 2 --subset smokers --out m --json").out)
+    assert report["rows"] == FRAME.smoker.sum()
+    assert any("'y' is left out" in note for note in report["notes"])
+    assert json.loads(hedgerow(f"evaluate m {sites} --json").out)["rows"] == 600
+    if transport == "grpc":
+        return
+    assert "old" in json.loads(hedgerow(f"stats {sites} --subset smokers --json").out)["columns"]
+    refused = hedgerow(f"check {sites} --label ward", succeeds=False)
+    assert refused.out.count("does not declare 'ward' as a label") == 2
+    FRAME.drop(columns="y").to_csv("new.csv", index=False)
+    hedgerow("predict m new.csv --study study.toml --out p.csv")
+    expected = hr.load("m").predict_proba(FRAME.assign(old=FRAME.age > 60))
+    assert_allclose(pd.read_csv("p.csv").iloc[:, 1:], expected)
+    tried = "leeds.csv york.parquet --study study.toml --trees 2 --variant joint --json"
+    assert json.loads(hedgerow(f"compare {tried}").out)["pooled"]["score"]["value"] < 0.99
+
+
+def test_a_drafted_study_serves_an_exact_job_as_it_is(hedgerow):
+    hedgerow("schema leeds.csv --label y --group ward --out study.toml")
+    hedgerow("train leeds.csv york.parquet --study study.toml --trees 5 --depth 3 --out m")
+    assert hr.load("m").model_.target.name == "y"
+    assert "no such column" in hedgerow("schema leeds.csv --label z", succeeds=False).err
+
+
 def test_export(hedgerow):
     hedgerow(TRAIN)
     hedgerow("export model.json --format xgboost --out booster.json")

@@ -29,7 +29,7 @@ TRIALS = """
     --l1 2 | --l2 2 | --increasing x | --decreasing x | --solver lbfgs | --max-iter 9
     --stratify + --event e | --clusters 3 | --starts 2 | --no-scale | --batch-size 9
     --kernel rbf | --cost 2 | --gamma 2 + --kernel rbf | --components 9 + --kernel rbf | --tube 0.3
-    --hidden 9 | --activation tanh | --entry t + --event e
+    --hidden 9 | --activation tanh | --entry t + --event e | --subset s
 """
 PLAIN = "drop categorical validation weight person min-leaf seed"
 TREES = f"{PLAIN} task balance-classes depth bins column-share"
@@ -108,4 +108,4 @@ def test_an_option_changes_the_job_or_is_refused(way, tmp_path, monkeypatch):
         if option.strip() not in way and (job := job_of(f"{way} {needed} {option}")):
             assert job != job_of(f"{way} {needed}"), f"--{name} is ignored"
             taken.add(name)
-    assert taken == set(TAKES[way].split())
+    assert taken == {*TAKES[way].split(), *["subset"] * ("--id" not in way)}

@@ -13,6 +13,15 @@ from tests.deployment.consortium import PATIENCE, eventually, fit, hedgerow, pat
 JOB = ["--label", "ill", "--trees", 3, "--depth", 3]
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [([], "needs a study"), (["--label", "il"], "Did you mean 'ill'?")],
+)
+def test_a_site_does_not_start_without_a_sound_study(consortium, options, words):
+    own = ["--federation", consortium.roster, "--key", consortium.key("york")]
+    assert words in hedgerow("site", consortium.files["york"], *own, *options).err
+
+
 def test_check_names_refusals_and_disagreements_and_trains_nothing(consortium):
     odd = patients(seed=1).assign(age="old").drop(columns="dose")
     odd.to_csv(consortium.files["york"], index=False)

@@ -93,7 +93,9 @@ def test_two_survivors_are_too_few(consortium):
 def test_a_site_lost_during_set_up_is_not_left_out(four):
     agents = four.start_threads(WILLING)
     with pytest.raises(hr.ConnectionLostError, match="'york' did not join"):
-        lose_york(four, agents, lambda message: message.kind == "Refine" and agents["york"].stop())
+        lose_york(
+            four, agents, lambda message: message.kind == "HiddenSum" and agents["york"].stop()
+        )
 
 
 def test_a_site_that_keeps_dropping_out_ends_the_job(consortium):

@@ -100,7 +100,7 @@ def test_a_coordinator_killed_after_tree_7_of_20_resumes(real, uninterrupted, tm
 
     with real.listen() as sites, tapped(sites) as seen:
         assert fit(sites, 20, checkpoint=checkpoint, resume=True) == uninterrupted
-    assert "Refine" not in {message.kind for message in seen}, "set-up was repeated"
+    assert "Counted" not in {message.kind for message in seen}, "set-up was repeated"
     assert not checkpoint.exists()
 
 

@@ -327,6 +327,16 @@ def test_a_subset_with_no_rows_and_one_with_few_look_alike():
     assert refusal("age > 200") == refusal("patient < 'NHS00003'")
 
 
+def test_a_validation_column_with_no_rows_and_one_with_few_look_alike():
+    def refusal(n_flagged):
+        frame = people().assign(held=np.arange(600) < n_flagged)
+        with pytest.raises(hr.PolicyError, match="The validation set must have") as error:
+            boosted().fit(hospitals(frame, study=STUDY | {"validation": "held"}), validation="held")
+        return str(error.value)
+
+    assert refusal(0) == refusal(3)
+
+
 def test_listed_categories_are_read_as_listed():
     frame = people().assign(code=np.arange(600) % 3, ward=lambda its: its.ward.str.upper())
     columns = {"ward": {"categories": ["west", "east"]}, "code": {"categories": [2, 1, 0]}}

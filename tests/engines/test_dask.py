@@ -281,10 +281,10 @@ def test_a_real_site_trains_and_keeps_its_workers_errors_private(system, tmp_pat
             on_dask, in_memory = fit_both(BOOSTING, [real, consortium.in_memory()], "ill")
             assert on_dask.model_ == in_memory.model_
 
-            rows[:7].assign(ill=None).to_parquet(folder / "part.9.parquet", index=False)
+            rows[:27].assign(ill=None).to_parquet(folder / "part.9.parquet", index=False)
             with pytest.raises(hr.DataError, match="'leeds': The label column") as told:
                 clone(BOOSTING).fit(real, "ill")
-        eventually(lambda: "There are 7. (Found in files" in Path(log.name).read_text())
+        eventually(lambda: "There are 27. (Found in files" in Path(log.name).read_text())
         assert str(told.value).endswith("Fill or remove them.")
 
 

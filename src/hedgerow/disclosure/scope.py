@@ -69,8 +69,7 @@ class Scope:
 class Survey(NamedTuple):
     """Of a site's table, or of one of its shards."""
 
-    rows: int  # in the subset
-    differences: NDArray[np.int64]
+    counts: NDArray[np.int64]  # for the comparisons of sets
     has_unlisted: dict[str, bool]
     n_values: dict[str, int]
     levels: dict[str, tuple[str, ...]]
@@ -90,8 +89,7 @@ class Survey(NamedTuple):
         for name in texts:
             column = table[name].take(slice(None))  # which leaves a large file's column there
             n_values[name], levels[name] = int(np.count_nonzero(~column.missing())), column.levels
-        n_rows = table.n_rows if isinstance(rows, slice) else int(rows.sum())
-        return cls(n_rows, comparisons.differences(table), has_unlisted, n_values, levels)
+        return cls(comparisons.counts(table), has_unlisted, n_values, levels)
 
     @classmethod
     def joined(cls, shards: Sequence["Survey"]) -> "Survey":
@@ -99,8 +97,7 @@ class Survey(NamedTuple):
         if len(shards) == 1:
             return first
         return cls(
-            sum(its.rows for its in shards),
-            np.sum([its.differences for its in shards], axis=0),
+            np.sum([its.counts for its in shards], axis=0),
             {name: any(its.has_unlisted[name] for its in shards) for name in first.has_unlisted},
             {name: sum(its.n_values[name] for its in shards) for name in first.n_values},
             {n: tuple({v for its in shards for v in its.levels[n]}) for n in first.levels},

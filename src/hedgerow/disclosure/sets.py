@@ -1,6 +1,7 @@
 """Rule 3, for the sets of rows that a study declares: two differ by no rows or by the floor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import Named
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Table, fold
+from hedgerow.disclosure.floor import require_rows
 from hedgerow.errors import PolicyError
 from hedgerow.federation.floor import Floor
 
@@ -21,7 +23,8 @@ Rows = tuple[Condition, ...]  # those that meet all of them
 class Comparisons(NamedTuple):
     """Each set that a job uses, with each declared set. They follow from names alone."""
 
-    pairs: list[tuple[Rows, Rows]]
+    used: Sequence[Rows] = ()
+    pairs: Sequence[tuple[Rows, Rows]] = ()
 
     @classmethod
     def of(cls, study: Study, named: Named, subset: str | None) -> "Comparisons":
@@ -34,20 +37,29 @@ class Comparisons(NamedTuple):
         declared = [its + part for its in subsets for part in parts]
         declared += _both("validation", sorted(map(fold, study.validation)))
         declared += _both("weight", sorted(map(fold, study.weight)))
-        used = dict.fromkeys([chosen, *(chosen + side + weights for side in sides)])
-        return cls([(a, b) for a in used if a for b in dict.fromkeys(declared) if a != b])
+        used = [*filter(None, dict.fromkeys([chosen, *(chosen + its + weights for its in sides)]))]
+        return cls(used, [(a, b) for a in used for b in dict.fromkeys(declared) if a != b])
 
-    def differences(self, table: Table) -> NDArray[np.int64]:
-        """For each pair, how many of these rows are in just one of the two."""
-        sets = {rows for pair in self.pairs for rows in pair}
+    def counts(self, table: Table) -> NDArray[np.int64]:
+        """The rows of each used set, and then for each pair, the rows in just one of the two."""
+        sets = {*self.used, *(rows for pair in self.pairs for rows in pair)}
         bits = {its: np.packbits(_holds(table, its)) for its in {c for rows in sets for c in rows}}
         everyone = np.packbits(np.ones(table.n_rows, bool))
         packed = {s: np.bitwise_and.reduce([everyone, *map(bits.__getitem__, s)]) for s in sets}
-        counts = [np.bitwise_count(packed[a] ^ packed[b]).sum() for a, b in self.pairs]
-        return np.array(counts, np.int64)
+        members = chain(
+            map(packed.__getitem__, self.used), (packed[a] ^ packed[b] for a, b in self.pairs)
+        )
+        return np.array([np.bitwise_count(its).sum() for its in members], np.int64)
 
-    def require_apart(self, differences: NDArray[np.int64], floor: Floor) -> None:
-        for (used, other), count in zip(self.pairs, differences, strict=True):
+    def require(self, counts: NDArray[np.int64], floor: Floor) -> None:
+        """Sizes come first, so that a set with no rows and one with few are refused alike."""
+        for rows, count in zip(self.used, counts, strict=False):
+            if floor.binds:
+                require_rows(floor, count, *_subject(rows))
+        self.require_apart(counts, floor)
+
+    def require_apart(self, counts: NDArray[np.int64], floor: Floor) -> None:
+        for (used, other), count in zip(self.pairs, counts[len(self.used) :], strict=True):
             if floor.binds and 0 < count < floor.rows:
                 raise PolicyError(
                     f"The job would use {_words(used)}, and they differ from {_words(other)} by "
@@ -59,7 +71,7 @@ class Comparisons(NamedTuple):
 def require_apart(named: Named, table: Table, floor: Floor) -> None:
     """For a validation column and weights, where one site holds them for all the job's rows."""
     comparisons = Comparisons.of(Study(), named, None)
-    comparisons.require_apart(comparisons.differences(table), floor)
+    comparisons.require(comparisons.counts(table), floor)
 
 
 def _both(kind: str, names: list[str]) -> Iterator[Rows]:
@@ -77,6 +89,16 @@ def _holds(table: Table, condition: Condition) -> NDArray[np.bool_]:
     if kind == "weight":
         return (column.values > 0) == wanted
     return (look_up(column, ["1", "true", "yes"], -1) >= 0) == wanted
+
+
+def _subject(rows: Rows) -> tuple[str, str]:
+    """What a used set is called, and how to enlarge it."""
+    if any(kind == "validation" and holds for kind, _, holds in rows):
+        return "The validation set", "Hold back more rows"
+    if len(rows) == 1 and rows[0][0] == "subset":
+        return f"The subset {rows[0][1]!r}", "Widen it"
+    is_weighted = rows[-1][0] == "weight"
+    return "The training set", "Bring more rows" + " whose weight is well above zero" * is_weighted
 
 
 def _words(rows: Rows) -> str:

@@ -17,7 +17,7 @@ from hedgerow.data.schema import Read
 from hedgerow.data.study import Study
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure import roles as rule
-from hedgerow.disclosure.floor import counted, require_rows
+from hedgerow.disclosure.floor import counted
 from hedgerow.disclosure.scope import Scope, Survey
 from hedgerow.disclosure.sets import Comparisons
 from hedgerow.errors import DataError, PolicyError
@@ -161,7 +161,7 @@ class Admission:
         """For a site that needs no other's rows to decide."""
         comparisons, texts = self._comparisons(), self._texts()
         survey = self._survey(comparisons, texts)
-        self._require_sets(floor, comparisons, survey.rows, survey.differences)
+        comparisons.require(survey.counts, floor)
         unlisted = [name for name, has in survey.has_unlisted.items() if has]
         self._settle([name for name in texts if survey.is_distinct(name)], unlisted)
 
@@ -176,16 +176,16 @@ class Admission:
         comparisons, listed = self._comparisons(), sorted(map(fold, self.study.columns))
         survey = self._survey(comparisons, texts)
         if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
-            comparisons.require_apart(survey.differences, coordinator.floor)
+            comparisons.require_apart(survey.counts, coordinator.floor)
         verdicts = [survey.is_distinct(name) if name in texts else None for name in everyones]
         unlisted = {fold(name) for name, has in survey.has_unlisted.items() if has}
         flags = [[its is True for its in verdicts], [its is False for its in verdicts]]
         flags.append([name in unlisted for name in listed])
         counts, distinct, repeating, strays = coordinator.hidden_total(
-            counted(coordinator, [survey.rows * bool(self.scope.subset), *survey.differences]),
+            counted(coordinator, survey.counts),
             *((Integers((len(its),), 32), np.array(its, np.int64)) for its in flags),
         )
-        self._require_sets(coordinator.floor, comparisons, counts[0], counts[1:])
+        comparisons.require(counts, coordinator.floor)
         self._settle(
             [everyones[at] for at in np.flatnonzero((distinct > 0) & (repeating == 0))],
             [listed[at] for at in np.flatnonzero(strays)],
@@ -252,13 +252,6 @@ class Admission:
     def _survey(self, comparisons: Comparisons, texts: Sequence[str]) -> Survey:
         return Survey.joined(each_shard(self.whole, Survey.of, self.scope, comparisons, texts))
 
-    def _require_sets(
-        self, floor: Floor, comparisons: Comparisons, n_rows: int, differences: np.ndarray
-    ) -> None:
-        if self.scope.subset:
-            require_rows(floor, n_rows, f"The subset {self.scope.subset!r}", "Widen it")
-        comparisons.require_apart(differences, floor)
-
     def _settle(self, distinct: Sequence[str], unlisted: Sequence[str]) -> None:
         """Of the columns that are nearly all distinct, and those that have unlisted values."""
         self._withhold(dict.fromkeys(map(fold, distinct), rule.DISTINCT))
@@ -273,7 +266,7 @@ class Admission:
 
 def settle_samples(admissions: Sequence[Admission]) -> None:
     """Choose the columns as sites would together, from tables that are all at hand."""
-    surveys = [its._survey(Comparisons([]), its._texts()) for its in admissions]
+    surveys = [its._survey(Comparisons(), its._texts()) for its in admissions]
     verdicts = {(fold(n), its.is_distinct(n)) for its in surveys for n in its.levels}
     distinct = [name for name, is_so in verdicts if is_so and (name, False) not in verdicts]
     unlisted = [name for its in surveys for name, has in its.has_unlisted.items() if has]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.folders import PARQUET_START, Folder, stamp
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
@@ -84,7 +85,7 @@ def read_group(parts: Folder | list[Any], read: Callable[[Any], Table]) -> Table
     except DataError:
         from hedgerow.data.reading.read_parquet import read_parquet
 
-        if read_parquet(parts, frozenset()).n_rows:
+        if read_parquet(parts, Asked(frozenset(), None)).n_rows:
             raise
         return None
 

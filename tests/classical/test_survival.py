@@ -1,15 +1,17 @@
-"""Cox regression and Kaplan-Meier curves against lifelines."""
+"""Cox regression against lifelines, on the untouched times."""
 
 import numpy as np
 import pandas as pd
 import pytest
-from lifelines import CoxPHFitter, KaplanMeierFitter
+from lifelines import CoxPHFitter
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hedgerow as hr
-from hedgerow.models.classical import time_grid
-from tests.classical.regressions import assert_agrees, cohort, columns, estimated, fit, standardised
-from tests.helpers import REAL_DATA, cut, needs_real_data, scatter
+from hedgerow.models.classical.hazard import Clock, FollowUp, Hazard, HazardLikelihood
+from hedgerow.models.classical.matrix import Matrix
+from tests.classical.cohorts import FORMS, late_treatment, real, roles, trial, two_peaks
+from tests.classical.regressions import cohort, estimated, fit
+from tests.helpers import cut, needs_real_data, scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 FRAME = cohort("survival")
@@ -17,70 +19,180 @@ FRAME = cohort("survival")
 VISITS = FRAME.assign(y=np.digitize(FRAME.y, [8, 16, 26, 40, 60]) + 1.0)
 
 
-def lifelines_fit(model, frame, times, extra=None, **options):
-    x, back = standardised(columns(frame, [its.term for its in estimated(model)]))
-    rows = pd.DataFrame(x[:, 1:]).assign(
-        t=np.asarray(times), e=frame.event.to_numpy(), **extra or {}
+def guarded(frame):
+    return hr.simulate([frame.iloc[k::3] for k in range(3)], policy=hr.Policy())
+
+
+def cox(frame, data=None, settings=None, **others):
+    data = guarded(frame) if data is None else data
+    return hr.CoxRegression(**settings or {}).fit(data, "y", **roles(frame), **others)
+
+
+def lifelines_fit(frame, **options):
+    exact, entry = {"precision": 1e-12, "r_precision": 1e-16}, roles(frame).get("entry")
+    return CoxPHFitter().fit(frame, "y", "event", entry_col=entry, fit_options=exact, **options)
+
+
+def assert_near(model, found, gap=0.1, error=0.01):
+    """Coefficients, as a share of lifelines' standard errors, and those errors."""
+    ours = [model.summary()[name] for name in found.params_.index]
+    gaps = ([its.coefficient for its in ours] - found.params_) / found.standard_errors_
+    assert_allclose(gaps, 0, atol=gap)
+    assert_allclose([its.standard_error for its in ours], found.standard_errors_, rtol=error)
+
+
+def test_the_likelihood_has_the_derivatives_that_it_claims():
+    rng = np.random.default_rng(0)
+    exits = np.where(rng.random(200) < 0.3, rng.integers(1, 3, 200), rng.uniform(0, 3, 200))
+    rows = FollowUp(exits, rng.random(200) < 0.7, exits * rng.random(200))
+    clock = Clock(
+        np.array([0.0, 1, 2]), np.array([1.0, 2, 3]), np.array([0.2, 0.5, 1]), np.zeros(3)
     )
-    exact = {"precision": 1e-12, "r_precision": 1e-16}
-    found = CoxPHFitter().fit(rows, "t", "e", fit_options=exact, **options)
-    return found, rows, (found.params_.to_numpy(), found.variance_matrix_.to_numpy(), back[1:, 1:])
+    crowds = np.array([1.0, 2]), np.array([20, 25]), np.array([90, 50])
+    matrix = Matrix(rng.normal(size=(1, 200)), rng.integers(-1, 2, (1, 200), np.int32), 2)
+    hazard = Hazard(clock, clock.readings, *crowds, 20)
+    at = HazardLikelihood(hazard, rows, matrix, rng.random(200), rng.normal(size=200)).at
+    point = rng.normal(size=4 + hazard.size) / 3
+    point[6] = point[5] + 0.005  # a piece that is nearly level
+    pairs = [(at(point + d, False), at(point - d, False)) for d in 1e-5 * np.eye(len(point))]
+    found = at(point, True)
+    assert_allclose(found.gradient, [(a.loss - b.loss) / 2e-5 for a, b in pairs], atol=1e-6)
+    assert_allclose(found.hessian, [(a.gradient - b.gradient) / 2e-5 for a, b in pairs], atol=1e-6)
 
 
-def test_tied_times_across_sites_and_a_site_with_no_events():
-    frame = VISITS.sort_values("event")
-    assert not frame.event[:100].any()
-    model = fit("survival", cut(frame, 100, 500))
-    found, rows, figures = lifelines_fit(model, frame, frame.y)
-    assert_agrees(model, *figures)
-    assert model.cost_["rounds"] <= 15 and not model.notes_
-    expected = found.predict_survival_function(rows, times=[1, 3, 6]).T
-    assert_allclose(model.predict_survival(frame, [1, 3, 6]), expected, atol=1e-6)
-    assert_array_equal(model.predict_survival(frame, 0.5), 1)
+@pytest.mark.parametrize("form", [*FORMS, "two peaks"])
+def test_times_of_any_form_give_coxs_estimates(form):
+    frame = two_peaks() if form == "two peaks" else trial(form, shape=0.7)
+    model, exact = cox(frame), cox(frame, frame)
+    assert_near(model, found := lifelines_fit(frame))
+    assert_near(exact, found, 1e-5, 5e-4)
+    if form not in ("visits", "mixed"):  # with heavy ties, Breslow's baseline falls short
+        times = np.quantile(frame.y[frame.event], [0.2, 0.5, 0.8], method="lower")
+        ours, theirs = (its.predict_survival(frame, times) for its in (model, exact))
+        assert np.abs(ours - theirs).mean() < 0.01
 
 
-def test_a_shared_grid_matches_on_its_own_times_and_is_close_on_the_exact_ones():
-    frame = FRAME.assign(w=np.random.default_rng(0).integers(1, 4, len(FRAME))).dropna()
-    model = fit("survival", scatter(frame), sample_weight="w")
-    times, extra = model.grid_times(frame.y, frame.event) + 1, {"w": frame.w.to_numpy()}
-    counted = frame.assign(event=model.grid_events(frame.y, frame.event))
-    assert 0 < (frame.event & ~counted.event).sum() < 60
-    assert_agrees(model, *lifelines_fit(model, counted, times, extra, weights_col="w")[2])
-    exact = fit("survival", frame, sample_weight="w")
-    assert "grouped into only" in model.notes_[0] and not exact.notes_
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["gbsg2", "dd", "recur"],
+        *(pytest.param(f"flchain{its}", marks=needs_real_data) for its in ("", " by age")),
+    ],
+)
+def test_real_cohorts(name):
+    frame = real(name)
+    model = cox(frame)
+    if "entry" not in frame:
+        assert_near(model, lifelines_fit(frame))
+        return
+    exact = cox(frame, frame)  # which is lifelines' fit, as above, and far quicker
     for ours, theirs in zip(estimated(model), estimated(exact), strict=True):
-        assert abs(ours.coefficient - theirs.coefficient) < theirs.standard_error
+        assert abs(ours.coefficient - theirs.coefficient) < 0.1 * theirs.standard_error
 
 
-def test_a_coarse_grid_does_not_shrink_coefficients(monkeypatch):
-    def mean_ratio():
-        ratios = []
-        for rng in map(np.random.default_rng, range(6)):
-            x = rng.normal(size=200)
-            frame = pd.DataFrame({"x": x, "y": rng.exponential(np.exp(-0.7 * x)), "event": True})
-            ratios.append(fit("survival", scatter(frame)).coef_ / fit("survival", frame).coef_)
-        return np.mean(ratios)
-
-    assert mean_ratio() == pytest.approx(1, abs=0.05)
-    monkeypatch.setattr(time_grid, "_MOST_TIED", 1)
-    assert mean_ratio() < 0.93
+def test_heavy_ties_follow_efron_and_a_site_may_have_no_events():
+    frame = trial("visits", 5000, effect=1.2).sort_values("event")
+    assert not frame.event[:100].any()
+    assert_near(cox(frame, cut(frame, 100, 3000)), lifelines_fit(frame), 0.05)
 
 
-def test_stratifying_by_site_uses_exact_times():
-    frame = FRAME.sort_values("event")
-    model = fit("survival", cut(frame, 50, 600), {"stratify": True})
-    strata = {"site": np.digitize(np.arange(len(frame)), [50, 600])}
-    assert_agrees(model, *lifelines_fit(model, frame, frame.y, strata, strata="site")[2])
-    assert model.cost_["rounds"] <= 15
+def test_survival_falls_at_visits_as_it_does_in_truth():
+    rng = np.random.default_rng(0)
+    treated = rng.random(8000) < 0.5
+    y = np.ceil(rng.exponential(3 * np.exp(-0.5 * treated)))
+    frame = pd.DataFrame({"treated": treated, "y": y.clip(max=4) / 10, "event": y <= 4})
+    found = cox(frame).predict_survival({"treated": [False]}, [0.05, 0.1, 0.15, 0.3, 9])[0]
+    assert found[0] == 1 and found[1] == found[2]
+    assert_allclose(found, np.exp(-np.array([0, 1, 1, 3, 4]) / 3), atol=0.015)
 
 
-def test_ones_own_rows_get_the_exact_fit_and_curve():
-    model = fit("survival", FRAME)
-    found, rows, figures = lifelines_fit(model, FRAME, FRAME.y)
-    assert_agrees(model, *figures)
-    expected = found.predict_survival_function(rows, times=[30]).T[30]
-    assert_allclose(model.predict_survival(FRAME, 30), expected, atol=1e-6)
-    assert model.score(FRAME) == pytest.approx(found.concordance_index_)
+def test_a_few_events_after_the_last_crowd_count_but_are_not_shown():
+    frame = trial("visits", 400)
+    late = frame[frame.event & (frame.y > 1.2)].index[8:]
+    frame.loc[late, "event"] = False
+    model = cox(frame)
+    assert_near(model, lifelines_fit(frame))
+    assert "Too few events lie outside" in model.notes_[0]
+    assert_array_equal(*model.predict_survival(frame, [1.2, 9]).T)
+
+
+def test_a_treatment_that_is_commoner_later_gets_no_effect():
+    def z(frame, data):
+        return cox(frame, data).summary()["treated"].statistic
+
+    frames = list(map(late_treatment, range(12)))
+    gaps = [z(frame, scatter(frame)) - z(frame, frame) for frame in frames]
+    assert np.abs(gaps).max() < 0.1 and abs(np.mean(gaps)) < 0.02
+
+
+def test_few_events():
+    frame = trial("exact", 150, end=0.8)
+    assert 20 <= frame.event.sum() < 40
+    assert_near(cox(frame), lifelines_fit(frame), 0.1, 0.03)
+    few = frame.assign(event=frame.event & (frame.event.cumsum() <= 9))
+    assert_near(cox(few, scatter(few)), lifelines_fit(few), 0.2, 0.05)
+    with pytest.raises(hr.PolicyError, match="at least 20 rows"):
+        cox(few)
+    for data in (none := few.assign(event=False), scatter(none)):
+        with pytest.raises(hr.DataError, match="events"):
+            cox(none, data)
+
+
+def test_weights_count_as_so_many_rows():
+    frame = trial("exact").assign(w=np.random.default_rng(0).integers(1, 4, 900))
+    assert_near(cox(frame, sample_weight="w"), lifelines_fit(frame, weights_col="w"))
+
+
+def test_a_penalty_spares_the_baseline():
+    frame = trial("exact")
+    for l1_ratio in (0, 1):
+        settings = {"alpha": 0.05, "l1_ratio": l1_ratio}
+        model, exact = cox(frame, None, settings), cox(frame, frame, settings)
+        assert_allclose(model.coef_, exact.coef_, atol=0.005)
+        assert (model.coef_ < 0.95 * cox(frame, frame).coef_).all()
+        assert_allclose(*(its.predict_survival(frame, 1) for its in (model, exact)), atol=0.02)
+
+
+@pytest.mark.parametrize("form", ["months", "entry"])
+def test_stratifying_is_exact_and_each_site_keeps_its_own_baseline(form):
+    frame = trial(form)
+    frame = frame.assign(site=(np.arange(len(frame)) >= 150).astype(int))
+    frame.loc[(frame.site == 1) & (frame.index % 2 == 0), "event"] = False
+    parts = {name: frame[frame.site == k].drop(columns="site") for k, name in enumerate("ab")}
+    sites = hr.simulate(parts, policy=hr.Policy())
+    model = cox(frame, sites, {"stratify": True})
+    assert_near(model, lifelines_fit(frame, strata="site"), 1e-5, 5e-4)
+    assert "average baseline" in model.notes_[0] and not model.model_.head.own_baseline
+
+    def breslow(rows, horizon):
+        risks, entries = np.exp(model.predict(rows)), rows.get("entry", -1)
+        times = rows.y[rows.event & (rows.y <= horizon)]
+        hazard = sum(1 / risks[(entries < t) & (t <= rows.y)].sum() for t in times)
+        return np.exp(-hazard * np.exp(model.predict(frame)))
+
+    horizon = frame.y.median()
+    for name, rows in parts.items():
+        assert_allclose(model.predict_survival(frame, horizon, site=name), breslow(rows, horizon))
+    assert_allclose(model.predict_survival(frame, horizon), breslow(frame, horizon), atol=0.04)
+    with pytest.raises(hr.SettingError, match="stay at the sites"):
+        model.predict_survival(frame, horizon, site="c")
+
+
+def test_ones_own_rows_get_the_exact_curve():
+    frame = trial("days")
+    model, found = cox(frame, frame), lifelines_fit(frame)
+    expected = found.predict_survival_function(frame, times=[frame.y[0]]).T
+    assert_allclose(model.predict_survival(frame, [frame.y[0]]), expected, atol=1e-6)
+    assert model.score(frame) == pytest.approx(found.concordance_index_)
+
+
+def test_entry_must_not_be_after_exit_and_rows_with_no_follow_up_are_noted():
+    frame = trial("entry")
+    with pytest.raises(hr.DataError, match="later than the label"):
+        cox(frame.assign(y=frame.y - frame.entry))
+    model = cox(pd.concat([frame, frame[:5].assign(entry=frame.y[:5], event=True)]))
+    assert "never at risk" in model.notes_[0]
+    assert_allclose(model.coef_, cox(frame).coef_, atol=1e-6)
 
 
 @pytest.mark.parametrize("stratify", [False, True])
@@ -92,69 +204,12 @@ def test_an_offset_holds_a_coefficient_and_solvers_agree(stratify):
     assert_allclose(model.predict_survival(held, 3), free.predict_survival(VISITS, 3), atol=1e-4)
 
 
-def test_a_column_that_is_constant_within_sites_is_named():
+def test_collinear_and_separating_columns_are_named():
     frame = FRAME.sort_values("smoker")
     model = fit("survival", cut(frame, (~frame.smoker).sum()), {"stratify": True})
     assert "'smoker' can be worked out from the site" in model.notes_[0]
-
-
-@pytest.mark.parametrize("own", [False, True])
-def test_kaplan_meier_matches_lifelines(own):
-    frame = FRAME if own else VISITS
-    curves = hr.kaplan_meier(frame if own else scatter(frame), "y", "event", by="smoker")
-    assert len(curves) == 2
-    for name, curve in curves.items():
-        rows = frame[frame.smoker == (name == "true")]
-        if not own and name == "true":
-            continue  # its late visits have too few events to stand alone
-        found = KaplanMeierFitter().fit(rows.y, rows.event)
-        assert_allclose(curve.at(found.timeline), found.survival_function_.iloc[:, 0], atol=1e-12)
-        assert_allclose(
-            np.transpose([curve.low, curve.high]),
-            found.confidence_interval_.loc[curve.time],
-            atol=1e-9,
-        )
-        assert curve.median == found.median_survival_time_
-
-
-def test_steps_hold_the_minimum_and_stay_near_the_exact_curve():
-    exact, curve = (hr.kaplan_meier(data, "y", "event") for data in (FRAME, scatter(FRAME)))
-    assert min(curve.events) >= 20 > min(exact.events)
-    assert sum(curve.events) == FRAME.event.sum()
-    assert np.abs(curve.at(np.arange(60)) - exact.at(np.arange(60))).max() < 0.03
-
-
-def test_coarse_steps_are_spread_over_their_cells():
-    rng = np.random.default_rng(0)
-    x, ends = rng.normal(size=300), rng.uniform(0, 4, 300)
-    times, horizons = rng.exponential(np.exp(-0.7 * x)), np.linspace(0, 1.5, 60)
-    frame = pd.DataFrame({"x": x, "y": np.minimum(times, ends), "event": times <= ends})
-    exact = KaplanMeierFitter().fit(frame.y, frame.event)
-    curve = hr.kaplan_meier(scatter(frame), "y", "event")
-    assert_allclose(curve.at(horizons), exact.predict(horizons), atol=0.025)
-    assert curve.at(curve.median) == pytest.approx(0.5)
-    expected = CoxPHFitter().fit(frame, "y", "event").predict_survival_function(frame, horizons)
-    found = fit("survival", scatter(frame)).predict_survival(frame, horizons)
-    assert np.abs(found - expected.T.to_numpy()).mean() < 0.015
-
-
-def test_too_few_events_or_censored_rows_are_refused():
-    few = FRAME.assign(event=np.arange(len(FRAME)) < 5)
-    with pytest.raises(hr.DataError, match="20 events"):
-        hr.kaplan_meier(scatter(few), "y", "event")
-    with pytest.raises(hr.DataError, match="fewer than 20 events"):
-        fit("survival", scatter(few))
-    with pytest.raises(hr.DataError, match="Stratify"):
-        fit("survival", scatter(few.assign(event=~few.event)))
-    with pytest.raises(hr.DataError, match="too few rows to group"):
-        fit("survival", scatter(FRAME[FRAME.event][:35]))
-
-
-@needs_real_data
-def test_real_survival_times():
-    frame = pd.read_parquet(REAL_DATA / "flchain.parquet").drop(columns="chapter")
-    frame = frame.rename(columns={"futime": "y", "death": "event"})
-    model = fit("survival", cut(frame.sort_values("age"), 500, 3000))
-    times = model.grid_times(frame.y, frame.event) + 1
-    assert_agrees(model, *lifelines_fit(model, frame, times)[2])
-    assert model.cost_["rounds"] <= 15
+    frame = trial("exact")
+    assert "'other' can be worked out from 'x'" in cox(frame.assign(other=1 - frame.x)).notes_[0]
+    model = cox(frame.assign(spared=~frame.event & (frame.index % 8 == 0)))
+    assert "separated, in some rows or all, by 'spared'" in model.notes_[0]
+    assert model.summary()["x"].standard_error and not model.summary()["spared"].standard_error

@@ -8,6 +8,7 @@ from typer import Option
 from hedgerow.cli import options
 from hedgerow.cli.display import note, print_json, print_table
 from hedgerow.cli.groups import with_groups
+from hedgerow.errors import SettingError
 
 _SHOWN_STEPS = 12
 Out = Annotated[
@@ -49,23 +50,36 @@ def summary(
 def survival(
     where: options.Sites,
     *,
-    label: Annotated[str, Option(metavar="COLUMN", help="The time to the event or to censoring.")],
-    event: Annotated[str, Option(metavar="COLUMN", help="True if the event was seen.")],
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="The time to the event or to censoring.")
+    ] = None,
+    event: Annotated[
+        str | None, Option(metavar="COLUMN", help="True if the event was seen.")
+    ] = None,
     by: Annotated[str | None, Option(metavar="COLUMN", help="A curve for each group.")] = None,
+    entry: Annotated[
+        str | None, Option(metavar="COLUMN", help="The time at which follow-up began.")
+    ] = None,
     min_events: Annotated[int, Option("--min-leaf", help="Fewest events in a step.")] = 20,
+    subset: options.Subset = None,
     out: Out = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Estimate Kaplan-Meier survival curves over all the sites."""
     from hedgerow.horizontal.classical.curves import KaplanMeierJob
     from hedgerow.models.settings import checked
+    from hedgerow.runtime.jobs import on_subset
 
     if out:
         options.check_output(out, where.inputs)
-    values = {"time": label, "event": event, "by": by, "min_events": min_events}
+    if study := where.load_study():
+        label, event = label or study.only("label"), event or study.only("event")
+    if not (label and event):
+        raise SettingError("Give --label and --event, or a --study that declares one of each.")
+    values = {"time": label, "event": event, "by": by, "entry": entry, "min_events": min_events}
     job = checked(KaplanMeierJob, values, {"min_events": "--min-leaf"})
     with where.open(job.text_columns()) as sites:
-        curves = sites.run(job).result
+        curves = sites.run(on_subset(job, subset)).result
     fields = ["time", "at_risk", "events", "survival", "low", "high"]
     if as_json:
         print_json(curves)
@@ -81,14 +95,13 @@ def _print_curves(curves: dict[str, Any], fields: list[str], by: str | None) -> 
     for name, curve in curves.items():
         steps = list(zip(*(getattr(curve, field) for field in fields), strict=True))
         shown = steps[:: -len(steps) // _SHOWN_STEPS][::-1]  # evenly, and always the last
-        median = "not reached" if curve.median is None else f"{curve.median:.6g}"
+        median = "not reached" if curve.median is None else f"{curve.median:,.12g}"
         print(
             f"{f'{by} = {name!r}' if by else 'All rows'}: {sum(curve.events):,} events, median "
             f"survival {median}. Steps shown: {len(shown)} of {len(steps):,}."
         )
-        print_table(fields, shown)
-    if by:
-        note("Rows with no group, and groups with too few events for one step, are left out.")
+        # Survival is right at that very time, so the time is not rounded.
+        print_table(fields, [(f"{time:,.12g}", *rest) for time, *rest in shown])
 
 
 def _write(out: Path, columns: dict[str, list[Any]]) -> None:

@@ -1,7 +1,7 @@
 """Linear, logistic, Poisson and Cox regression with scikit-learn's interface, and Kaplan-Meier."""
 
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,17 @@ from hedgerow.estimators.classical import ClassicalEstimator
 from hedgerow.estimators.inputs import as_table
 from hedgerow.estimators.kinds import Classifier, Regressor
 from hedgerow.estimators.partitions import by_partition
-from hedgerow.horizontal.classical.curves import Curve, KaplanMeierJob
+from hedgerow.horizontal.classical.curves import KaplanMeierJob
+from hedgerow.horizontal.classical.linear import own_copy_name
+from hedgerow.models.classical.curve import Curve
 from hedgerow.models.classical.linear import LinearHead, LinearSettings
 from hedgerow.models.classical.model import ClassicalModel
-from hedgerow.models.classical.regression import baseline_of, summary_of, survival_at
+from hedgerow.models.classical.regression import summary_of, survival_at
 from hedgerow.models.classical.summary import Summary
 from hedgerow.models.settings import checked
 from hedgerow.models.target import Task, WantedTask
 from hedgerow.runtime.coordinator import Federation
+from hedgerow.runtime.jobs import on_subset
 from hedgerow.runtime.simulation import Simulation
 
 
@@ -224,19 +227,29 @@ class CoxRegression(_LinearRegressor):
     ) -> None:
         self._store(locals())
 
-    def predict_survival(self, X: Any, horizon: Any, offset: Any = None) -> Floats:
-        """Each row's chance of no event by the horizon; for several, a column each."""
-        return survival_at(self._ordinary(), self.predict(X, offset), horizon)
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> Self:
+        super().fit(X, y, sample_weight, **options)
+        vaults = X.vaults if isinstance(X, Federation) and self.stratify else {}
+        name = own_copy_name(self._ordinary())
+        self._own_copies = {site: its.get(name, ClassicalModel) for site, its in vaults.items()}
+        return self
 
-    def grid_times(self, times: Any, events: Any) -> Floats:
-        """The times as a fit on a shared grid took them; -1 for rows that were never at risk."""
-        baseline = baseline_of(self._ordinary())
-        return np.append(baseline.times, -1)[baseline.grid.cells(np.column_stack([times, events]))]
+    fit.__doc__ = LinearEstimator.fit.__doc__
 
-    def grid_events(self, times: Any, events: Any) -> NDArray[np.bool_]:
-        """The events that it counted: all but those at the very end of a coarse grid."""
-        grid, labels = baseline_of(self._ordinary()).grid, np.column_stack([times, events])
-        return (labels[:, 1] > 0) & (grid.cells(labels) < grid.n_fitted)
+    def predict_survival(
+        self, X: Any, horizon: Any, offset: Any = None, *, site: str | None = None
+    ) -> Floats:
+        """Each row's chance of no event by the horizon; for several, a column each.
+
+        After a stratified fit on simulated sites, `site` chooses that site's own baseline.
+        """
+        model = self._ordinary() if site is None else getattr(self, "_own_copies", {}).get(site)
+        if model is None:
+            raise SettingError(
+                f"There is no baseline of a site {site!r} here. A stratified model's baselines "
+                "stay at the sites, each in that site's own copy of the model."
+            )
+        return survival_at(model, self.predict(X, offset), horizon)
 
     def _task(self) -> WantedTask:
         return "survival"
@@ -258,7 +271,14 @@ def estimator_of(task: Task, settings: LinearSettings, n_rows: int | None) -> Li
 
 
 def kaplan_meier(
-    sites: Any, time: str, event: str, *, by: str | None = None, min_events: int | None = None
+    sites: Any,
+    time: str,
+    event: str,
+    *,
+    by: str | None = None,
+    entry: str | None = None,
+    min_events: int | None = None,
+    subset: str | None = None,
 ) -> Curve | dict[str, Curve]:
     """The survival curve of a federation or a table or, with `by`, a curve for each group."""
     if isinstance(sites, Federation):
@@ -268,7 +288,8 @@ def kaplan_meier(
         min_events = _given(min_events, 1)
         sites = Simulation({"local": as_table(sites, [] if by is None else [by])})
     values = {"time": time, "event": event, "by": by, "min_events": _given(min_events, 20)}
-    curves = sites.run(checked(KaplanMeierJob, values)).result
+    job = checked(KaplanMeierJob, values | {"entry": entry})
+    curves = sites.run(on_subset(job, subset)).result
     return curves["all"] if by is None else curves
 
 

@@ -1,212 +1,280 @@
-"""Cox regression across sites.
+"""A site's part in Cox regression: its likelihood, and the baseline that all sites agree on.
 
-Stratified, each site's partial likelihood is its own, and they add like any other loss. On a
-shared grid, risk sets span the sites, which send their sums for each cell of time. Either way
-the baseline hazard is one for all sites, on the grid.
+Stratified, a site's partial likelihood is its own. Otherwise the baseline is fitted with the
+coefficients, and no risk set is summed. Either way the sites' losses add like any other.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.disclosure.cells import counted_values
+from hedgerow.disclosure.floor import effective_rows, merge_neighbours
 from hedgerow.errors import DataError
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.messages import Array, Message, expect, require
-from hedgerow.horizontal.classical import derivatives
-from hedgerow.horizontal.classical.derivatives import Query, SummedRows
-from hedgerow.horizontal.classical.job import Agreement
-from hedgerow.horizontal.classical.sums import as_floats, float_form, float_part
-from hedgerow.horizontal.classical.times import events_per_cell, find_events, share_events
-from hedgerow.models.binning import Cells
-from hedgerow.models.classical.cox import Cohort, Efron, Events, at_risk
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.float_sums import as_floats, float_part
+from hedgerow.federation.secure_sum import Integers
+from hedgerow.horizontal.classical.times import (
+    Mask,
+    Scale,
+    Timeline,
+    find_times,
+    follow_up,
+    note_never_at_risk,
+    roundest,
+)
+from hedgerow.horizontal.job import SiteRows
+from hedgerow.models.classical.baseline import Baseline
+from hedgerow.models.classical.cox import PartialLikelihood
+from hedgerow.models.classical.hazard import Clock, FollowUp, Hazard, HazardLikelihood, Places
 from hedgerow.models.classical.likelihood import Likelihood, Sums
-from hedgerow.models.classical.linear import Baseline, LinearSettings
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.models.classical.time_grid import Clock, TimeGrid, mean_times
 
-_FINE_GRID = 25  # cells, from which the ties move a coefficient by about 1%
-_MOST_CELLS = 4096
-_MOST_CELL_SUMS = 1 << 19
-
-
-class AgreedGrid(Message):
-    grid: TimeGrid
-
-
-class AskRisks(Message):
-    point: Array
-
-
-class CoxRows(SummedRows):
-    """The coordinator's side."""
-
-    def __init__(
-        self, sites: CoordinatorChannel, agreement: Agreement, settings: LinearSettings
-    ) -> None:
-        super().__init__(sites, agreement.design.width, agreement.census.rows)
-        self._is_stratified, clock = settings.stratify, _clock(agreement, settings)
-        minimum, most = settings.min_samples_leaf, _most_cells(self.width)
-        (found,) = find_events(sites, clock, 1, minimum, most)
-        self._grid = TimeGrid.of(clock, found, events_per_cell(found, minimum, most))
-        self._found, self._minimum = found, minimum
-        require(self._grid.starts, "the sites' sums do not add up")
-        if not settings.stratify:
-            self._grid = _for_risk_sets(self._grid, found, minimum)
-            n_cells = len(self._grid.starts)
-            if n_cells < min(_FINE_GRID, int(np.count_nonzero(found.counts[:, 0]))):
-                self.notes.append(
-                    f"Event times were grouped into only {n_cells} cells, which costs some "
-                    "precision. Stratifying by site (--stratify) uses the exact times."
-                )
-        sites.broadcast(AgreedGrid(self._grid))
-        # Until the first answer, take every row's weight and risk to be 1.
-        counts, end = self._grid.counts(found).astype(float), self._grid.n_fitted
-        events, leaving = counts[:end, 0], counts[:end].sum(axis=1)
-        leaving[-1] += counts[end:].sum()
-        self._efron = Efron(Events(events, events, np.empty(0)))
-        self._event_weights = self._time_totals = np.empty(0)
-        self._known = np.zeros(1 + self.width), np.zeros((2, end, 1 + self.width))
-        self._known[1][:, :, 0] = leaving, events
-
-    def evaluate(self, points: Sequence[Floats], with_hessian: bool, is_coarse: bool) -> list[Sums]:
-        if self._is_stratified:
-            return super().evaluate(points, with_hessian, is_coarse)
-        last, last_sums = self._known
-        guesses = [self._efron.guess_sizes(last_sums, point[0] - last) for point in points]
-        factors = np.array([self._efron.factors(sizes) for sizes in guesses])
-        self.sites.broadcast(Query(np.array(points), with_hessian, factors))
-        self._hear_events()
-        n_sums = last_sums.size
-        length = n_sums + with_hessian * derivatives.triangle(self.width)
-        totals = derivatives.total_each(self.sites, len(points), length)
-        results: list[Sums] = []
-        for (point,), guessed, total in zip(points, guesses, totals, strict=True):
-            sums = None if total is None else total[:n_sums].reshape(last_sums.shape)
-            if total is None or sums is None or sums[1, :, 0].min() < 1e-12:
-                results.append(derivatives.overflowed(len(point)))
-                continue
-            squares = derivatives.unfolded(total[n_sums:], self.width)
-            results.append(self._efron.at(point, sums, squares, guessed))
-            if results[-1].loss <= min(its.loss for its in results):
-                self._known = point, sums
-        return results
-
-    def baseline(self, point: Floats) -> Baseline:
-        last, sums = self._known
-        move = (point - last)[1:]
-        is_cut_short = self._grid.n_fitted < len(self._grid.starts)
-        if self._is_stratified or is_cut_short or np.abs(move).max(initial=0) > 1e-3:
-            self.sites.broadcast(AskRisks(point))
-            self._hear_events()
-            risks = as_floats(self.sites.total(float_form(len(self._grid.starts)))[0])
-        else:  # so short a move needs no exchange
-            risks = sums[0, :, 0] + sums[0, :, 1:] @ move
-        counts = self._grid.counts(self._found)
-        times = mean_times(self._time_totals * self._grid.clock.middle, counts[:, 0])
-        reaches = self._grid.reaches(self._found, self._minimum, times)
-        rises = self._event_weights / np.maximum(at_risk(risks), 1e-20)
-        hazards = np.cumsum(rises * np.where(reaches > 0, _thinning(counts), 1))
-        baseline = Baseline(self._grid, times, tuple(hazards.tolist()))
-        if reaches.any():
-            return msgspec.structs.replace(baseline, reaches=tuple(reaches.tolist()))
-        return baseline
-
-    def _hear_events(self) -> None:
-        """They come with the first answer that needs them."""
-        if not len(self._time_totals):
-            forms = float_form(2, len(self._grid.starts)), float_form(1 + self.width)
-            by_cell, totals = map(as_floats, self.sites.total(*forms))
-            self._event_weights, self._time_totals = by_cell
-            weights = self._event_weights[: self._grid.n_fitted]
-            self._efron = Efron(Events(self._efron.events.counts, weights, totals))
+_MOST_KNOTS, _MOST_CROWDS, _MOST_CELLS = 40, 100, 1000
+_FEWEST_FOR_A_KNOT = 10  # events, however low the floor
+_FEWEST_TO_CUT = 4  # events, in a cell that has the floor's rows
+_AVERAGING_ROUNDS = 3
+_NO_EVENTS = "There are no events to fit a Cox model to."
+_THIN = (
+    "Too few events lie outside the commonest times to have a baseline hazard of their own. They "
+    "count in the fit, but predicted survival falls only at those times."
+)
+_AVERAGE = (
+    "Survival is predicted from an average baseline, that of all the sites' rows together. A "
+    "site's own copy of the model predicts from that site's baseline instead."
+)
 
 
-class CoxSite:
+class FittedBaseline:
+    """The likelihood of all sites' rows, with the baseline's free parameters after the
+    coefficients. Those are changes to a first guess, and start at 0."""
+
     def __init__(
         self,
         coordinator: SiteChannel,
-        agreement: Agreement,
-        settings: LinearSettings,
-        rows: Likelihood,
+        rows: FollowUp,
+        own: Likelihood,
+        weight_steps: NDArray[Any] | None,
     ) -> None:
-        self._coordinator, clock = coordinator, _clock(agreement, settings)
-        share_events(coordinator, clock, [rows.labels])
-        grid = coordinator.receive(AgreedGrid).grid
-        times, failed, cells = rows.labels[:, 0], rows.labels[:, 1] > 0, grid.cells(rows.labels)
-        is_small = len(grid.starts) <= _most_cells(rows.matrix.width)
-        require(is_small and (cells[failed] >= 0).all(), "the grid does not suit the job")
-        self._whole = Cohort(
-            rows.matrix, cells, len(grid.starts), failed, rows.weights, rows.offsets
+        self._coordinator, self._own, self._weight_steps = coordinator, own, weight_steps
+        self._scale = Scale.agree(coordinator, rows)
+        self._rows = self._scale.place(rows)
+        self._hazard, self._firsts, is_enough = self._agree_on_hazard()
+        self._is_thin = bool(len(self._firsts) and len(self._hazard.crowds)) and not is_enough
+        has_slope = not self._is_thin and len(self._hazard.clock.low) > (1 if is_enough else 3)
+        self._likelihood = self._with(own.offsets)
+        n_knots, size = len(self._hazard.knots), self._hazard.size
+        # Parameters that are levelled together, and those that are fitted together.
+        self._levels = np.arange(size - 1)
+        self._levels[:n_knots] *= has_slope
+        fitted = np.append(self._levels, size - 1)
+        if self._is_thin:
+            nearest = np.abs(self._hazard.crowds - np.median(self._hazard.clock.high)).argmin()
+            fitted[:n_knots] = n_knots + nearest
+        free = np.unique(fitted if self._hazard.tilts[1].any() else fitted[:-1])
+        self._spread = (fitted[:, None] == free).astype(float)
+        self.n_extra = len(free)
+        constant = np.zeros(size)
+        if n_knots:  # a hazard of 1 on the clock
+            constant[:n_knots] = (self._hazard.log_knots + np.log(self._hazard.knots[1])).round(6)
+        self._first = self._levelled(np.zeros(1 + own.matrix.width), constant, 1)
+
+    def at(self, point: Floats, with_hessian: bool) -> Sums:
+        return self._at(self._likelihood, point, with_hessian)
+
+    def without_offsets(self, point: Floats, with_hessian: bool) -> Sums:
+        return self._at(self._with(np.zeros_like(self._own.offsets)), point, with_hessian)
+
+    def baseline(self, point: Floats) -> Baseline:
+        extra = point[1 + self._own.matrix.width :]
+        return self._stored(self._first + (self._spread * extra).sum(axis=1))
+
+    def given(self, coefficients: Floats) -> Baseline:
+        """The baseline that suits coefficients from another fit."""
+        return self._stored(self._levelled(coefficients, self._first, _AVERAGING_ROUNDS))
+
+    def _with(self, offsets: Floats) -> HazardLikelihood:
+        own = self._own
+        return HazardLikelihood(self._hazard, self._rows, own.matrix, own.weights, offsets)
+
+    def _at(self, likelihood: HazardLikelihood, point: Floats, with_hessian: bool) -> Sums:
+        size = 1 + self._own.matrix.width
+        whole = np.append(point[:size], self._first + self._spread @ point[size:])
+        loss, gradient, hessian = likelihood.at(whole, with_hessian)
+
+        def gathered(values: Floats) -> Floats:
+            return np.concatenate([values[:size], self._spread.T @ values[size:]])
+
+        return Sums(
+            loss, gathered(gradient), None if hessian is None else gathered(gathered(hessian).T)
         )
-        self._shared = self._whole.until(grid.n_fitted)
-        self._unsent_times: Floats | None = times / clock.middle
-        self._own = None
-        if settings.stratify:
-            distinct = np.unique(times[failed])
-            cells = np.searchsorted(distinct, times, "right") - 1
-            self._own = replace(self._whole, cells=cells, n_cells=len(distinct))
 
-    def answer(self, query: Query) -> None:
-        require(not query.is_coarse, "survival has no coarse Hessian")
-        points, shared = query.checked_points([1], self._shared.matrix.width)[:, 0], self._shared
-        if self._own is None:
-            require(query.factors is not None, "a query has no factors")
-            factors = expect(np.asarray(query.factors), np.float64, len(points), 2, shared.n_cells)
-            self._share_events()
+    def _levelled(self, coefficients: Floats, parameters: Floats, n_rounds: int) -> Floats:
+        """Iterative scaling: each parameter moves to where it would expect its own events."""
+        observed, levels = self._likelihood.observed[:-1], self._levels
+        for _ in range(n_rounds if len(self._firsts) else 1):
+            with np.errstate(all="ignore"):
+                sums = self._likelihood.at(np.append(coefficients, parameters), False)
+            expected = np.fmin(observed + sums.gradient[len(coefficients) : -1], 1e15)
+            part = float_part([np.bincount(levels, its) for its in (observed, expected)])
+            seen, due = as_floats(self._coordinator.hidden_total(part)[0]).clip(1e-12)
+            parameters = parameters + np.append(np.log(seen / due).round(4)[levels], 0)
+        return parameters
 
-        def row_at(number: int) -> Floats:
-            if self._own:
-                return derivatives.as_row(self._own.at(points[number], query.with_hessian))
-            risks = shared.risks(points[number])
-            squares = shared.squares(risks, factors[number]) if query.with_hessian else None
-            return np.append(shared.cell_sums(risks), derivatives.folded(squares))
+    def _agree_on_hazard(self) -> tuple[Hazard, Places, bool]:
+        """Also the clock's cells that begin each piece, and whether the pieces have the floor's
+        events."""
+        coordinator, rows, floor = self._coordinator, self._rows, self._coordinator.floor.rows
+        is_coarse = partial(_is_coarse, floor=floor)
+        (found,) = find_times(coordinator, self._scale, [rows], floor, _MOST_CELLS, is_coarse)
+        if not (n_events := int(found.events.sum())):
+            raise DataError(_NO_EVENTS)
+        is_crowd = found.is_point & (found.counted >= max(floor, n_events / _MOST_CROWDS))
+        crowds = found.high[is_crowd]
+        places = np.where(np.isin(rows.exits, crowds), np.searchsorted(crowds, rows.exits), -1)
+        if len(crowds) and (sums := self._weight_sums(places, len(crowds))) is not None:
+            is_crowd[is_crowd] = effective_rows(*sums) >= floor
+        crowds, scattered = found.high[is_crowd], ~is_crowd & (found.events > 0)
 
-        derivatives.contribute_each(self._coordinator, row_at, len(points))
+        clock, counts = _clock(found, scattered), found.counted[scattered]
+        fewest = max(floor, _FEWEST_FOR_A_KNOT, counts.sum() / (_MOST_KNOTS - 1))
+        firsts = np.flatnonzero(np.diff(merge_neighbours(counts, fewest), prepend=-1))
+        pieces = np.searchsorted(clock.low[firsts[1:]], rows.exits)
+        pieces[np.isin(rows.exits, crowds)] = -1
+        is_enough = counts.sum() >= floor
+        if is_enough and (sums := self._weight_sums(pieces, len(firsts))) is not None:
+            firsts, is_enough = _with_effective_rows(firsts, sums, floor)
+        knots = clock.readings[[*firsts, -1]] if len(firsts) else np.empty(0)
+        sizes = found.events[is_crowd], found.at_start[is_crowd]
+        return Hazard(clock, knots, crowds, *sizes, floor), firsts, is_enough
 
-    def share_risks(self, asked: AskRisks) -> None:
-        point = expect(asked.point, np.float64, 1 + self._shared.matrix.width)
-        self._share_events()
-        self._coordinator.contribute(float_part(self._whole.by_cell(self._whole.risks(point))[0]))
+    def _weight_sums(self, places: Places, n_places: int) -> NDArray[np.int64] | None:
+        """For `effective_rows` of the events in each place, where weights bear on the floor."""
+        if self._weight_steps is None or not self._coordinator.floor.binds:
+            return None
+        events = counted_values(
+            self._coordinator, np.flatnonzero(self._rows.failed & (places >= 0))
+        )
+        own = [
+            np.bincount(places[events], self._weight_steps[events] ** k, n_places) for k in (1, 2)
+        ]
+        return np.asarray(self._coordinator.hidden_total((Integers((2, n_places)), own))[0])
 
-    def _share_events(self) -> None:
-        if self._unsent_times is not None:
-            by_cell = [
-                self._whole.by_cell(its)[1] for its in (self._whole.weights, self._unsent_times)
-            ]
-            self._coordinator.contribute(
-                float_part(by_cell), float_part(self._shared.events().totals)
+    def _stored(self, parameters: Floats) -> Baseline:
+        """With the hazard of each piece spread evenly, since the clock's cells have few events.
+        It is rounded, so that it is the same on any machine."""
+        hazard, scale = self._hazard, self._scale
+        crowds, jumps = scale.just_before(hazard.crowds), hazard.jumps(parameters).sum(axis=1)
+        edges = rises = np.empty(0)
+        if self._is_thin:
+            jumps += np.diff(hazard.smooth(parameters, hazard.crowds), prepend=0)
+            self._coordinator.notes.append(_THIN)
+        elif len(self._firsts):
+            reached = np.append(0, hazard.smooth(parameters, hazard.clock.high))
+            spans = scale.times(self._spans(np.diff(reached))).ravel()
+            levels = reached[[*self._firsts, -1]].repeat(2)[1:-1]
+            edges = np.unique(np.append(spans, crowds))
+            rises = np.diff(np.interp(edges, spans, levels))
+        steps = [(time, 0.0, jump) for time, jump in zip(crowds, jumps, strict=True)]
+        steps += [
+            (start, (end - start) / 2, rise)
+            for (start, end), rise in zip(pairwise(edges), rises, strict=True)
+            if rise > 0
+        ]
+        starts, reaches, rises = np.array(sorted(steps)).reshape(-1, 3).T
+        return Baseline(
+            times=tuple((starts + reaches).tolist()),
+            hazards=tuple(float(f"{its:.4e}") for its in np.cumsum(rises).clip(max=1e30)),
+            reaches=tuple(reaches.tolist()),
+        )
+
+    def _spans(self, rises: Floats) -> Floats:
+        """(pieces, 2): for each, a span with the mean and the variance that its hazard has in time,
+        as far as that lies between round times which part it from its neighbours."""
+        low, high, firsts = self._hazard.clock.low, self._hazard.clock.high, self._firsts.tolist()
+        cuts = [self._scale.between(high[at - 1], low[at]) for at in firsts[1:]]
+        zero = min(float(self._scale.positions(np.zeros(1))[0]), high[0] - (high[0] - low[0]) / 64)
+        bounds, spans = pairwise([zero, *cuts, np.inf]), []
+        for (least, most), cells in zip(
+            bounds, map(slice, firsts, [*firsts[1:], None]), strict=True
+        ):
+            weights, widths = rises[cells] + 1e-300, high[cells] - low[cells]
+            mean = np.average(middles := low[cells] + widths / 2, weights=weights)
+            reach = np.average(3 * (middles - mean) ** 2 + widths**2 / 4, weights=weights) ** 0.5
+            start, end = (
+                roundest(at - reach / 16, at + reach / 16) for at in (mean - reach, mean + reach)
             )
-            self._unsent_times = None
+            start = max(start, least)
+            spans.append((start, min(end if end > start else start + reach, most)))
+        return np.array(spans)
 
 
-def _for_risk_sets(grid: TimeGrid, found: Cells, minimum: int) -> TimeGrid:
-    remedy = "Stratify by site (--stratify), which uses exact times and shares no risk set."
-    if 0 < grid.counts(found)[:, 1].sum() < minimum:
-        raise DataError(
-            f"Fewer than {minimum} rows are censored, and shared risk sets would expose them. "
-            + remedy
-        )
-    grid = grid.with_crowded_exits(found, minimum)
-    if not (end := grid.n_sound(found, minimum)):
-        raise DataError(f"There are too few rows to group event times by {minimum}. {remedy}")
-    return grid if end == len(grid.starts) else msgspec.structs.replace(grid, end=end)
+class CoxSite:
+    """`own` has this site's training rows."""
+
+    def __init__(
+        self, coordinator: SiteChannel, rows: SiteRows, own: Likelihood, entry: Any, stratify: bool
+    ) -> None:
+        times, is_at_risk = follow_up(own.labels, rows.training_table, entry)
+        note_never_at_risk(coordinator, entry, is_at_risk)
+        steps = None if rows.training_steps is None else rows.training_steps[is_at_risk]
+        if not is_at_risk.all():
+            kept = (its[is_at_risk] for its in (own.labels, own.weights, own.offsets))
+            times, own = (
+                times.take(is_at_risk),
+                Likelihood(own.matrix.take(is_at_risk), own.loss, *kept),
+            )
+        self._exact = self._shared = None
+        self.notes = [_AVERAGE] if stratify and len(coordinator.names) > 1 else []
+        if not stratify or self.notes or coordinator.floor.rows > 1:
+            self._shared = FittedBaseline(coordinator, times, own, steps)
+        elif not times.failed.any():
+            raise DataError(_NO_EVENTS)
+        if self._shared and not stratify:
+            self.at, self.without_offsets = self._shared.at, self._shared.without_offsets
+            self.extra = np.zeros(self._shared.n_extra)
+        else:
+            exact = partial(PartialLikelihood, times, own.matrix, own.weights)
+            self._exact, self.extra = exact(own.offsets), np.empty(0)
+            self.at = self._exact.at
+            self.without_offsets = lambda *asked: exact(0 * own.offsets).at(*asked)
+
+    def baselines(self, point: Floats) -> tuple[Baseline, Baseline | None]:
+        """The one for everybody, and any that stays at this site."""
+        if self._exact is None:
+            assert self._shared
+            return self._shared.baseline(point), None
+        times, hazards = self._exact.times, self._exact.breslow(point)
+        own = Baseline(times=tuple(times.tolist()), hazards=tuple(hazards.tolist()))
+        return (self._shared.given(point), own) if self._shared else (own, None)
 
 
-def _thinning(counts: NDArray[np.int64]) -> Floats:
-    """How much Breslow's steps fall short, by taking all who enter a cell to stay to its end."""
-    (events, censored), entering = counts.T, at_risk(counts.sum(axis=1))
-    return -np.log1p(-events / (entering - censored / 2 + 0.5)) * entering / events
+def _is_coarse(found: Timeline, floor: int) -> Mask:
+    """Cells that have the floor's rows, and several events or a risk set that changes much."""
+    others = found.censored + found.entering
+    has_several = found.events >= max(_FEWEST_TO_CUT, found.events.sum() / _MOST_CELLS)
+    return (found.events + others >= floor) & (has_several | (4 * others > found.at_risk))
 
 
-def _clock(agreement: Agreement, settings: LinearSettings) -> Clock:
-    """Each four bits cost an exchange. A stratified fit needs the grid only for its baseline, and
-    rows that need no protection get their exact times."""
-    bits = 32 if settings.min_samples_leaf == 1 else 8 if settings.stratify else 12
-    return Clock.around(agreement.label_mean, bits)
+def _clock(found: Timeline, cells: Mask) -> Clock:
+    """Among d tied events, Efron's rule has each of the rows at risk for (d + 1) / 2."""
+    events, risking, ties = found.events[cells], found.at_risk[cells], found.ties[cells]
+    low, high = found.low[cells], found.high[cells]
+    delays = (high - low) * ties * (1 - (ties == 1) / events) / 2
+    return Clock(low, high, events / (risking - (events - 1) / 2), delays)
 
 
-def _most_cells(width: int) -> int:
-    return max(1, min(_MOST_CELLS, _MOST_CELL_SUMS // (1 + width)))
+def _with_effective_rows(
+    firsts: Places, sums: NDArray[np.int64], floor: int
+) -> tuple[Places, bool]:
+    """Merges pieces until each has the floor's effective rows. Also whether all together have."""
+    running, kept = np.cumsum(sums, axis=1).T, [0]
+    before = 0 * running[0]
+    for first, until in zip(firsts[1:], running, strict=False):
+        if min(effective_rows(*until - before), effective_rows(*running[-1] - until)) >= floor:
+            before = until
+            kept.append(first)
+    return np.array(kept), bool(effective_rows(*running[-1]) >= floor)

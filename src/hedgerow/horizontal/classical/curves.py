@@ -1,52 +1,73 @@
-"""Kaplan-Meier curves over all the sites' rows, in steps that each hold a minimum of events."""
+"""Kaplan-Meier curves over all the sites' rows, in steps that each hold a minimum of events.
 
+The sites work a curve out on hidden totals over cells of time, which they cut until the order of
+the rows within a cell no longer matters. The coordinator gets only the steps.
+"""
+
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from statistics import NormalDist
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 import numpy as np
 from msgspec import Meta
-from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import Named, named_roles
 from hedgerow.data.table import Table, fold
-from hedgerow.errors import DataError, SettingError
+from hedgerow.disclosure.categories import common_categories
+from hedgerow.disclosure.cells import counted_values
+from hedgerow.disclosure.floor import counted, merge_neighbours
+from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
-from hedgerow.federation.messages import Array, Message, expect, require
-from hedgerow.federation.secure_sum import Integers, Reals, exact_sum
-from hedgerow.horizontal.agreeing.categories import common_categories, share_categories
-from hedgerow.horizontal.classical.sums import as_floats, float_form, float_part
-from hedgerow.horizontal.classical.times import events_per_cell, find_events, share_events
-from hedgerow.models.binning import MAX_CODES
-from hedgerow.models.classical.cox import at_risk
+from hedgerow.federation.messages import Message
+from hedgerow.federation.secure_sum import Integers
+from hedgerow.horizontal.classical.times import (
+    Counts,
+    Mask,
+    Scale,
+    Timeline,
+    find_times,
+    follow_up,
+    note_never_at_risk,
+    roundest,
+)
+from hedgerow.models.classical.curve import Curve
+from hedgerow.models.classical.hazard import FollowUp, Places
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.models.classical.time_grid import Clock, TimeGrid, mean_times, staircase
 from hedgerow.models.target import Target
 
 _MOST_STEPS = 4096
 _HALF = 0.5 + 1e-12  # with room for rounding
+# In standard errors, the most that survival may lose to the order within cells, and to rounding.
+_DISORDER, _ROUNDING = 0.15, 0.08
+_MEDIAN_FALL = 0.2  # likewise, the most that it may fall in the median's cell
 
 
 class KaplanMeierJob(Job, kw_only=True):
     time: str
     event: str
     by: str | None = None
+    entry: str | None = None
     min_events: Annotated[int, Meta(ge=1, le=1 << 30)] = 20
 
     def __post_init__(self) -> None:
         if len(set(map(fold, self.columns))) < len(self.columns):
-            raise SettingError("The time, the event and the groups must be different columns.")
+            raise SettingError(
+                "The time, the event, the entry and the groups must be different columns."
+            )
 
     @property
     def named(self) -> Named:
-        return named_roles(label=self.time, event=self.event, groups=self.by)
+        return named_roles(label=self.time, event=self.event, entry=self.entry, groups=self.by)
 
     @property
     def columns(self) -> list[str]:
-        return [self.time, self.event, *self.text_columns()]
+        return [name for _, name in self.named]
 
     def demands(self, columns: Sequence[str]) -> Demands:
         return Demands("stats", self.columns, smallest_leaf=self.min_events)
@@ -55,123 +76,259 @@ class KaplanMeierJob(Job, kw_only=True):
         return [] if self.by is None else [self.by]
 
 
-class AskTime(Message):
-    """There are enough rows for their total time to hide each."""
-
-
-class Groups(Message):
-    names: Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_CODES)]
-    clock: Clock
-
-
-class Grids(Message):
-    grids: tuple[TimeGrid, ...]
-
-
-class Steps(Message):
-    times: Array  # of all the groups, one after another
-
-
-class Curve(msgspec.Struct):
-    """Each step stands at the mean time of its events, which lie about `reach` to either side.
-    The bounds are a 95% interval."""
-
-    time: list[float]
-    reach: list[float]
-    at_risk: list[int]
-    events: list[int]
-    survival: list[float]
-    low: list[float]
-    high: list[float]
-    median: float | None  # None if more than half survive
-
-    @classmethod
-    def of(
-        cls, times: Floats, reaches: Floats, risking: NDArray[Any], events: NDArray[Any]
-    ) -> "Curve":
-        survival = np.cumprod(1 - events / risking)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            greenwood = np.cumsum(events / risking / (risking - events))
-            spread = NormalDist().inv_cdf(0.975) * np.sqrt(greenwood) / -np.log(survival)
-        low, high = (survival ** np.exp(sign * np.nan_to_num(spread)) for sign in (1, -1))
-        median = None
-        if survival[at := np.argmax(survival <= _HALF)] <= _HALF:
-            before = survival[at - 1] if at else 1.0
-            share = (before - 0.5) / (before - survival[at])
-            median = float(times[at] + reaches[at] * (2 * share - 1))
-        columns = (its.tolist() for its in (times, reaches, risking, events, survival, low, high))
-        return cls(*columns, median)  # type: ignore[call-arg]
-
-    def at(self, times: Any) -> Any:
-        """The chance of surviving beyond a time, or beyond each of several."""
-        return staircase(self.time, self.reach, [1.0, *self.survival], np.asarray(times))
+class Curves(Message):
+    by_group: dict[str, Curve]
 
 
 def coordinate(job: KaplanMeierJob, sites: CoordinatorChannel, hooks: Hooks) -> dict[str, Curve]:
     """A curve for each group that has enough events. Without groups, the one is named "all"."""
-    n_rows, n_events = sites.total(Integers((2,)))[0].tolist()
-    too_few = DataError(f"No curve would have {job.min_events} events, the fewest for one step.")
-    if min(n_rows, n_events) < job.min_events:
-        raise too_few
-    names = ["all"]
-    if job.by is not None:
-        names = [category.name for category in common_categories(sites, 1)[0][0]]
-        if not names:
-            raise too_few
-    sites.broadcast(AskTime())
-    clock = Clock.around(float(sites.total(Reals(1))[0][0]) / n_rows, 32)
-    sites.broadcast(Groups(tuple(names), clock))
-    found = find_events(sites, clock, len(names), job.min_events, _MOST_STEPS)
-    grids = [TimeGrid.of(clock, f, events_per_cell(f, job.min_events, _MOST_STEPS)) for f in found]
-    events = [grid.counts(its)[:, 0] for grid, its in zip(grids, found, strict=True)]
-    if not (size := sum(map(len, events))):
-        raise too_few
-    sites.broadcast(Grids(tuple(grids)))
-    totals = as_floats(sites.total(float_form(size))[0]) * clock.middle
-    times = np.array(mean_times(totals, np.concatenate(events)))
-    sites.broadcast(Steps(times))
-    (risking,) = sites.total(Integers((size,)))
-    require((risking >= np.concatenate(events)).all(), "the sites' sums do not add up")
-    steps = _by_group(times, grids)
-    reaches = map(TimeGrid.reaches, grids, found, [job.min_events] * len(grids), steps)
-    pieces = zip(names, steps, reaches, _by_group(risking, grids), events, strict=True)
-    return {name: Curve.of(t, reach, n, d) for name, t, reach, n, d in pieces if len(d)}
+    return sites.conclusion(Curves).by_group
 
 
 def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
     labels = Target(job.time, "survival", event=job.event).labels(table)
-    coordinator.contribute((Integers((2,)), [len(labels), labels[:, 1].sum()]))
+    rows, is_at_risk = follow_up(labels, table, job.entry)
+    n_own_notes = len(coordinator.notes)
+    note_never_at_risk(coordinator, job.entry, is_at_risk)
+    floor = coordinator.floor.rows if coordinator.floor.binds else job.min_events
+    groups, left_out = _groups(job, table, rows, is_at_risk, coordinator)
+    scale = Scale.agree(coordinator, rows)
+    placed = [scale.place(its) for its in groups.values()]
+    is_unclear = partial(_is_unclear, floor=floor)
+    found = find_times(coordinator, scale, placed, floor, _MOST_STEPS, is_unclear)
+    steps = [_Steps(its, scale, floor, job.min_events) for its in found]
+    own = [its.tally(*pair) for its, *pair in zip(steps, groups.values(), placed, strict=True)]
+    counts, residues = (np.hstack(its) for its in zip(*own, strict=True))
+    totals, small, residues = coordinator.hidden_total(
+        (Integers(counts.shape, 32), counts), counted(coordinator, counts), float_part(residues)
+    )
+    ends = np.cumsum([len(its.lasts) + 1 for its in steps])[:-1]
+    totals, small, residues = (
+        np.split(its, ends, axis=-1) for its in (totals, small, as_floats(residues))
+    )
+    # The whole's curve, less the groups', would show their steps' differences and whoever is left.
+    differ = any(not np.array_equal(its.ends, steps[0].ends) for its in steps)
+    curves = {}
+    for name, its, total, few, residue in zip(groups, steps, totals, small, residues, strict=True):
+        at_risk, events, is_rough = _released_counts(
+            its.events, total, few, floor, differ, left_out
+        )
+        curves[name] = its.curve(at_risk, events, residue[:-1], is_rough)
+        if is_rough:
+            coordinator.notes.append(
+                f"So that no count under {floor} follows from the others, the numbers at risk and "
+                f"of events are rough, by about {floor}. Survival comes from the exact numbers, "
+                "and is rounded."
+            )
+    for curve in curves.values():
+        curve.notes = list(dict.fromkeys(coordinator.notes[n_own_notes:]))
+    coordinator.conclude(Curves(curves))
+
+
+def _groups(
+    job: KaplanMeierJob, table: Table, rows: FollowUp, is_at_risk: Mask, coordinator: SiteChannel
+) -> tuple[dict[str, FollowUp], int]:
+    """Those that have enough events, and the number of the other rows."""
+    names, codes = ["all"], np.zeros(table.n_rows)
     if job.by is not None:
-        share_categories(coordinator, [table[job.by]])
-    coordinator.receive(AskTime)
-    coordinator.contribute((Reals(1), [exact_sum(labels[:, 0], "times")]))
-    asked = coordinator.receive(Groups)
-    codes = np.zeros(len(labels)) if job.by is None else look_up(table[job.by], asked.names, -1)
-    groups = [labels[codes == code] for code in range(len(asked.names))]
-    share_events(coordinator, asked.clock, groups)
-
-    grids = coordinator.receive(Grids).grids
-    is_sound = len(grids) == len(groups) and all(len(g.starts) <= _MOST_STEPS for g in grids)
-    require(is_sound, "the grids do not suit the groups")
-    failing = [its[its[:, 1] > 0] for its in groups]
-    totals = [_by_cell(g, its, its[:, 0]) for g, its in zip(grids, failing, strict=True)]
-    coordinator.contribute(float_part(np.concatenate(totals) / asked.clock.middle))
-    times = expect(coordinator.receive(Steps).times, np.float64, sum(map(len, totals)))
-    risking = np.concatenate(list(map(_at_risk, grids, groups, _by_group(times, grids))))
-    coordinator.contribute((Integers(risking.shape), risking))
-
-
-def _at_risk(grid: TimeGrid, labels: Floats, steps: Floats) -> Floats:
-    """Those who fail in a step or a later one, and the censored who last until it."""
-    censored = np.sort(labels[labels[:, 1] == 0, 0])
-    failing = labels[labels[:, 1] > 0]
-    lasting = len(censored) - np.searchsorted(censored, steps)
-    return at_risk(_by_cell(grid, failing, failing[:, 1])) + lasting
+        column = table[job.by].take(counted_values(coordinator, np.arange(table.n_rows)))
+        names = [category.name for category in common_categories(coordinator, [column])[0][0]]
+        codes = look_up(table[job.by], names, -1)
+    groups = [rows.take(is_at_risk & (codes == code)) for code in range(len(names))]
+    (events,) = coordinator.hidden_total(
+        counted(coordinator, [*(its.failed.sum() for its in groups), 0])
+    )
+    fewest = max(job.min_events, coordinator.floor.rows)
+    kept = {name: its for name, its, n in zip(names, groups, events, strict=False) if n >= fewest}
+    if not kept:
+        refusal = PolicyError if coordinator.floor.binds else DataError
+        raise refusal(f"No curve would have {fewest} events, the fewest for one step.")
+    if job.by is None:
+        return kept, 0
+    own = is_at_risk.sum() - sum(len(its.exits) for its in kept.values())
+    left_out = int(coordinator.hidden_total(counted(coordinator, own))[0])
+    if left_out:
+        known = ", ".join(repr(name) for name in names if name not in kept)
+        coordinator.notes.append(
+            f"Rows with no group have no curve, and nor have groups of {job.by!r} with fewer than "
+            f"{fewest} events{known and f', such as {known}'}."
+        )
+    return kept, left_out
 
 
-def _by_cell(grid: TimeGrid, labels: Floats, values: Floats) -> NDArray[Any]:
-    return np.bincount(grid.cells(labels) + 1, values, len(grid.starts) + 1)[1:]
+def _is_unclear(found: Timeline, floor: int) -> Mask:
+    """A cell's share of the error is v / (2 sqrt V) for its own variance v and the running total V.
+    Those shares add up to less than the standard error sqrt V."""
+    events, risking = found.events, found.at_start
+    most = np.maximum(risking + found.entering, 1)
+    least = np.maximum(risking - found.censored, np.maximum(events, 1))
+    variances = events / most**2
+    first_step = min(np.searchsorted(np.cumsum(events), floor), len(events) - 1)
+    errors = np.sqrt(np.maximum(np.cumsum(variances), variances[: first_step + 1].sum()))
+    kept = 1 - events / found.at_risk
+    is_unclear = (events / least - events / most) * errors > _DISORDER * kept * variances
+    if len(past := np.flatnonzero(np.cumprod(kept) <= _HALF + _DISORDER * errors / 2)):
+        near = past[np.append(1, np.cumprod(kept))[past] > 0.5 - _DISORDER * errors[past] / 2]
+        is_unclear[near] |= (events[near] > 1) & (1 - kept[near] > _MEDIAN_FALL * errors[near])
+    return np.asarray(is_unclear)
 
 
-def _by_group(values: NDArray[Any], grids: Sequence[TimeGrid]) -> list[NDArray[Any]]:
-    return np.split(values, np.cumsum([len(grid.starts) for grid in grids])[:-1])
+@dataclass(frozen=True)
+class _Steps:
+    """One group's steps. Longer ones are unions of the floor's, or two jobs could be subtracted."""
+
+    found: Timeline
+    scale: Scale
+    floor: int
+    fewest: int
+
+    @cached_property
+    def lasts(self) -> Places:
+        """Each step's last cell with events."""
+        lasts, counts = self._held, np.cumsum(self.found.counted)
+        for fewest in (max(self.floor, counts[-1] / _MOST_STEPS), self.fewest):
+            bands = merge_neighbours(np.diff(counts[lasts], prepend=0), fewest)
+            lasts = lasts[np.diff(bands, append=-1) != 0]
+        return lasts
+
+    @cached_property
+    def events(self) -> Counts:
+        return np.diff(np.cumsum(self.found.events)[self.lasts], prepend=0)
+
+    @cached_property
+    def ends(self) -> Floats:
+        """In positions."""
+        return np.array([self._after(cell) for cell in self.lasts.tolist()])
+
+    def tally(self, rows: FollowUp, placed: FollowUp) -> tuple[Counts, Floats]:
+        """This site's rows that are censored, and that enter, before each step's end and after the
+        last. And how far a crowd's own times lie from its position's."""
+        size = len(self.ends) + 1
+        counts = [
+            np.bincount(np.searchsorted(self.ends, its, "right"), minlength=size)
+            for its in (placed.exits[~placed.failed], placed.late)
+        ]
+        steps = np.searchsorted(self.ends, placed.exits).clip(max=size - 2)
+        is_tied = self._is_crowd[self.lasts][steps] & (placed.exits == self.ends[steps])
+        residues = (rows.exits - self.scale.times(placed.exits))[is_tied]
+        return np.array(counts), np.bincount(steps[is_tied], residues, size)
+
+    def curve(self, at_risk: Counts, events: Counts, residues: Floats, is_rough: bool) -> Curve:
+        found, lasts = self.found, self.lasts
+        risking = found.at_risk
+        by_cell = np.cumprod(1 - found.events / risking)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            greenwood = np.sqrt(np.cumsum(found.events / risking / (risking - found.events)))[lasts]
+            survival = by_cell[lasts]
+            spread = NormalDist().inv_cdf(0.975) * greenwood / -np.log(survival)
+            errors = np.nan_to_num(survival * greenwood)
+        figures = [survival ** np.exp(sign * np.nan_to_num(spread)) for sign in (0, 1, -1)]
+        units = np.array([_unit(2 * _ROUNDING * is_rough * its) for its in errors.tolist()])
+        survival, low, high = ((np.rint(its / units) * units).round(12) for its in figures)
+        times = self.scale.times(self.ends) + residues / (found.events + found.censored)[lasts]
+        crossing, median = int(np.argmax(by_cell <= _HALF)), None
+        if crossing in lasts and self._is_crowd[crossing]:
+            median = float(times[lasts == crossing][0]) if by_cell[crossing] <= _HALF else None
+        elif by_cell[crossing] <= _HALF:
+            before = by_cell[crossing - 1] if crossing else 1.0
+            median = self._median(crossing, (before - 0.5) / (before - by_cell[crossing]))
+        first = found.low[self._held[0]]
+        start = roundest(first - (self.ends[0] - first) / 2, first)
+        return Curve(
+            times.tolist(),
+            at_risk.tolist(),
+            events.tolist(),
+            np.minimum.accumulate(survival).tolist(),
+            low.tolist(),
+            high.tolist(),
+            median,
+            max(float(self.scale.times(start)), 0.0),
+            self._mean_times(-np.diff(by_cell, prepend=1), times),
+        )
+
+    def _mean_times(self, falls: Floats, times: Floats) -> list[float]:
+        """From counts alone, and rounded."""
+        found, firsts = self.found, np.append(0, self.lasts[:-1] + 1)
+        middles = np.where(found.is_point, found.high, (found.low + found.high) / 2)
+        ends = self.ends[np.searchsorted(self.lasts[:-1], np.arange(len(falls)))]
+        totals, early = (np.add.reduceat(its, firsts) for its in (falls, falls * (ends - middles)))
+        early = early / np.maximum(totals, 1e-300) * float(self.scale.step or 1)
+        reaches = np.minimum(early, np.diff(times, prepend=-np.inf) - early).clip(0) / 16
+        return [
+            roundest(*its)
+            for its in zip(times - early - reaches, times - early + reaches, strict=True)
+        ]
+
+    @cached_property
+    def _held(self) -> Places:
+        return np.flatnonzero(self.found.events)
+
+    @cached_property
+    def _is_crowd(self) -> Mask:
+        """Whether a cell is one time, which the floor's rows share."""
+        found = self.found
+        censored = (
+            found.censored * (found.counted == found.events).all()
+        )  # unless a site coordinates
+        return found.is_point & (found.counted + censored >= self.floor)
+
+    def _after(self, cell: int) -> float:
+        """A position at which the curve has fallen by this cell's events, and by no later ones."""
+        found, later = self.found, np.searchsorted(self._held, cell, "right")
+        high = float(found.high[cell])
+        if self._is_crowd[cell]:
+            return high
+        if later < len(self._held):
+            return self.scale.between(high, float(found.low[self._held[later]]))
+        furthest = high + (high - found.low[self._held[max(0, later - self.floor)]]) / 4
+        if found.censored[cell:].any():  # not past the end of follow-up
+            furthest = min(furthest, max(high, found.low[-1]))
+        return self.scale.between(high, float(furthest))
+
+    def _median(self, cell: int, share: float) -> float:
+        """From counts alone, as if the events were spread evenly over their cell."""
+        found = self.found
+        low, high = float(found.low[cell]), float(found.high[cell])
+        middle, reach = low + share * (high - low), (high - low) / 8
+        if found.is_point[cell]:
+            position = high if found.events[cell] > 1 else self.scale.between(high, high)
+        elif found.events[cell] > 1:
+            position = self.scale.between(middle - reach, middle + reach)
+        else:
+            position = self.scale.between(low + 2 * reach, high - 2 * reach)
+        return float(f"{self.scale.times(position):.15g}")
+
+
+def _released_counts(
+    events: Counts, totals: Counts, small: Counts, floor: int, differ: bool, left_out: int
+) -> tuple[Counts, Counts, bool]:
+    """The rows at risk and the events in each step, and whether they had to be made rough.
+
+    `totals` has the rows censored and entering between the steps' ends, and `small` those of them
+    that count towards the floor.
+    """
+    censored, waiting = np.cumsum(totals[0]), totals[1, :0:-1].cumsum()[::-1]
+    failed = np.cumsum(events)
+    n_rows = int(failed[-1] + censored[-1])
+    if floor == 1 or not (differ or left_out or ((small > 0) & (small < floor)).any()):
+        return n_rows - (failed - events) - censored[:-1] - waiting, events, False
+    rough = failed - failed % floor * bool(differ or left_out)
+    if not left_out:
+        rough[-1] = failed[-1]
+        if 0 < small[0].sum() < floor:  # some of the last step's events count as censored
+            rough[-1] = max(rough[-1] + small[0].sum() - floor, np.append(0, rough)[-2] + floor)
+    n_rows -= n_rows % floor * (0 < left_out < floor)
+    released, spare = np.diff(rough, prepend=0), n_rows - rough[-1]
+    # Rows are censored in whole lots, and the last lot takes what is left over.
+    due = censored[:-1] + (failed - events) - (rough - released)
+    most = max(spare // floor - 1, 0) * floor
+    gone = np.minimum((due + floor // 2) // floor * floor, most)
+    gone[(2 * due > most + spare) & (spare >= floor)] = spare
+    at_risk = n_rows - (rough - released) - np.maximum.accumulate(gone)
+    return np.maximum(at_risk - (waiting + floor // 2) // floor * floor, released), released, True
+
+
+def _unit(most: float) -> float:
+    """The largest of 1, 2 and 5 times a power of ten that is no more, and at least 1e-12."""
+    power = 10.0 ** math.floor(math.log10(most := max(most, 1.5e-12)))
+    return next(power * factor for factor in (5, 2, 1, 0.5) if power * factor <= most)

@@ -12,6 +12,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
+from hedgerow.horizontal.classical.cox import CoxSite
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
 from hedgerow.horizontal.classical.job import (
     Agreement,
@@ -67,6 +68,8 @@ class Fitted(Message):
 
 @one_blas_thread()
 def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> ClassicalModel:
+    if hooks.is_from_version_1 and job.roles.event:
+        hooks.start_again("It fitted a Cox model on a grid of times.")
     state = restored(job, sites, hooks, Progress)
     if state:
         require_every_site(hooks, "A regression")
@@ -101,12 +104,13 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     rows, agreement = share_design(job, table, coordinator)
     resumed = coordinator.receive(Begin, limit=MAX_MESSAGE_BYTES).point
     target, design, n_rows = _target(job, agreement), agreement.design, agreement.census.rows
-    if target.event:
-        raise SettingError("Cox regression is being rebuilt.")
     own = _likelihood(job, rows, agreement)
     agreement, _ = agreement.with_class_weights(job.settings.class_weight or None)
-    plain = replace(own, offsets=np.zeros_like(own.offsets)).at if job.roles.offset else None
-    pool = Pool(coordinator, own.at, plain)
+    cox = None
+    if target.event:
+        cox = CoxSite(coordinator, rows, own, job.roles.entry, job.settings.stratify)
+    plain = cox.without_offsets if cox else replace(own, offsets=np.zeros_like(own.offsets)).at
+    pool = Pool(coordinator, (cox or own).at, plain if job.roles.offset else None)
     estimation = Estimation(
         pool,
         job.settings,
@@ -117,22 +121,37 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         n_rows,
         agreement.weight / n_rows,
         agreement.label_units[1],
+        extra=cox.extra if cox else np.empty(0),
         shares=lambda: pool.total(own.matrix.sums(own.weights[None])[0]) / n_rows,
     )
     fit, problem = estimation.run(np.array(resumed) if resumed else None)
 
     shift, scale = agreement.label_units
-    point = _for_every_output(np.rint(fit.point / _GRID) * _GRID * scale, target, design.width, 0.0)
+    found = np.rint(fit.point / _GRID) * _GRID
+    baseline, own_baseline = cox.baselines(found) if cox else (None, None)
+    size = len(found) - len(estimation.extra)
+    point = _for_every_output(found[:size] * scale, target, design.width, 0.0)
     head = LinearHead(
         intercepts=tuple((point[:, 0] + shift - agreement.mean_offset).tolist()),
         coefficients=tuple(map(tuple, (point[:, 1:] + 0.0).tolist())),  # no negative zero
         offset=job.roles.offset or None,
-        inference=_inference(pool, fit, problem, target, agreement) if fit.has_errors else None,
+        inference=_inference(pool, fit, problem, size, agreement) if fit.has_errors else None,
+        baseline=baseline,
     )
-    pool.conclude(Fitted(head, tuple(estimation.notes)))
+    pool.conclude(Fitted(head, (*estimation.notes, *(cox.notes if cox else ()))))
     last = coordinator.receive(Finish, limit=MAX_MESSAGE_BYTES)
     require((last.model.head, last.model.design) == (head, design), "that is not the fitted model")
-    return accept(job, rows, coordinator, last)
+    model = accept(job, rows, coordinator, last)
+    if own_baseline:
+        head = msgspec.structs.replace(head, own_baseline=own_baseline)
+        model = msgspec.structs.replace(model, head=head)
+        vault.put(own_copy_name(model), model)
+    return model
+
+
+def own_copy_name(model: ClassicalModel) -> str:
+    """In a site's vault, of a stratified model with that site's baseline."""
+    return f"model-{model.digest()[:12]}.json"
 
 
 def _target(job: LinearJob, agreement: Agreement) -> Target:
@@ -177,20 +196,23 @@ def _for_every_output(values: Floats, target: Target, width: int, reference: flo
 
 
 def _inference(
-    pool: Pool, fit: Fit, problem: Problem, target: Target, agreement: Agreement
+    pool: Pool, fit: Fit, problem: Problem, size: int, agreement: Agreement
 ) -> Inference | None:
-    design, n_rows = agreement.design, agreement.census.rows
+    """Of the first `size` parameters. Any others are a baseline's."""
+    design, target, n_rows = agreement.design, agreement.target, agreement.census.rows
+    assert target
     degrees, dispersion = None, n_rows / agreement.weight  # a weight counts as so many rows
     if target.task == "regression":
         if (degrees := n_rows - int(problem.is_free.sum())) < 1:
             return None
         dispersion = 2 * max(fit.loss, 0) * agreement.label_units[1] ** 2 / degrees
-    size, least = len(fit.point), _LEAST_CURVATURE * bool(fit.diverges.any())
+    least = _LEAST_CURVATURE * bool(fit.diverges.any())
     at_zero = np.append(1, -design.centres / design.scales)  # the row whose score is the intercept
-    found = pool.variances(np.kron(np.eye(size // len(at_zero)), at_zero), least)
+    contrasts = np.kron(np.eye(size // len(at_zero)), at_zero)
+    found = pool.variances(np.pad(contrasts, [(0, 0), (0, len(fit.point) - size)]), least)
     variances = found[:size].reshape(-1, len(at_zero)) / np.append(1, design.scales) ** 2
-    variances[:, 0] = found[size:]
+    variances[:, 0] = found[len(fit.point) :]
     errors = four_digits(np.sqrt(np.abs(variances.ravel()) * dispersion))
-    errors[fit.diverges | ~problem.is_free | (found[:size] * least > 0.01)] = np.nan
+    errors[(fit.diverges | ~problem.is_free)[:size] | (found[:size] * least > 0.01)] = np.nan
     rows = _for_every_output(errors, target, design.width, np.nan).tolist()
     return Inference(tuple(tuple(None if np.isnan(x) else x for x in row) for row in rows), degrees)

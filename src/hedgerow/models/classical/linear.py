@@ -1,6 +1,6 @@
 """Linear, logistic, Poisson and Cox regression: their settings, and what a fit leaves."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
@@ -9,10 +9,10 @@ from msgspec import UNSET, Meta, UnsetType
 from hedgerow.data.roles import numbers
 from hedgerow.data.table import Table
 from hedgerow.models import losses
+from hedgerow.models.classical.baseline import Baseline
 from hedgerow.models.classical.design import Design, Finite
 from hedgerow.models.classical.head import ClassicalSettings, Head
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.models.classical.time_grid import TimeGrid, staircase
 from hedgerow.models.metrics import ProportionalHazards
 from hedgerow.models.settings import NonNegative
 from hedgerow.models.target import Target
@@ -51,26 +51,6 @@ class LinearSettings(ClassicalSettings, frozen=True, kw_only=True, tag="linear")
         return self.l1_regularization is None and self.l2_regularization is None
 
 
-class Baseline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Breslow's cumulative hazard for a score of 0. It rises at each cell's mean event time."""
-
-    grid: TimeGrid
-    times: tuple[Finite, ...]
-    hazards: tuple[Finite, ...]
-    reaches: tuple[NonNegative, ...] | UnsetType = UNSET  # of each rise, on either side
-
-    def __post_init__(self) -> None:
-        parts = self.times, self.hazards, self.reaches or self.times
-        if {len(part) for part in parts} != {len(self.grid.starts)}:
-            raise ValueError("The baseline does not suit its grid")
-
-    def survival(self, scores: Floats, horizons: Floats) -> Floats:
-        """(rows, horizons)."""
-        reaches = self.reaches or np.zeros(len(self.times))
-        hazards = staircase(self.times, reaches, [0, *self.hazards], horizons)
-        return np.exp(-np.outer(np.exp(np.minimum(scores, 300)), hazards))
-
-
 class Inference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Standard errors in the table's own units: for each output, the intercept's and then each
     column's. None marks a coefficient that was not estimated, or has no finite estimate."""
@@ -87,6 +67,7 @@ class LinearHead(Head, frozen=True, kw_only=True, tag="linear"):
     offset: str | None = None
     inference: Inference | None = None  # of an unpenalised fit
     baseline: Baseline | None = None  # of a Cox model
+    own_baseline: Baseline | UnsetType = UNSET  # if it is stratified, in a site's copy only
 
     def suits(self, target: Target | None, design: Design) -> bool:
         errors = self.inference.errors if self.inference else ()
@@ -130,6 +111,9 @@ class LinearHead(Head, frozen=True, kw_only=True, tag="linear"):
     @property
     def other_columns(self) -> list[str]:
         return [self.offset] if self.offset else []
+
+    def for_sites(self) -> Self:
+        return msgspec.structs.replace(self, own_baseline=UNSET)
 
     def in_own_units(self, design: Design) -> Floats:
         """(outputs, 1 + width) intercepts and coefficients for the columns before scaling."""

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from hedgerow.errors import SettingError
-from hedgerow.models.classical.linear import Baseline, LinearHead
+from hedgerow.models.classical.baseline import Baseline
+from hedgerow.models.classical.linear import LinearHead
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.classical.summary import Summary, summarise
@@ -25,7 +26,7 @@ def baseline_of(model: object) -> Baseline:
     head = model.head if isinstance(model, ClassicalModel) else None
     if not (isinstance(head, LinearHead) and head.baseline):
         raise SettingError("A horizon applies only to a Cox model (--model linear with --event).")
-    return head.baseline
+    return head.own_baseline or head.baseline
 
 
 def survival_at(model: object, risks: Floats, horizons: Any) -> Floats:

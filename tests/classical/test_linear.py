@@ -170,6 +170,13 @@ def test_iris_with_one_species_a_site_falls_back_to_a_ridge():
     assert_allclose(model.predict_proba(iris), ridge.predict_proba(iris), atol=1e-8)
 
 
+def test_the_bases_do_not_decide_whether_columns_are_collinear():
+    """A cubic in calendar years is within a rounding error of it."""
+    years = np.random.default_rng(0).uniform(1990, 2020, 300)
+    frame = pd.DataFrame({f"t{k}": years**k for k in (1, 2, 3)}).assign(y=np.sin(years))
+    assert len({tuple(fit("regression", frame).notes_) for _ in range(12)}) == 1
+
+
 def test_a_fit_that_is_cut_short_says_so():
     with pytest.warns(UserWarning, match="did not converge"):
         model = fit("binary", cohort("binary"), {"max_iter": 1})

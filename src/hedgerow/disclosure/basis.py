@@ -31,8 +31,8 @@ Result = TypeVar("Result", bound=Message)
 Loss = Callable[[Floats, bool], Sums]  # a site's part at a point, with its Hessian if asked
 _STRETCH = 3  # M's singular values lie within this factor of 1, which blurs the spectrum
 _GRID = 1 << 10
-_SINGULAR = 1e-13  # an eigenvalue, as a share of the largest
-_RESOLVED = 1e-15
+_SINGULAR = 5e-13  # an eigenvalue, as a share of the trace
+_RESOLVED = 1e-15  # as a share of the largest
 _CHECKPOINT_ROUNDS = 25
 
 
@@ -67,7 +67,7 @@ class Solved(Message):
     objective: float
     step: Array
     decrement: float
-    null_space: Array  # (directions, size)
+    flattest: Array  # if asked, a row for each eigenvalue that may be singular, and its vector
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,20 @@ class Pool:
         return self._solve(self._loss, problem, points, False)[0]
 
     def first_step(self, problem: Problem) -> tuple[Step | None, Floats]:
-        step, null_space = self._solve(self._plain or self._loss, problem, [problem.start], True)
-        if step and (self._plain or len(null_space)):
-            return None, null_space
-        return step, null_space
+        """With the Hessian's null space, as rows. Whether a direction is in it is settled in the
+        sites' own basis, so that it does not depend on the draw."""
+        loss = self._plain or self._loss
+        step, flattest = self._solve(loss, problem, [problem.start], True)
+        null_space = flattest[:, 1:]
+        if len(flattest):
+            hessian = loss(problem.start, True).hessian
+            assert hessian is not None
+            (trace,) = self.total(np.array([np.diag(hessian)[problem.is_free].sum()]))
+            axes, triangle = np.linalg.qr(null_space.T)
+            back = np.linalg.inv(triangle)
+            values, vectors = np.linalg.eigh(back.T * flattest[:, 0] @ back)
+            null_space = (axes @ vectors).T[values <= _SINGULAR * trace]
+        return None if self._plain or len(null_space) else step, null_space
 
     def slopes(self, point: Floats) -> Sums:
         self._rounds += 1
@@ -158,20 +168,22 @@ class Pool:
         self._coordinator.contribute(part)
         solved = self._coordinator.receive(Solved, limit=MAX_MESSAGE_BYTES)
         if solved.best is None:
-            return None, np.empty((0, len(is_free)))
-        require(0 <= solved.best < len(points) and solved.null_space.ndim == 2, "a bad step")
+            return None, np.empty((0, 1 + len(is_free)))
+        require(0 <= solved.best < len(points) and solved.flattest.ndim == 2, "a bad step")
         turned = expect(solved.step, np.float64, size)
-        flat = expect(solved.null_space, np.float64, min(len(solved.null_space), size), size)
+        flat = expect(solved.flattest, np.float64, min(len(solved.flattest), size), 1 + size)
         figures = [solved.objective, solved.decrement, *turned, np.abs(flat).max(initial=0)]
         require((np.abs(figures) < 1e100).all() and solved.decrement >= 0, "a bad step")
         basis = bases[solved.best]
         self._last = basis.matrix, is_free
-        move, null_space = np.zeros(len(is_free)), np.zeros((len(flat), len(is_free)))
+        move, directions = np.zeros(len(is_free)), np.zeros((len(flat), len(is_free)))
         move[is_free] = (basis.matrix * turned).sum(axis=1) / basis.gradient_factor
-        null_space[:, is_free] = flat @ basis.matrix.T
+        directions[:, is_free] = flat[:, 1:] @ basis.matrix.T
+        require(np.allclose(flat[:, 1:] @ flat[:, 1:].T, np.eye(len(flat))), "a bad step")
         objective = solved.objective / basis.loss_factor
         decrement = solved.decrement / basis.gradient_factor**2
-        return Step(points[solved.best], objective, move, decrement), null_space
+        step = Step(points[solved.best], objective, move, decrement)
+        return step, np.column_stack([flat[:, 0], directions])
 
     def _penalised(self, own: Sums, problem: Problem, point: Floats) -> Sums:
         assert own.hessian is not None
@@ -241,10 +253,11 @@ def _solved(
     hessian[np.tri(size, dtype=bool)] = rows[best, 2 + size :]
     values, vectors = np.linalg.eigh(hessian)
     largest = max(values[-1], 1e-30)
-    null_space = vectors.T[(values < _SINGULAR * largest) & wanted.finds_null_space]
+    is_flat = (values <= _SINGULAR * _STRETCH**4 * values.sum()) & wanted.finds_null_space
+    flattest = np.column_stack([values, vectors.T])[is_flat]
     values, along = np.maximum(values, _RESOLVED * largest), gradient @ vectors
     step, decrement = -vectors @ (along / values), float(along @ (along / values))
-    solved = Solved(best, float(rows[best, 1]), step, decrement, null_space)
+    solved = Solved(best, float(rows[best, 1]), step, decrement, flattest)
     return solved, partial(_inverse, values, vectors)
 
 

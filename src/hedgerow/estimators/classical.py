@@ -16,7 +16,7 @@ OwnHead = TypeVar("OwnHead", bound=Head)
 class ClassicalEstimator(Estimator[ClassicalModel], Generic[OwnHead]):
     """docs/classical.md lists the parameters."""
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> Self:
         super().fit(X, y, sample_weight, **options)
         for note in getattr(self.model_, "notes", ()):  # the run has already given its own
             warnings.warn(note, stacklevel=2)

@@ -123,9 +123,9 @@ def _require_rows_for(n_columns: int, n_rows: float, n_rarest: float) -> None:
     programming solves them from a column for every two rows, or four for each of a rare class."""
     if n_columns > min(n_rows / ROWS_PER_COLUMN, n_rarest):
         raise PolicyError(
-            f"The labels would follow from a linear model of {n_columns} encoded columns. Each needs "
-            f"{ROWS_PER_COLUMN} training rows, and one row of the smallest class (or one event, or "
-            "one label besides 0). Drop columns, merge categories or bring more rows."
+            f"The labels would follow from a linear model of {n_columns} encoded columns. Each "
+            f"needs {ROWS_PER_COLUMN} training rows, and one row of the smallest class (or one "
+            "event, or one label besides 0). Drop columns, merge categories or bring more rows."
         )
 
 

@@ -116,4 +116,4 @@ def _cut_short(here: Step, diverges: Mask) -> Floats:
     """Back to where the separated rows expect about half a case of what they lack. The decrement
     is what they expect now, and each step divides it by e."""
     steps = round(log(0.5 / max(here.decrement, 1e-15)))
-    return here.point + np.where(diverges, -steps * here.move.round(3), here.move)
+    return here.point + np.where(diverges, -steps * here.move, here.move)

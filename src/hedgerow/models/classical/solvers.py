@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import e, log
+from math import e, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -107,9 +107,18 @@ def _moves(here: Step, before: Step | None, hedges: bool, flat: float) -> list[F
         lasting = move - (before.move - move) / (e - 1)
         length = round(log(here.decrement / flat)) - 2
         return [move, move + length * lasting, move + min(length / 2, 3) * move]
-    if hedges and here.decrement > 1:
-        return [move, move / 2, move / 4] if kept > 0.5 else [move, move * 1.25, move * 1.75]
-    return [move]
+    if hedges and here.decrement > 100 and kept > 0.2:  # far from quadratic still
+        return [move, move / 2, move / 4]
+    return [move * _stretch(here, before)] if here.decrement > 1 and kept < 0.5 else [move]
+
+
+def _stretch(here: Step, before: Step) -> float:
+    """Expect the curvature to keep changing as the last step's gain shows that it did."""
+    at = np.abs(before.move).argmax()
+    share = (here.point - before.point)[at] / before.move[at]
+    gain = (before.objective - here.objective) / before.decrement
+    rate = 6 * (share - share * share / 2 - gain) / (share * share * share)
+    return float(np.clip(1 - rate * sqrt(here.decrement / before.decrement) / 2, 0.75, 1.5))
 
 
 def _cut_short(here: Step, diverges: Mask) -> Floats:

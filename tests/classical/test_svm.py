@@ -148,7 +148,7 @@ def test_consecutive_gradients_do_not_differ_by_a_row():
         return np.count_nonzero(np.abs(units[0] @ units[1].T).max(axis=0) > 0.99)
 
     assert rows_found() == 0
-    with patch.object(svm_site, "_SMOOTHING", 1e-9):  # the true hinge
+    with patch.object(svm_site, "SMOOTHING", 1e-9):  # the true hinge
         assert rows_found() > 0
 
 

@@ -72,7 +72,8 @@ def test_real_sites_keep_their_ledgers_by_their_keys(tmp_path):
 
         def vault(name, out):
             setup = consortium.files[name], consortium.roster, consortium.key(name)
-            return open_site(SiteSetup(*setup, tmp_path / "policy.toml", tmp_path / out))[0].vault
+            setup = SiteSetup(*setup, tmp_path / "policy.toml", tmp_path / out, label=("ill",))
+            return open_site(setup)[0].vault
 
         agents = [consortium.start_thread(n, vault=vault(n, "one")) for n in consortium.names]
         assert not hedgerow("check", *consortium.as_hub, *PRIVATE).failed

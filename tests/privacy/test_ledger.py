@@ -97,7 +97,8 @@ def test_a_site_that_demands_privacy_refuses_all_else(limits):
     ):
         with pytest.raises(hr.PolicyError, match="only under differential privacy"):
             job()
-    assert model.evaluate(federation(york=Limits(budget=5, required=False)))["rows"] == 1800
+    willing = federation(york=Limits(budget=5, required=False))
+    assert booster().fit(willing, "y").evaluate(willing)["rows"] == 1800
 
 
 def test_a_site_may_insist_on_its_unit():

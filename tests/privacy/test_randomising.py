@@ -128,7 +128,8 @@ def test_a_real_site_keeps_its_answers_by_its_key(tmp_path):
     with Consortium(tmp_path) as consortium:
         setup = consortium.files["york"], consortium.roster, consortium.key("york"), policy
         one, other = (
-            open_site(SiteSetup(*setup, tmp_path / out))[0].read([])["age"].values for out in "ab"
+            open_site(SiteSetup(*setup, tmp_path / out, label=("ill",)))[0].read([])["age"].values
+            for out in "ab"
         )
     assert_array_equal(one, other)
     assert one.min() < 0 and (tmp_path / "york.answers").exists()

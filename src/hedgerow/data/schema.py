@@ -4,7 +4,6 @@ Each cell is fitted on its own and never refused, so that no row can change how 
 or give itself away by an error.
 """
 
-import json
 import tomllib
 from collections.abc import Collection, Mapping
 from datetime import date, datetime
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from hedgerow.data import spellings
 from hedgerow.data.encoding import Feature, as_float32, look_up
 from hedgerow.data.reading.arrays import numbers_of
-from hedgerow.data.table import Column, Kind, Table, Unreadable, fold, spelt
+from hedgerow.data.table import Column, Kind, Table, fold, spelt
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike
 
@@ -125,34 +124,6 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return cls({str(name): _domain(name, entry) for name, entry in columns.items()})
         except (ValueError, TypeError) as error:
             raise SettingError(f"{where} cannot be used: {error}.") from None
-
-
-def read_leniently(read: Read, as_text: Collection[str], used: Collection[str]) -> Table:
-    """One odd cell must not spoil a `used` column. Numbers with a word among them are read as
-    text, and codes with one that is too large to spell exactly are read as numbers."""
-    table, texts = read(as_text), set(map(fold, as_text))
-    spoilt = {fold(n) for n in used if n in table and isinstance(table.stored(n), Unreadable)}
-    return read(texts ^ spoilt) if spoilt else table
-
-
-def draft(table: Table) -> str:
-    """A schema for a person to complete, with the columns' names and kinds and no value."""
-    lines = [
-        "# Every party sees this file. Fill it in from what is publicly known, not from the data.",
-        "# Give a column of codes, or a label of classes, categories in place of a range.",
-        "version = 1",
-    ]
-    blanks = {
-        "boolean": "categories = [false, true]",
-        "text": 'categories = []  # such as ["north", "south"]',
-        "date": "range = []  # such as [2020-01-01, 2025-12-31]\n"
-        "# day_first = true  # needed if dates are written like 01/02/2024",
-    }
-    for name in table.names:
-        key = json.dumps(name, ensure_ascii=False).replace("\x7f", "\\u007f")
-        kind = getattr(table.stored(name), "kind", "")
-        lines += ["", f"[columns.{key}]", blanks.get(kind, "range = []  # such as [0, 120]")]
-    return "\n".join(lines) + "\n"
 
 
 def _domain(name: str, entry: Any) -> Domain:

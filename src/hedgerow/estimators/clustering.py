@@ -18,6 +18,7 @@ from hedgerow.models.classical.kmeans import KMeansHead, TableUnits
 from hedgerow.models.model import Metrics
 from hedgerow.runtime.cluster.connection import is_on_cluster
 from hedgerow.runtime.coordinator import Federation
+from hedgerow.runtime.jobs import on_subset
 from hedgerow.runtime.protocols import TrainingJob
 from hedgerow.runtime.simulation import Simulation
 
@@ -74,12 +75,14 @@ class KMeans(
         """Each row's distance from each centre."""
         return self._head().distances(self._ordinary().design, self._table(X))
 
-    def evaluate(self, X: Any, y: Any = None, *, event: Any = None) -> Metrics:
+    def evaluate(
+        self, X: Any, y: Any = None, *, event: Any = None, subset: str | None = None
+    ) -> Metrics:
         """The inertia of all the rows of a federation or a table, and its mean."""
         job = evaluation_job(self._ordinary())
         if not isinstance(X, Federation):
             X = Simulation({"local": X if is_on_cluster(X) else self._table(X)})
-        return X.run(job).result
+        return X.run(on_subset(job, subset)).result
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia."""

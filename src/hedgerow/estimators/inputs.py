@@ -1,7 +1,7 @@
 """Turning what scikit-learn users pass into sites, roles and tables."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, column_or_1d
 
-from hedgerow.data.read import read_column, read_table
+from hedgerow.data.read import Rereadable, read_column, read_table
 from hedgerow.data.roles import Roles
+from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators.partitions import STAYS_ON_CLUSTER, with_series
@@ -43,7 +44,8 @@ def as_table(X: Any, as_text: Sequence[str] = ()) -> Table:
     if not has_names(X) and not nw.dependencies.is_pandas_like_dataframe(X):
         is_mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US"
         X = check_array(X, dtype=object if is_mixed else None, ensure_all_finite=False)
-    return read_table(X, as_text=as_text)
+    table = read_table(X, as_text=as_text)
+    return Rereadable(table, lambda texts, marks: read_table(X, as_text=texts, marks=marks))
 
 
 def table_for(model: AnyModel, X: Any, by_name: bool, estimator: str) -> Table:
@@ -83,17 +85,25 @@ def table_and_roles(
     X: Any, columns: Mapping[str, Any], usual_names: Mapping[str, Any] = {}, **options: Any
 ) -> tuple[Table, Roles]:
     names, arrays = _names_and_arrays(columns)
-    table = as_table(X, options.get("categorical", ()))
+    table = given = as_table(X, options.get("categorical", ()))
+    added = {}
     for role, values in arrays.items():
         name = _free_name(usual_names, role, values, table)
-        column = read_column(as_vector(values, warn=role == "label"))
+        added[name] = as_vector(values, warn=role == "label")
+        column = read_column(added[name])
         if len(column.values) != table.n_rows:
             raise DataError(
                 f"X has {table.n_rows:,} rows, but the {role} has {len(column.values):,}: "
                 "inconsistent numbers of samples."
             )
         names[role], table = name, table.with_column(name, column)
-    return table, checked(Roles, names | options)
+
+    def again(as_text: Collection[str], marks: Marks) -> Table:
+        read = partial(read_table, as_text=as_text, marks=marks)
+        beside = {name: read({name: values}).stored(name) for name, values in added.items()}
+        return read(given).with_columns(beside)
+
+    return Rereadable(table, again), checked(Roles, names | options)
 
 
 def _free_name(usual_names: Mapping[str, Any], role: str, values: Any, table: Table) -> str:

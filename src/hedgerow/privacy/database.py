@@ -23,7 +23,7 @@ _LOCK_SECONDS = 60
 class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far a site's record has got. Its audit log keeps these, so that an older copy shows."""
 
-    identity: str = ""
+    identity: str = ""  # a later state's starts with an earlier one's
     changes: int = 0
     starts: int = 0  # of jobs, any of which may change the record and then be killed
     cost: float = 0.0  # of all that a privacy ledger has paid for

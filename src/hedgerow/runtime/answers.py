@@ -129,7 +129,10 @@ class Answers:
             before = sum(len(given.keys) for given in self._given.values())
             yield
             if not self.path.exists() or before < sum(len(g.keys) for g in self._given.values()):
-                kept = _Kept(Mark(mark.identity, mark.changes + 1), self._given)
+                # An older copy that draws again must not pass for the file that it replaced.
+                kept = _Kept(
+                    Mark(mark.identity + secrets.token_hex(2), mark.changes + 1), self._given
+                )
                 store(self.path, FORMAT, FORMAT_VERSION, kept, private=True)
                 sync_folder(self.path.parent)
 
@@ -142,7 +145,7 @@ def usual_answers(key: PathLike) -> Path:
 def _load(path: Path) -> _Kept:
     try:
         if version_of(path) == 1:
-            return _Kept(Mark(changes=1), retrieve(path, FORMAT, 1, dict[str, Given]))
+            return _Kept(Mark("version 1", 1), retrieve(path, FORMAT, 1, dict[str, Given]))
         return retrieve(path, FORMAT, FORMAT_VERSION, _Kept)
     except HedgerowError as error:
         raise DataError(

@@ -169,4 +169,4 @@ def _is_readable(record: Record) -> bool:
 
 def _covers(mark: Mark, needed: Mark) -> bool:
     is_as_far = mark.changes >= needed.changes and mark.starts >= needed.starts
-    return mark.identity == needed.identity and is_as_far
+    return mark.identity.startswith(needed.identity) and is_as_far

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 from hedgerow.data.batches import in_memory
 from hedgerow.data.deriving import check_derived, read_study, text_columns
 from hedgerow.data.preparation import Preparation
-from hedgerow.data.read import read_table
+from hedgerow.data.read import Rereadable, read_table
 from hedgerow.data.reading.folders import Folder, stamp
 from hedgerow.data.roles import require_complete, without
-from hedgerow.data.spellings import Marks
+from hedgerow.data.spellings import Mark, Marks
 from hedgerow.data.study import KEYS, Study
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, SettingError
@@ -84,9 +84,7 @@ def named_sources(
     tables: Any, site_column: str | None, as_text: Sequence[str] = ()
 ) -> dict[str, Any]:
     if site_column is not None:
-        return dict(
-            split_by_column(read_table(tables, as_text=[site_column, *as_text]), site_column)
-        )
+        return _parts(tables, site_column, as_text)
     if isinstance(tables, Mapping):
         return {str(name): source for name, source in tables.items()}
     if not isinstance(tables, list | tuple):
@@ -98,6 +96,19 @@ def named_sources(
             raise SettingError(f"Two sites would be named {name!r}. Rename one of the files.")
         sources[name] = source
     return sources
+
+
+def _parts(source: Any, column: str, as_text: Sequence[str]) -> dict[str, Rereadable]:
+    @lru_cache(1)  # every site asks alike
+    def split(texts: frozenset[str], marks: frozenset[tuple[str, Mark | None]]) -> dict[str, Table]:
+        table = read_table(source, as_text=[column, *texts], marks=dict(marks))
+        return split_by_column(table, column)
+
+    def again(name: str, texts: Collection[str], marks: Marks) -> Table:
+        return split(frozenset(texts), frozenset(marks.items()))[name]
+
+    parts = split_by_column(read_table(source, as_text=[column, *as_text]), column)
+    return {name: Rereadable(part, partial(again, name)) for name, part in parts.items()}
 
 
 def split_texts(given: Any) -> list[str]:

@@ -87,5 +87,9 @@ def usual_ledger(key: PathLike) -> Path:
 
 def quotas_of(policy: Policy) -> Quotas:
     return Quotas(
-        policy.max_fits, policy.max_vertical_jobs, policy.max_scores_per_person, policy.min_leaf
+        policy.max_fits,
+        policy.max_vertical_jobs,
+        policy.max_scores_per_person,
+        policy.min_leaf,
+        policy.min_rows_per_parameter,
     )

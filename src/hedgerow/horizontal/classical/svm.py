@@ -28,7 +28,7 @@ from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.classical.solvers import Problem
 from hedgerow.models.classical.svm import SVMHead, SVMSettings, draw_frequencies
 
-_CURVATURE = 0.3  # a guess at the smoothed hinge's, averaged over rows
+CURVATURE = 0.3  # a guess at the smoothed hinge's, averaged over rows
 _USUAL_ROUNDS = 50
 
 
@@ -152,7 +152,7 @@ class _Objective:
         else:
             variances = self._means * (1 - self._means)
             variances[: len(self.state.agreement.design.scaled)] = 1
-        curvatures = settings.C * self._weight * _CURVATURE * np.append(1, np.abs(variances))
+        curvatures = settings.C * self._weight * CURVATURE * np.append(1, np.abs(variances))
         penalties = np.append(0, np.full(len(variances), self._n_waves or 1.0))
         zeros = np.zeros(self._shape).ravel()
         start = np.frombuffer(self.state.point) if self.state.point else zeros

@@ -23,7 +23,7 @@ from hedgerow.models.losses import Logistic
 
 MEAN_UNIT = 2.0**-48  # of weighted means of the features, which are about 1 at most
 SHARPNESSES = 2.0 ** np.arange(-3, 5.5, 0.5)
-_SMOOTHING = 0.25  # of the margin's width
+SMOOTHING = 0.25  # of the margin's width
 _REGRESSION_SMOOTHING = 0.1  # of the label's deviation
 _USUAL_TUBE = 0.1
 _BLOCK_ROWS = 8192
@@ -83,9 +83,9 @@ class Hinges:
         classes, this is Crammer and Singer's hinge."""
         if self._classifies:
             wanted = self._loss.targets(labels) if len(margins) > 1 else 2 * labels - 1
-            scores = (margins - wanted) / _SMOOTHING
+            scores = (margins - wanted) / SMOOTHING
             losses = self._loss.value(labels, scores)
-            return losses * _SMOOTHING, self._loss.derivatives(labels, scores)[0]
+            return losses * SMOOTHING, self._loss.derivatives(labels, scores)[0]
         errors, zeros = margins - labels, np.zeros(len(labels))
         over, under = ((sign * errors - self._tube) / _REGRESSION_SMOOTHING for sign in (1, -1))
         losses = Logistic().value(zeros, over) + Logistic().value(zeros, under)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import Named, named_roles, without
-from hedgerow.data.schema import Read, Schema, read_leniently
+from hedgerow.data.schema import Read, Schema
+from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, fold, spelt
 from hedgerow.errors import SettingError
 from hedgerow.federation.job import Action, Demands, Job
@@ -118,16 +119,20 @@ class PrivateJob(Job, kw_only=True):
         )
 
     def text_columns(self) -> Sequence[str]:
-        """Dates are among them, since a reader would guess their form from all the rows."""
+        """Dates are among them, since the schema says how they are written."""
         texts = [name for name, its in self.privacy.schema.columns.items() if its.kind != "number"]
         is_text = set(map(fold, texts)).__contains__
         special = [name for name in self.special if name != self.label or is_text(fold(name))]
         return [*self.features(texts), *special]
 
+    def marks(self) -> Marks:
+        schema = self.privacy.schema
+        names = [*self.features(list(schema.columns)), *filter(None, [self.label])]
+        return {fold(name): schema[name].decimal for name in names if schema[name].kind == "number"}
+
     def read_table(self, read: Read) -> Table:
-        """The table in the schema's kinds, whatever its cells hold."""
-        wanted = [*self.features(list(self.privacy.schema.columns)), *self.special]
-        table = read_leniently(read, self.text_columns(), wanted)
+        """The table in the schema's kinds. No cell affects how another is read, or is refused."""
+        table = read(self.text_columns(), self.marks())
         used = [*self.features(table.names), *([self.label] if self.label else [])]
         columns = {fold(name): table.stored(name) for name in table.names}
         for name in used:

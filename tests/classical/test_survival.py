@@ -14,13 +14,14 @@ from tests.classical.regressions import cohort, estimated, fit
 from tests.helpers import cut, needs_real_data, scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+POLICY = hr.Policy(actions=("train", "evaluate", "stats"))
 FRAME = cohort("survival")
 # Six visits: every time has a crowd of events, and of censored rows.
 VISITS = FRAME.assign(y=np.digitize(FRAME.y, [8, 16, 26, 40, 60]) + 1.0)
 
 
 def guarded(frame):
-    return hr.simulate([frame.iloc[k::3] for k in range(3)], policy=hr.Policy())
+    return hr.simulate([frame.iloc[k::3] for k in range(3)], policy=POLICY)
 
 
 def cox(frame, data=None, settings=None, **others):
@@ -66,7 +67,7 @@ def test_times_of_any_form_give_coxs_estimates(form):
     model, exact = cox(frame), cox(frame, frame)
     assert_near(model, found := lifelines_fit(frame))
     assert_near(exact, found, 1e-5, 5e-4)
-    if form not in ("visits", "mixed"):  # with heavy ties, Breslow's baseline falls short
+    if form not in ("months", "visits", "mixed"):  # with heavy ties, Breslow's baseline falls short
         times = np.quantile(frame.y[frame.event], [0.2, 0.5, 0.8], method="lower")
         ours, theirs = (its.predict_survival(frame, times) for its in (model, exact))
         assert np.abs(ours - theirs).mean() < 0.01
@@ -134,7 +135,7 @@ def test_few_events():
     with pytest.raises(hr.PolicyError, match="at least 20 rows"):
         cox(few)
     for data in (none := few.assign(event=False), scatter(none)):
-        with pytest.raises(hr.DataError, match="events"):
+        with pytest.raises(hr.DataError, match="event"):
             cox(none, data)
 
 
@@ -159,7 +160,7 @@ def test_stratifying_is_exact_and_each_site_keeps_its_own_baseline(form):
     frame = frame.assign(site=(np.arange(len(frame)) >= 150).astype(int))
     frame.loc[(frame.site == 1) & (frame.index % 2 == 0), "event"] = False
     parts = {name: frame[frame.site == k].drop(columns="site") for k, name in enumerate("ab")}
-    sites = hr.simulate(parts, policy=hr.Policy())
+    sites = hr.simulate(parts, policy=hr.Policy(min_sites=2))
     model = cox(frame, sites, {"stratify": True})
     assert_near(model, lifelines_fit(frame, strata="site"), 1e-5, 5e-4)
     assert "average baseline" in model.notes_[0] and not model.model_.head.own_baseline

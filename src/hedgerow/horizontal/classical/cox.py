@@ -36,7 +36,7 @@ from hedgerow.models.classical.matrix import Floats
 _MOST_KNOTS, _MOST_CROWDS, _MOST_CELLS = 40, 100, 1000
 _FEWEST_FOR_A_KNOT = 10  # events, however low the floor
 _FEWEST_TO_CUT = 4  # events, in a cell that has the floor's rows
-_AVERAGING_ROUNDS = 3
+_AVERAGING_ROUNDS = 4
 _NO_EVENTS = "There are no events to fit a Cox model to."
 _THIN = (
     "Too few events lie outside the commonest times to have a baseline hazard of their own. They "
@@ -50,7 +50,7 @@ _AVERAGE = (
 
 class FittedBaseline:
     """The likelihood of all sites' rows, with the baseline's free parameters after the
-    coefficients. Those are changes to a first guess, and start at 0."""
+    coefficients. Those are changes to the baseline for equal risks, and start at 0."""
 
     def __init__(
         self,
@@ -67,20 +67,15 @@ class FittedBaseline:
         has_slope = not self._is_thin and len(self._hazard.clock.low) > (1 if is_enough else 3)
         self._likelihood = self._with(own.offsets)
         n_knots, size = len(self._hazard.knots), self._hazard.size
-        # Parameters that are levelled together, and those that are fitted together.
-        self._levels = np.arange(size - 1)
-        self._levels[:n_knots] *= has_slope
-        fitted = np.append(self._levels, size - 1)
+        # Parameters of one number move together, since their own events are too few.
+        numbers = np.arange(size)
+        numbers[:n_knots] *= has_slope
         if self._is_thin:
-            nearest = np.abs(self._hazard.crowds - np.median(self._hazard.clock.high)).argmin()
-            fitted[:n_knots] = n_knots + nearest
-        free = np.unique(fitted if self._hazard.tilts[1].any() else fitted[:-1])
-        self._spread = (fitted[:, None] == free).astype(float)
-        self.n_extra = len(free)
-        constant = np.zeros(size)
-        if n_knots:  # a hazard of 1 on the clock
-            constant[:n_knots] = (self._hazard.log_knots + np.log(self._hazard.knots[1])).round(6)
-        self._first = self._levelled(np.zeros(1 + own.matrix.width), constant, 1)
+            distances = np.abs(self._hazard.crowds - np.median(self._hazard.clock.high))
+            numbers[:n_knots] = n_knots + distances.argmin()
+        free = np.unique(numbers if self._hazard.tilts[1].any() else numbers[:-1])
+        self._spread = (numbers[:, None] == free).astype(float)
+        self._first, self.n_extra = self._hazard.for_equal_risks().round(6), len(free)
 
     def at(self, point: Floats, with_hessian: bool) -> Sums:
         return self._at(self._likelihood, point, with_hessian)
@@ -93,8 +88,18 @@ class FittedBaseline:
         return self._stored(self._first + (self._spread * extra).sum(axis=1))
 
     def given(self, coefficients: Floats) -> Baseline:
-        """The baseline that suits coefficients from another fit."""
-        return self._stored(self._levelled(coefficients, self._first, _AVERAGING_ROUNDS))
+        """The baseline that suits another fit's coefficients, by iterative scaling: each parameter
+        moves to where it would expect its own events."""
+        parameters, spread = self._first, self._spread * (self._spread[-1] == 0)
+        observed = self._likelihood.observed
+        for _ in range(_AVERAGING_ROUNDS):
+            with np.errstate(all="ignore"):
+                sums = self._likelihood.at(np.append(coefficients, parameters), False)
+            expected = np.fmin(observed + sums.gradient[len(coefficients) :], 1e15)
+            part = float_part([observed @ spread, expected @ spread])
+            seen, due = as_floats(self._coordinator.hidden_total(part)[0]).clip(1e-12)
+            parameters = parameters + (spread * np.log(seen / due).round(4)).sum(axis=1)
+        return self._stored(parameters)
 
     def _with(self, offsets: Floats) -> HazardLikelihood:
         own = self._own
@@ -111,18 +116,6 @@ class FittedBaseline:
         return Sums(
             loss, gathered(gradient), None if hessian is None else gathered(gathered(hessian).T)
         )
-
-    def _levelled(self, coefficients: Floats, parameters: Floats, n_rounds: int) -> Floats:
-        """Iterative scaling: each parameter moves to where it would expect its own events."""
-        observed, levels = self._likelihood.observed[:-1], self._levels
-        for _ in range(n_rounds if len(self._firsts) else 1):
-            with np.errstate(all="ignore"):
-                sums = self._likelihood.at(np.append(coefficients, parameters), False)
-            expected = np.fmin(observed + sums.gradient[len(coefficients) : -1], 1e15)
-            part = float_part([np.bincount(levels, its) for its in (observed, expected)])
-            seen, due = as_floats(self._coordinator.hidden_total(part)[0]).clip(1e-12)
-            parameters = parameters + np.append(np.log(seen / due).round(4)[levels], 0)
-        return parameters
 
     def _agree_on_hazard(self) -> tuple[Hazard, Places, bool]:
         """Also the clock's cells that begin each piece, and whether the pieces have the floor's

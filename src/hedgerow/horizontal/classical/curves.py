@@ -189,6 +189,9 @@ class _Steps:
         for fewest in (max(self.floor, counts[-1] / _MOST_STEPS), self.fewest):
             bands = merge_neighbours(np.diff(counts[lasts], prepend=0), fewest)
             lasts = lasts[np.diff(bands, append=-1) != 0]
+        censored = self.found.censored.sum()
+        if len(lasts) > 2 and 0 < censored < 2 * self.floor - np.diff(counts[lasts[-2:]])[0]:
+            return np.delete(lasts, -2)  # so that it has events to spare, to hide those few among
         return lasts
 
     @cached_property

@@ -74,7 +74,7 @@ def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
     if state:
         require_every_site(hooks, "A regression")
     earlier = state.agreement if state else None
-    agreement = agree_on_design(job, sites, hooks, earlier, reference=True)
+    agreement = agree_on_design(job, sites, hooks, earlier)
     hooks.save(state or Progress(agreement))
     target, rounds = _target(job, agreement), 0
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from hedgerow.errors import DataError, SettingError
+from hedgerow.models.classical import solvers
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.lbfgs import limited_memory
 from hedgerow.models.classical.likelihood import Sums
@@ -21,7 +22,6 @@ USUAL_NEWTON_SIZE = 500  # coefficients
 _MOST_NEWTON_ROUNDS = 100
 _CHEAP_WORK = 5e8  # multiplications for one Hessian, which are about a round trip's time
 _MOST_HEDGED = 150  # parameters: each point that is tried needs a basis of its own
-_INVOLVED = 1e-5  # a column's least share in a combination of columns that is 0
 _RIDGE = "a ridge penalty of 1 was used, and there are no standard errors."
 _REMEDY = "or give a penalty, such as --l2 1. With no penalty named, Hedgerow does that for you."
 
@@ -146,16 +146,11 @@ class Estimation:
 
     def _repeats(self, null_space: Floats, is_lenient: bool) -> Mask:
         """Which parameters' columns are combinations of earlier ones. The extra ones come first."""
-        size = null_space.shape[1]
-        is_repeat = np.zeros(size, bool)
         if not len(null_space):
-            return is_repeat
-        left = np.linalg.qr(null_space.T)[0]
-        is_involved = np.linalg.norm(left, axis=1) > _INVOLVED
-        for at in np.roll(np.arange(size), len(self.extra))[::-1]:
-            if (share := np.linalg.norm(left[at])) > _INVOLVED:
-                is_repeat[at] = True
-                left -= np.outer(left @ left[at], left[at] / share**2)
+            return np.zeros(null_space.shape[1], bool)
+        shift = len(self.extra)
+        is_repeat = np.roll(solvers.repeats(np.roll(null_space, shift, axis=1)), -shift)
+        is_involved = np.linalg.norm(np.linalg.qr(null_space.T)[0], axis=1) > solvers.INVOLVED
         repeats = self._in_any_output(is_repeat)
         if not repeats.any():
             return is_repeat

@@ -97,6 +97,12 @@ class Hazard:
         largest = np.abs(free).max(initial=0)
         return rises, free / largest if largest > 1e-9 else 0 * free
 
+    def for_equal_risks(self) -> Floats:
+        """The parameters that the counts alone would give."""
+        left = self.at_risk[:, None] - self.gone * self.events[:, None]
+        crowds = np.log(self.events / ((np.exp(self.tilts[0]) * left) @ _NODE_WEIGHTS))
+        return np.concatenate([self.log_knots + np.log(self.knots[1:2]), crowds, [0]])
+
     def locate(self, readings: Floats) -> tuple[Places, Floats]:
         """Each reading's piece, and how far along it the reading lies, from 0 to 1."""
         knots, logs = self.log_knots, self._log_times(readings)

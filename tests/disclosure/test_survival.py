@@ -1,0 +1,128 @@
+"""What Cox regression and Kaplan-Meier curves show of single patients."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hedgerow as hr
+from hedgerow.data.read import read_table
+from hedgerow.disclosure.basis import Solved
+from hedgerow.federation.float_sums import as_floats
+from hedgerow.horizontal.classical.linear import Fitted
+from tests.classical.cohorts import trial
+from tests.classical.test_survival import cox, guarded
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def test_no_record_follows_from_the_sums_of_a_cox_fit():
+    """A sum that holds one death's risk at several points is a linear system in its numbers. The
+    coordinator is even given the points, which the sites keep to themselves."""
+    rng, frame = np.random.default_rng(0), trial("exact", 600).drop(columns="treated")
+    wards = rng.integers(0, 12, len(frame))
+    frame = frame.assign(z=frame.x**2 + rng.normal(size=len(frame)), ward=wards.astype(str))
+    with (sites := guarded(frame)).observe() as view:
+        model = cox(frame, sites)
+    columns = model.model_.design.matrix(read_table(frame))
+    fits = [cox(frame, settings={"max_iter": n}) for n in (1, 2, 3)]
+    points = np.array([0 * columns[0], *(its.model_.head.coefficients[0] for its in fits)])
+
+    died = frame.event.to_numpy()
+    cells = np.searchsorted(np.sort(frame.y[died])[20::20], frame.y, "right")
+    members = (cells[:, None] == np.unique(cells))[:, :, None] * columns[:, None, 2:]
+    members = members.reshape(len(frame), -1) * died[:, None]
+    members = members[:, members.any(axis=0)]
+    lone = columns[members[:, members.sum(axis=0) == 1].any(axis=1), :2]
+
+    def share_recovered(sums):
+        logs = np.log(np.abs(sums[1:] / sums[0]))
+        assert np.isfinite(logs).all()
+        guesses = [
+            np.linalg.lstsq(points[1:, :2], logs - its[:, None])[0] for its in points[1:, 2:].T
+        ]
+        return (np.abs(np.hstack(guesses).T - lone[:, None]).max(axis=2).min(axis=1) < 1e-3).mean()
+
+    assert len(lone) > 30
+    assert share_recovered(np.exp(points @ columns.T) @ members) == 1  # sums by cell of time
+    steps = view.messages(Solved)
+    seen = [as_floats(total) for (total,) in view.totals()[: len(steps)]]
+    seen = np.array([sums[step.best, 1:] for sums, step in zip(seen, steps, strict=True)])
+    assert share_recovered(seen[:4]) == 0
+
+
+def test_a_baseline_shows_no_event_time_unless_it_stays_at_its_site():
+    frame = trial("exact", 300)
+
+    def share_shown(baseline):
+        times, reaches = np.array(baseline.times), np.array(baseline.reaches or 0)
+        shown = np.concatenate([times, times - reaches, times + reaches])
+        return (np.abs(shown - frame.y[frame.event].to_numpy()[:, None]).min(axis=1) < 1e-6).mean()
+
+    for stratify in (False, True):
+        with (sites := guarded(frame)).observe() as view:
+            model = cox(frame, sites, {"stratify": stratify})
+        for head in [model.model_.head, *(its.head for its in view.messages(Fitted))]:
+            assert share_shown(head.baseline) == 0 and not head.own_baseline
+            assert len(head.baseline.times) <= frame.event.sum() / 20
+    own = list(model._own_copies.values())
+    assert sum(share_shown(its.head.own_baseline) for its in own) == pytest.approx(1)
+    assert {its.digest() for its in own} == {model.model_.digest()}
+
+
+def censored_between(curve, n_rows):
+    at_risk, events = np.array([n_rows, *curve.at_risk, 0]), np.array([0, *curve.events])
+    return -np.diff(at_risk) - events
+
+
+@pytest.mark.parametrize("end", [2, 10, 100])
+def test_no_small_count_follows_from_the_numbers_at_risk(end):
+    frame = trial("days", 400, end=end)
+    with (sites := guarded(frame)).observe() as view:
+        curve = hr.kaplan_meier(sites, "y", "event")
+    assert not view.totals() and "rough" in curve.notes[0]
+    found = censored_between(curve, len(frame))
+    assert ((found == 0) | (found >= 20)).all()
+    exact = np.bincount(np.searchsorted(curve.time, frame.y[~frame.event]))
+    assert ((exact > 0) & (exact < 20)).any()
+    failing = np.diff(np.sort(frame.y[frame.event]).searchsorted(curve.time), prepend=0)
+    lasting = len(frame) - np.sort(frame.y).searchsorted(curve.time)
+    assert np.abs(curve.at_risk - failing - lasting).max() <= 20
+
+
+def test_a_small_group_does_not_follow_from_the_whole_less_the_others():
+    frame = trial("visits", 3000, end=2).query("y < 1.2")
+    frame["arm"] = np.where(frame.index < 7, "c", np.where(frame.treated, "a", "b"))
+    few = frame[frame.arm == "c"]
+    truth = [len(few), *((few.event & (few.y == y)).sum() for y in np.unique(frame.y))]
+
+    def inferred(data):
+        whole = hr.kaplan_meier(data, "y", "event")
+        groups = hr.kaplan_meier(data, "y", "event", by="arm")
+        whole, a, b = (
+            np.array([c.at_risk[0], *c.events]) for c in (whole, groups["a"], groups["b"])
+        )
+        return whole - a - b
+
+    assert (inferred(frame) == truth).all()
+    assert not (inferred(guarded(frame)) == truth).any()
+
+
+def test_longer_steps_show_nothing_that_the_floors_do_not():
+    frame = trial("exact", 600)
+    floors, longer = (hr.kaplan_meier(guarded(frame), "y", "event", min_events=n) for n in (20, 23))
+    assert set(longer.time) < set(floors.time)
+    apart = [hr.kaplan_meier(frame, "y", "event", min_events=n).time for n in (20, 23)]
+    assert not set(apart[1]) <= set(apart[0])  # with no floor beneath them, their steps overlap
+
+
+def test_a_coordinating_sites_events_do_not_count_towards_a_step():
+    frame = trial("exact", 600)
+    sites, others = guarded(frame), pd.concat([frame.iloc[1::3], frame.iloc[2::3]])
+
+    def fewest_of_the_others():
+        curve = hr.kaplan_meier(sites, "y", "event")
+        return np.bincount(np.searchsorted(curve.time, others.y[others.event])).min()
+
+    assert fewest_of_the_others() < 20
+    sites.sites["site1"].coordinating_site = "site1"
+    assert fewest_of_the_others() >= 20

@@ -162,7 +162,6 @@ def test_a_label_holder_cannot_aim_its_coefficients(way, is_safe):
         chances = np.clip(own["y"][:30] - residuals / model.C, 1e-15, 1 - 1e-15)
         terms = np.log(chances / (1 - chances)) - own_score(model, "insurer", own)[:30]
         read = np.corrcoef(terms, truth)[0, 1] ** 2
-    print("\n>>", way, is_safe, read)
     assert read < 0.25 if is_safe else read > 0.5
 
 
@@ -221,8 +220,22 @@ def test_new_columns_in_many_jobs_do_not_add_up_to_a_partners_term(is_safe):
             sums.append(columns.T @ (own.y - own_score(model, "a", own)))
     term = np.linalg.lstsq(np.vstack(equations), np.concatenate(sums), 0.02)[0]
     read = np.corrcoef(term, CELLS.age[:n])[0, 1] ** 2
-    print("\n>> jobs", len(sums), read)
     assert read < 0.2 if is_safe else read > 0.7
+
+
+@with_control
+def test_two_jobs_on_nearly_equal_columns_do_not_give_a_label(is_safe):
+    """The hospital has two readings that differ for one person, and each job drops one."""
+    partner = {"first": NOISE[::-1], "second": NOISE[::-1] + 3 * (ROWS == 7)}
+    labels = NOISE + 4 * (ROWS == 7)
+    model, policy = guarded(hr.LinearRegression, is_safe)
+    sites, sums = federation({"y": labels}, policy, partner | {"age": CELLS.age}), []
+    for kept, dropped in [("first", "second"), ("second", "first")]:
+        model.fit(sites, "y", drop=[dropped])
+        sums.append(partner[kept] @ own_score(model, "hospital", partner | {"age": CELLS.age}))
+        sums[-1] += partner[kept].sum() * labels.mean()
+    assert ((sums[1] - sums[0]) / 3 == pytest.approx(labels[7], abs=0.1)) != is_safe
+    assert bool(model.notes_) == is_safe
 
 
 def test_the_same_columns_again_are_not_counted_again():
@@ -271,7 +284,6 @@ def test_the_coordinator_cannot_find_people_among_the_scores(is_safe):
         evidence += (2 * hiv - 1) * np.log(0.01 + near.sum(axis=1))
     truth = flags[people] == 1
     auc = (evidence[truth][:, None] > evidence[~truth]).mean()
-    print("\n>> auc", auc, truth.sum())
     assert auc < 0.8 if is_safe else auc > 0.75
 
 
@@ -297,7 +309,6 @@ def test_the_sixth_score_is_refused_and_five_still_tell_much():
         read[quota] = np.mean(
             [explained(estimates[:, j], CELLS[c][40:]) for j, c in enumerate(CELLS)]
         )
-    print("\n>>", read)
     assert read[1] < 0.25 < read[None] < read[6]
 
 
@@ -315,7 +326,6 @@ def test_scores_are_on_a_fixed_grid_whatever_the_scale_of_the_label(scale):
     def alone(values):
         return (flags.assign(s=values).drop_duplicates().groupby("s").size() == 1).sum()
 
-    print("\n>>", alone(scores), alone(exact))
     assert alone(scores) < 0.25 * alone(exact)
 
 

@@ -68,13 +68,19 @@ def own_basis(
     floor: Floor,
     labels: Labels | None,
     group_sums: GroupSums | None,
+    dropped: Floats | None,
 ) -> Basis:
     """Uncorrelated columns with a mean square of at most 1, under a secret random rotation.
 
     A partner cannot tell which rows train. It counts them all, and then asks `group_sums`.
+    `dropped` has the columns that only earlier jobs used.
     """
     minimum, counted = job.minimum(floor), slice(None) if not labels else labels.training
-    rows = table.take(np.flatnonzero(counted)) if labels and not labels.training.all() else table
+    rows = (
+        table.take(np.flatnonzero(labels.training))
+        if labels and not labels.training.all()
+        else table
+    )
     with privately():
         draft = own_design(rows, names, minimum=minimum, reference=True)
     check_size(table.n_rows, draft.width)
@@ -96,6 +102,8 @@ def own_basis(
         if floor.binds:
             guards.require_rows(rows.n_rows, int((~repeats).sum()), floor)
         safer = guards.with_less_leverage(design, rows, values[counted], floor)
+        if not safer and dropped is not None and dropped.size:
+            safer = guards.apart_from(design, values[counted], dropped[counted], floor)
         if not safer and group_sums:
             safer, group_sums = _without_thin_sets(design, values, minimum, group_sums), None
         if not safer and labels and floor.binds:

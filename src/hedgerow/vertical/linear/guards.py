@@ -136,6 +136,17 @@ def with_less_leverage(design: Design, table: Table, values: Floats, floor: Floo
     return found and _without(found, design, table, values, floor.rows)
 
 
+def apart_from(design: Design, values: Floats, dropped: Floats, floor: Floor) -> Design | None:
+    """Without a column that singles out a few rows together with the `dropped` ones, or None."""
+    both, most = np.hstack([values, dropped]), Bounds.loose(floor).most
+    if not design.width or len(both) < _FEWER_ROWS_PER_COLUMN * both.shape[1]:
+        return None  # every row would stand out; the limit on parameters is what refuses this
+    found = exposure(both, np.ones(len(both)), Bounds(most, most, floor.rows))
+    if not found or (parts := found.parts[: design.width]).max() < found.parts.max() / 10:
+        return None
+    return screening.without_columns(design, np.arange(design.width) == parts.argmax())
+
+
 def with_less_weighted_leverage(
     design: Design, table: Table, values: Floats, labels: Labels, floor: Floor
 ) -> Design | None:

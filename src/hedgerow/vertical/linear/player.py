@@ -19,7 +19,7 @@ from hedgerow.models.classical.screening import listed
 from hedgerow.models.vertical.linear import LinearLabel, LinearOutline, LinearPart
 from hedgerow.models.vertical.sealed import part_name
 from hedgerow.vertical import cast as casting
-from hedgerow.vertical.linear import guards, hidden_weights, quota, scoring, variances
+from hedgerow.vertical.linear import earlier, guards, hidden_weights, quota, scoring, variances
 from hedgerow.vertical.linear.columns import Basis, own_basis
 from hedgerow.vertical.linear.expansion import Contributor
 from hedgerow.vertical.linear.job import VerticalLinearJob, check_size, limits_size
@@ -55,7 +55,8 @@ def serve(
     party = Shareholder(coordinator, coordinator.names)
     labels = Labels(job, table, coordinator) if party.number == holder else None
     group_sums = partial(_group_sums, party, holder, labels) if job.hides_rows else None
-    basis = own_basis(job, table, names, floor, labels, group_sums)
+    dropped = earlier.dropped_columns(vault, table, names) if limits_size(floor) else None
+    basis = own_basis(job, table, names, floor, labels, group_sums, dropped)
     if labels:
         basis = basis.with_intercept(labels.offsets)
     terms = basis.in_own_units[0 if labels else 1 :]  # a partner's intercept only centres its own
@@ -70,6 +71,7 @@ def serve(
         hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
     if limits_size(floor):
         quota.count_columns(party, plan, table, basis.design, labels, vault)
+        earlier.remember(vault, basis.design)
     end = _follow(job, coordinator, contributor, basis, plan)
     if job.roles.validation is not None:
         judge = Contributor(party, columns, labels, 1, plan.weighed(job))
@@ -112,7 +114,7 @@ def _group_sums(
 ) -> Floats:
     if not labels:
         return hidden_weights.group_sums(party, holder, groups, None)
-    weights = labels.row_weights if party.coordinator.floor.binds else labels.training * 1.0
+    weights = labels.row_weights if party.coordinator.floor.binds else labels.training.astype(float)
     hidden_weights.group_sums(party, holder, groups[:0], weights)
     relative = weights / weights.max()
     return groups @ np.column_stack([relative, relative**2])

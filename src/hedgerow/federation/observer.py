@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 Content = TypeVar("Content")
 # A "total" is the list of a secure sum's decoded parts. A "key" is one that all sites share.
-Step = Literal["sent", "received", "total", "key"]
+# "own" is a name, and something that the party has worked out for itself.
+Step = Literal["sent", "received", "total", "key", "own"]
 
 
 class Event(NamedTuple):

@@ -81,6 +81,7 @@ def find_common_rows(
     is_common = expect(coordinator.receive_own(Common).is_common, np.uint8, -(-len(rows) // 8))
     common = rows[unpack(is_common, len(rows)).view(bool)]
     require_common(floor, len(common))
+    coordinator._observe("own", ("rows", common))
     return common
 
 

@@ -48,6 +48,7 @@ def lead_matching(line: Line, ids: Ids, floor: Floor = NO_FLOOR) -> tuple[Indice
     overlap.require(floor)
     for found, partner in zip(places, line.partners, strict=True):
         line.send(partner, Shared(found[is_common].astype(np.uint32)))
+    line.coordinator._observe("own", ("rows", rows[is_common]))
     return rows[is_common], overlap
 
 
@@ -68,6 +69,7 @@ def follow_matching(line: Line, ids: Ids, floor: Floor = NO_FLOOR) -> Indices:
         "the common ids are not among this site's",
     )
     require_common(floor, len(places))
+    line.coordinator._observe("own", ("rows", rows[places]))
     return rows[places]
 
 

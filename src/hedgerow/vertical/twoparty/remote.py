@@ -38,6 +38,7 @@ class EncryptedColumns:
         if not self._allowed:
             return
         line, self._n_rows, self._n_sampled = self._line, len(sampled), int(sampled.sum())
+        line.coordinator._observe("own", ("gradients", (words, sampled)))
         for name, flags in self._allowed.items():
             line.send(name, messages.Sapling(tree, pack(sampled), flags))
         gradients, hessians = unpack(words[sampled])
@@ -73,6 +74,7 @@ class EncryptedColumns:
             )
             self.usable.append(messages.flags(sums.usable, n_nodes * (1 if is_root else 2), count))
             by_partner.append(self._words(sums.compressed, n_nodes * count).reshape(n_nodes, count))
+            self._line.coordinator._observe("own", ("sums", by_partner[-1]), name)
         return by_partner
 
     def turns(self, choices: Mapping[str, list[Choice]]) -> dict[str, Flags]:

@@ -87,7 +87,7 @@ def test_a_lost_record_stops_the_site_until_it_is_renewed(leeds, suffix, damage)
     assert len(ledger(key=leeds.key, renew=True).renewed) == 1
     assert ledger(key=leeds.key).epsilon == pytest.approx(spent)
     assert leeds.consortium.events("leeds")[-1] == "renewed"
-    both_jobs(leeds.start())
+    private_job(leeds.start())
     assert not ledger(key=leeds.key, renew=True).renewed
     assert not audit.compare([audit.verify(leeds.log, Roster.load(leeds.consortium.roster))])
 

@@ -93,7 +93,7 @@ def numbers_from_text(
         log.warning("A column of numbers has cells that are not, which count as missing.")
     commas = (its for its in levels if "," in its)
     if not mark and not prefers_comma and spellings.decimal_mark(commas) == ",":
-        log.warning('A column has decimal commas. Declare decimal = ",", or 1,234 is over 1000.')
+        log.warning('A column has decimal commas. Without decimal = ",", 1,234 is read as 1234.')
     return np.array(numbers, np.float64)[codes]
 
 

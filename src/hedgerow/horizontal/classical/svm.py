@@ -84,10 +84,10 @@ def serve(job: SVMJob, table: Table, coordinator: SiteChannel, vault: Vault) -> 
     rows, agreement = share_design(job, table, coordinator)
     assert agreement.target
     frequencies = coordinator.receive(Frequencies, limit=MAX_MESSAGE_BYTES).values
-    state = replace(rounds.first_state(coordinator, Progress(agreement)), agreement=agreement)
+    state = rounds.first_state(coordinator, Progress(agreement))
     frequencies = _admitted(job.settings, frequencies, rows, agreement, coordinator, vault)
     hinges = Hinges(job.settings, rows, agreement, frequencies)
-    objective = _Objective(job.settings, hinges, coordinator, state, len(frequencies))
+    objective = _Objective(job.settings, agreement, hinges, coordinator, state, len(frequencies))
     point, has_converged = objective.minimise()
     head = SVMHead(
         output=output_layer(point[:, 1:], point[:, 0], agreement),
@@ -133,13 +133,14 @@ class _Objective:
     def __init__(
         self,
         settings: SVMSettings,
+        agreement: Agreement,
         hinges: Hinges,
         coordinator: SiteChannel,
         state: Progress,
         n_waves: int,
     ) -> None:
         self._settings, self._hinges, self._coordinator = settings, hinges, coordinator
-        self.state, self._n_waves, agreement = state, n_waves, state.agreement
+        self.state, self._n_waves, self._design = state, n_waves, agreement.design
         self._weight = agreement.with_class_weights(settings.class_weight)[0].weight
         self._means = coordinator.hidden_total(hinges.means())[0][0] * MEAN_UNIT
         self._shape = usual_loss(agreement.target).n_outputs, 1 + len(self._means)
@@ -151,7 +152,7 @@ class _Objective:
             variances = np.full(len(self._means), 0.5 - np.mean(self._means**2))
         else:
             variances = self._means * (1 - self._means)
-            variances[: len(self.state.agreement.design.scaled)] = 1
+            variances[: len(self._design.scaled)] = 1
         curvatures = settings.C * self._weight * CURVATURE * np.append(1, np.abs(variances))
         penalties = np.append(0, np.full(len(variances), self._n_waves or 1.0))
         zeros = np.zeros(self._shape).ravel()

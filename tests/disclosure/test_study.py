@@ -375,11 +375,39 @@ def test_only_jobs_that_every_site_admits_count_against_a_quota():
     for estimator, options in [(hr.TreeClassifier(), {}), (boosted(), {"subset": "few"})]:
         with pytest.raises(hr.PolicyError):
             estimator.fit(sites, **options)
+    with pytest.raises(hr.DataError, match="Check its spelling"):
+        boosted().fit(sites, drop="absent")
+    with pytest.raises(hr.PolicyError, match="validation share"):
+        boosted().fit(sites, validation=0.001)
     for _ in range(2):
         boosted().fit(sites)
     with pytest.raises(hr.PolicyError, match="max_fits = 3 would permit"):
         boosted().fit(sites)
     assert {vault.releases.jobs()["fits"] for vault in sites.vaults.values()} == {2}
+
+
+def test_a_vertical_job_that_no_site_can_label_costs_no_quota():
+    frame, study = people(), {"id": "patient", "label": "ill"}
+    parts = {"a": frame[["patient", "ill"]], "b": frame[["patient", "age"]]}
+    sites = hr.simulate(parts, id="patient", study=study, policy=hr.Policy(max_vertical_jobs=1))
+    with pytest.raises(hr.DataError, match="No site has a label"):
+        boosted(1).fit(sites, "age")
+    boosted(1).fit(sites)
+    with pytest.raises(hr.PolicyError, match="max_vertical_jobs = 2"):
+        boosted(1).fit(sites)
+
+
+def test_a_retry_of_an_unfinished_job_is_not_counted_again(tmp_path):
+    def interrupt(done, _total):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    sites = hospitals(people(), study=STUDY, policy=hr.Policy(max_fits=1))
+    with pytest.raises(KeyboardInterrupt):
+        boosted(3).fit(sites, checkpoint=tmp_path / "c", progress=interrupt)
+    with pytest.raises(hr.PolicyError, match="max_fits = 2"):
+        boosted(4).fit(sites)
+    assert boosted(3).fit(sites, checkpoint=tmp_path / "c", resume=True).n_iter_ == 3
 
 
 PRIVATE = STUDY | {

@@ -82,14 +82,23 @@ def test_the_guard_would_notice_another_address(tmp_path):
 
 
 def test_boosting_with_large_messages_gives_the_in_memory_model_bit_for_bit(system, tmp_path):
-    noise = np.random.default_rng(0).normal(size=(2, 400, 1500))
-    wide = [patients(i, 400).join(pd.DataFrame(noise[i]).add_prefix("x")) for i in range(2)]
+    noise = np.random.default_rng(0).normal(size=(2, 300, 1000))
+    wide = [patients(i, 300).join(pd.DataFrame(noise[i]).add_prefix("x")) for i in range(2)]
     study = """label = "band"\nderive.band = "'band ' || (age // 15)::INT"\n"""
-    files = give(system, wide, study + 'subsets.adults = "age >= 30"')
+    fine = dict.fromkeys(NAMES, "min_leaf = 1")  # for many bins
+    files = give(system, wide, study + 'subsets.adults = "age >= 21"', **fine)
     options = ["--study", files[0].with_suffix(".study"), "--subset", "adults"]
     options += ["--trees", 2, "--depth", 1]
     with patch.object(MemoryPipe, "send", autospec=True, side_effect=MemoryPipe.send) as send:
-        succeed("train", *files, *options, "--out", tmp_path / "model.json")
+        succeed(
+            "train",
+            *files,
+            *options,
+            "--policy",
+            files[0].with_suffix(".toml"),
+            "--out",
+            tmp_path / "model.json",
+        )
     sizes = [len(call.args[1]) for call in send.mock_calls]
     assert sum(size for size in sizes if size > MAX_FRAME_BYTES) > len(NAMES) * BATCH_BYTES
     result = system.finish(system.submit_training(*options))
@@ -104,7 +113,7 @@ def test_boosting_with_large_messages_gives_the_in_memory_model_bit_for_bit(syst
 
 
 def test_a_sealed_model_is_as_accurate_and_scores_at_the_label_holder(system, tmp_path):
-    policy = 'actions = ["train", "predict"]\nallow_few_trees = true'
+    policy = 'actions = ["train", "predict"]\nallow_few_trees = true\nallow_few_columns = true'
     files = give(system, [PEOPLE[COLUMNS[name]] for name in NAMES], **dict.fromkeys(NAMES, policy))
     succeed("train", *files, *SEALED, "--out", tmp_path / "simulated")
     trained = system.finish(system.submit_training(*SEALED))

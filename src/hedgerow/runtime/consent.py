@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def model_key(model: AnyModel) -> str:
     """Ignores what the label is called, which is the study's to permit."""
-    target = model.target and replace(model.target, name="", event=None)
+    target = model.target and replace(model.target, name="", event=model.target.event and "event")
     return replace(model, target=target).digest()
 
 

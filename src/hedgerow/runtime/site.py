@@ -1,10 +1,10 @@
 """A site's part in one job, on any transport. Every job meets the site's rules here."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -14,14 +14,16 @@ from hedgerow.data.table import Table
 from hedgerow.disclosure.draws import SIMULATED_SECRET
 from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import PolicyError, RemotePolicyError
-from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.channel import HiddenSum, SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.federation.handshake import meet_sites
 from hedgerow.federation.job import Demands, Job, Vault
 from hedgerow.federation.messages import encode, require
-from hedgerow.federation.observer import Observer
+from hedgerow.federation.observer import Event, Observer
 from hedgerow.federation.pipe import Pipe
 from hedgerow.federation.wire import public_reason
+from hedgerow.horizontal.agreeing.columns import Columns
+from hedgerow.horizontal.job import Counted
 from hedgerow.models.fitted import AnyModel
 from hedgerow.privacy.releases import JobKind
 from hedgerow.privacy.row_sketch import Names, Sketch, sketch_rows
@@ -40,6 +42,7 @@ from hedgerow.runtime.protocols import (
 )
 from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.vault import MemoryVault
+from hedgerow.vertical.cast import Offer
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 
 _INVITATION_LIMIT = 1 << 28  # it may hold a model
@@ -53,6 +56,30 @@ _OUTSIDE_MODEL = (
 
 def ignore(*_arguments: Any, **_details: Any) -> None:
     pass
+
+
+class _Meter:
+    """Counts a job just before the site first sends more than the set-up in which jobs are
+    refused. It is the channel's observer, and passes events on to any other."""
+
+    FREE = (Columns, Offer, HiddenSum, Counted)
+
+    def __init__(self, observer: Observer | None) -> None:
+        self._observer = observer
+        self._begin: Callable[[], None] | None = None
+
+    def __call__(self, event: Event) -> None:
+        if self._begin and event.step == "sent" and not isinstance(event.content, self.FREE):
+            begin, self._begin = self._begin, None
+            begin()
+        if self._observer is not None:
+            self._observer(event)
+
+    @contextmanager
+    def charging(self, charge: AbstractContextManager[None]) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._begin = partial(stack.enter_context, charge)
+            yield
 
 
 @dataclass
@@ -83,7 +110,8 @@ class Site:
 
     def serve(self, pipe: Pipe) -> None:
         """Do one job. On any failure, tell the coordinator what may be told, and raise."""
-        channel = SiteChannel(pipe, self.name, self.observer)
+        meter = _Meter(self.observer)
+        channel = SiteChannel(pipe, self.name, meter)
         channel.coordinates = self.coordinating_site == self.name
         wire, started = channel.wire, None
         try:
@@ -101,7 +129,7 @@ class Site:
             meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
             if channel.floor.binds and is_horizontal(admitted.job):
                 admitted.settle_jointly(channel)
-            with charge:  # by now, no site's study or policy refuses the job
+            with meter.charging(charge):
                 done = self._work(admitted, channel)
                 channel.send(done)
         except BaseException as error:

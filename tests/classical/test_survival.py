@@ -1,5 +1,7 @@
 """Cox regression against lifelines, on the untouched times."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,6 +63,16 @@ def test_the_likelihood_has_the_derivatives_that_it_claims():
     assert_allclose(found.hessian, [(a.gradient - b.gradient) / 2e-5 for a, b in pairs], atol=1e-6)
 
 
+def test_a_true_null_is_rejected_as_often_as_by_exact_cox():
+    frames = list(map(late_treatment, range(30)))
+    ours, exact = (
+        np.array([cox(its, pool(its)).summary()["treated"].statistic for its in frames])
+        for pool in (lambda frame: hr.simulate([frame]), lambda frame: frame)
+    )
+    assert np.abs(ours - exact).max() < 0.1 and abs(np.mean(ours - exact)) < 0.02
+    assert abs(ours.mean()) < 0.5 and (np.abs(ours) > 1.96).sum() <= 4
+
+
 @pytest.mark.parametrize("form", [*FORMS, "two peaks"])
 def test_times_of_any_form_give_coxs_estimates(form):
     frame = two_peaks() if form == "two peaks" else trial(form, shape=0.7)
@@ -115,15 +127,6 @@ def test_a_few_events_after_the_last_crowd_count_but_are_not_shown():
     assert_near(model, lifelines_fit(frame))
     assert "Too few events lie outside" in model.notes_[0]
     assert_array_equal(*model.predict_survival(frame, [1.2, 9]).T)
-
-
-def test_a_treatment_that_is_commoner_later_gets_no_effect():
-    def z(frame, data):
-        return cox(frame, data).summary()["treated"].statistic
-
-    frames = list(map(late_treatment, range(12)))
-    gaps = [z(frame, scatter(frame)) - z(frame, frame) for frame in frames]
-    assert np.abs(gaps).max() < 0.1 and abs(np.mean(gaps)) < 0.02
 
 
 def test_few_events():
@@ -185,6 +188,28 @@ def test_ones_own_rows_get_the_exact_curve():
     expected = found.predict_survival_function(frame, times=[frame.y[0]]).T
     assert_allclose(model.predict_survival(frame, [frame.y[0]]), expected, atol=1e-6)
     assert model.score(frame) == pytest.approx(found.concordance_index_)
+
+
+def test_rows_that_enter_at_zero_beside_late_ones():
+    frame = trial("zeros")
+    late = (frame.index % 2) * 9.0  # nobody is at risk for a while
+    frame = frame.assign(y=frame.y + late * 1.01, entry=late)
+    assert (frame.event & (frame.y == 0)).any()
+    assert_near(cox(frame), lifelines_fit(frame.assign(y=frame.y + 1, entry=late + (late > 0))))
+
+
+def test_a_version_1_checkpoint_starts_again(tmp_path, caplog):
+    def stop(done, _total):
+        if done == 2:
+            raise InterruptedError
+
+    frame, path = trial("days", 300), tmp_path / "checkpoint.json"
+    with pytest.raises(InterruptedError):
+        cox(frame, scatter(frame), checkpoint=path, progress=stop)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 1}))
+    resumed = cox(frame, scatter(frame), checkpoint=path, resume=True)
+    assert "grid of times. The job starts again" in caplog.text
+    assert_allclose(resumed.coef_, cox(frame, scatter(frame)).coef_)
 
 
 def test_entry_must_not_be_after_exit_and_rows_with_no_follow_up_are_noted():

@@ -31,6 +31,7 @@ from hedgerow.horizontal.classical.times import (
     Mask,
     Scale,
     Timeline,
+    any_site,
     find_times,
     follow_up,
     note_never_at_risk,
@@ -91,25 +92,24 @@ def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Va
     n_own_notes = len(coordinator.notes)
     note_never_at_risk(coordinator, job.entry, is_at_risk)
     floor = coordinator.floor.rows if coordinator.floor.binds else job.min_events
-    groups, left_out = _groups(job, table, rows, is_at_risk, coordinator)
+    fewest = -(-job.min_events // floor) * floor  # or jobs could probe for the exact counts
+    groups, left_out = _groups(job, table, rows, is_at_risk, fewest, coordinator)
     scale = Scale.agree(coordinator, rows)
     placed = [scale.place(its) for its in groups.values()]
     is_unclear = partial(_is_unclear, floor=floor)
     found = find_times(coordinator, scale, placed, floor, _MOST_STEPS, is_unclear)
-    steps = [_Steps(its, scale, floor, job.min_events) for its in found]
+    steps = [_Steps(its, scale, floor, fewest) for its in found]
     own = [its.tally(*pair) for its, *pair in zip(steps, groups.values(), placed, strict=True)]
     counts, residues = (np.hstack(its) for its in zip(*own, strict=True))
-    totals, small, residues = coordinator.hidden_total(
+    totals, small, limbs = coordinator.hidden_total(
         (Integers(counts.shape, 32), counts), counted(coordinator, counts), float_part(residues)
     )
     ends = np.cumsum([len(its.lasts) + 1 for its in steps])[:-1]
-    totals, small, residues = (
-        np.split(its, ends, axis=-1) for its in (totals, small, as_floats(residues))
-    )
+    pieces = (np.split(its, ends, axis=-1) for its in (totals, small, as_floats(limbs)))
     # The whole's curve, less the groups', would show their steps' differences and whoever is left.
     differ = any(not np.array_equal(its.ends, steps[0].ends) for its in steps)
     curves = {}
-    for name, its, total, few, residue in zip(groups, steps, totals, small, residues, strict=True):
+    for name, its, total, few, residue in zip(groups, steps, *pieces, strict=True):
         at_risk, events, is_rough = _released_counts(
             its.events, total, few, floor, differ, left_out
         )
@@ -126,7 +126,12 @@ def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Va
 
 
 def _groups(
-    job: KaplanMeierJob, table: Table, rows: FollowUp, is_at_risk: Mask, coordinator: SiteChannel
+    job: KaplanMeierJob,
+    table: Table,
+    rows: FollowUp,
+    is_at_risk: Mask,
+    fewest: int,
+    coordinator: SiteChannel,
 ) -> tuple[dict[str, FollowUp], int]:
     """Those that have enough events, and the number of the other rows."""
     names, codes = ["all"], np.zeros(table.n_rows)
@@ -138,7 +143,6 @@ def _groups(
     (events,) = coordinator.hidden_total(
         counted(coordinator, [*(its.failed.sum() for its in groups), 0])
     )
-    fewest = max(job.min_events, coordinator.floor.rows)
     kept = {name: its for name, its, n in zip(names, groups, events, strict=False) if n >= fewest}
     if not kept:
         refusal = PolicyError if coordinator.floor.binds else DataError
@@ -146,14 +150,14 @@ def _groups(
     if job.by is None:
         return kept, 0
     own = is_at_risk.sum() - sum(len(its.exits) for its in kept.values())
-    left_out = int(coordinator.hidden_total(counted(coordinator, own))[0])
-    if left_out:
+    left_out, is_any = coordinator.hidden_total(counted(coordinator, own), any_site([own]))
+    if is_any.any():
         known = ", ".join(repr(name) for name in names if name not in kept)
         coordinator.notes.append(
             f"Rows with no group have no curve, and nor have groups of {job.by!r} with fewer than "
             f"{fewest} events{known and f', such as {known}'}."
         )
-    return kept, left_out
+    return kept, int(left_out)
 
 
 def _is_unclear(found: Timeline, floor: int) -> Mask:
@@ -163,7 +167,7 @@ def _is_unclear(found: Timeline, floor: int) -> Mask:
     most = np.maximum(risking + found.entering, 1)
     least = np.maximum(risking - found.censored, np.maximum(events, 1))
     variances = events / most**2
-    first_step = min(np.searchsorted(np.cumsum(events), floor), len(events) - 1)
+    first_step = min(int(np.searchsorted(np.cumsum(events), floor)), len(events) - 1)
     errors = np.sqrt(np.maximum(np.cumsum(variances), variances[: first_step + 1].sum()))
     kept = 1 - events / found.at_risk
     is_unclear = (events / least - events / most) * errors > _DISORDER * kept * variances
@@ -214,7 +218,7 @@ class _Steps:
         steps = np.searchsorted(self.ends, placed.exits).clip(max=size - 2)
         is_tied = self._is_crowd[self.lasts][steps] & (placed.exits == self.ends[steps])
         residues = (rows.exits - self.scale.times(placed.exits))[is_tied]
-        return np.array(counts), np.bincount(steps[is_tied], residues, size)
+        return np.array(counts), np.bincount(steps[is_tied], residues, size).astype(float)
 
     def curve(self, at_risk: Counts, events: Counts, residues: Floats, is_rough: bool) -> Curve:
         found, lasts = self.found, self.lasts
@@ -250,10 +254,14 @@ class _Steps:
         )
 
     def _mean_times(self, falls: Floats, times: Floats) -> list[float]:
-        """From counts alone, and rounded."""
+        """From counts alone, and rounded. A few events beside a crowd have no say, or the mean
+        would show their time."""
         found, firsts = self.found, np.append(0, self.lasts[:-1] + 1)
         middles = np.where(found.is_point, found.high, (found.low + found.high) / 2)
-        ends = self.ends[np.searchsorted(self.lasts[:-1], np.arange(len(falls)))]
+        steps = np.searchsorted(self.lasts[:-1], np.arange(len(falls)))
+        is_scattered = ~found.is_point | (found.counted < self.floor)
+        are_few = np.add.reduceat(found.counted * is_scattered, firsts) < self.floor
+        ends, falls = self.ends[steps], falls * ~(is_scattered & are_few[steps])
         totals, early = (np.add.reduceat(its, firsts) for its in (falls, falls * (ends - middles)))
         early = early / np.maximum(totals, 1e-300) * float(self.scale.step or 1)
         reaches = np.minimum(early, np.diff(times, prepend=-np.inf) - early).clip(0) / 16
@@ -277,16 +285,16 @@ class _Steps:
 
     def _after(self, cell: int) -> float:
         """A position at which the curve has fallen by this cell's events, and by no later ones."""
-        found, later = self.found, np.searchsorted(self._held, cell, "right")
+        found, later = self.found, int(np.searchsorted(self._held, cell, "right"))
         high = float(found.high[cell])
         if self._is_crowd[cell]:
             return high
         if later < len(self._held):
             return self.scale.between(high, float(found.low[self._held[later]]))
-        furthest = high + (high - found.low[self._held[max(0, later - self.floor)]]) / 4
+        furthest = high + (high - float(found.low[self._held[max(0, later - self.floor)]])) / 4
         if found.censored[cell:].any():  # not past the end of follow-up
-            furthest = min(furthest, max(high, found.low[-1]))
-        return self.scale.between(high, float(furthest))
+            furthest = min(furthest, max(high, float(found.low[-1])))
+        return self.scale.between(high, furthest)
 
     def _median(self, cell: int, share: float) -> float:
         """From counts alone, as if the events were spread evenly over their cell."""

@@ -92,7 +92,7 @@ class Scale:
     def positions(self, times: Floats) -> Floats:
         """Moving a time back to the lattice changes no event's risk set."""
         if self.step is None:
-            return _next(_below(times - self.origin), np.inf)
+            return np.where(times > -np.inf, _next(_below(times - self.origin)), times)
         steps = (times - self.origin) / float(self.step)
         return np.floor(steps * (1 + _SLACK * np.sign(steps)))
 
@@ -131,7 +131,7 @@ class Timeline:
     @classmethod
     def of(cls, cells: Cells, scale: Scale) -> "Timeline":
         low, top = cells.value_ranges()
-        high = np.minimum(_next(top, np.inf), 1e38) * (np.abs(top) > 1e-44)
+        high = np.minimum(_next(top), 1e38) * (np.abs(top) > 1e-44)
         if scale.step is None:
             ties = 1.0 * ((cells.low == cells.high) | (high == 0))
         else:
@@ -160,7 +160,7 @@ class Timeline:
         """The first and the last cell with events, if it is much wider than the events near it."""
         held, loose = np.flatnonzero(self.events), np.zeros(len(self.low), bool)
         for order in (held, held[::-1]) if len(held) else ():
-            reached = np.searchsorted(np.cumsum(self.events[order]), fewest)
+            reached = int(np.searchsorted(np.cumsum(self.events[order]), fewest))
             outer, inner = order[0], order[min(reached, len(order) - 1)]
             span = self.high[max(outer, inner)] - self.low[min(outer, inner)]
             loose[outer] |= self.high[outer] - self.low[outer] > span / 4
@@ -178,7 +178,7 @@ def find_times(
     """For rows in positions. Cells of `fewest` events, and their share of `most_points`, are cut
     until they are points. So are those that a caller finds unclear."""
 
-    def columns(rows: FollowUp) -> list[Floats]:
+    def columns(rows: FollowUp) -> list[NDArray[np.float32]]:
         events = rows.exits[rows.failed]
         kinds = events, counted_values(coordinator, events), rows.exits[~rows.failed], rows.late
         return list(map(_below, kinds))
@@ -220,6 +220,6 @@ def _below(values: Floats) -> NDArray[np.float32]:
     return np.where(nearest < values, nearest, np.nextafter(nearest, np.float32(-np.inf)))
 
 
-def _next(values: NDArray[Any], towards: float) -> Floats:
+def _next(values: NDArray[Any]) -> Floats:
     with np.errstate(over="ignore"):
-        return np.nextafter(values.astype(np.float32), np.float32(towards)).astype(np.float64)
+        return np.nextafter(values.astype(np.float32), np.float32(np.inf)).astype(np.float64)

@@ -397,6 +397,17 @@ def test_a_vertical_job_that_no_site_can_label_costs_no_quota():
         boosted(1).fit(sites)
 
 
+def test_a_table_that_has_lost_one_person_needs_its_owners_consent(tmp_path):
+    people().to_csv(tmp_path / "a.csv", index=False)
+    sites, asked = hr.simulate([tmp_path / "a.csv"], study=STUDY), []
+    boosted().fit(sites)
+    people()[1:].to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(hr.PolicyError, match="--accept-rows"):
+        boosted().fit(sites)
+    sites.vaults["a"].releases.ask = lambda question: not asked.append(question)
+    assert boosted().fit(sites).n_rows_ == 599 and len(asked) == 1
+
+
 def test_a_retry_of_an_unfinished_job_is_not_counted_again(tmp_path):
     def interrupt(done, _total):
         if done == 1:

@@ -86,7 +86,7 @@ def compare(
     from msgspec.structs import replace
 
     from hedgerow.models.settings import checked
-    from hedgerow.runtime.sampling import tables_under_study, with_study_schema
+    from hedgerow.runtime.sampling import sample_schema, tables_under_study
     from hedgerow.runtime.sources import named_sources, split_texts
     from hedgerow.studies.comparison import run_comparison
     from hedgerow.studies.plan import Plan
@@ -95,8 +95,6 @@ def compare(
     given = asdict(wanted) | {"seed": request.settings.random_state}
     names = option_names(PlanOptions) | {"seed": "--seed"}
     plan = checked(Plan, {name: its for name, its in given.items() if its is not None}, names)
-    values = with_study_schema(request.values(), own, bool(request.id_columns))
-    recipe = Recipe(request.model, values, request.wanted_task(), OPTION_OF_SETTING)
     ids = tuple(request.id_columns or ())
     roles = request.columns.roles()
     if own and not ids and not roles.person:  # the rows held out must be whole people too
@@ -111,6 +109,11 @@ def compare(
         subset=request.subset,
         site_column=site_column,
     )
+    values = request.values()
+    is_private = values["epsilon"] is not None or "private" in (plan.variants or ["private"])
+    has_schema = is_private and not ids and plan.divide != "vertical"
+    values["schema"] = sample_schema(values["schema"], own if has_schema else None, roles, sources)
+    recipe = Recipe(request.model, values, request.wanted_task(), OPTION_OF_SETTING)
     sample = plan.sample(sources, roles, ids, request.label_site)
     with progress_bar("Comparing") as progress:
         comparison = run_comparison(recipe, sample, plan, progress)

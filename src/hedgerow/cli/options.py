@@ -11,6 +11,7 @@ import typer
 from hedgerow.errors import SettingError
 
 if TYPE_CHECKING:
+    from hedgerow.data.spellings import Marks
     from hedgerow.data.study import Study
     from hedgerow.models.fitted import AnyModel
     from hedgerow.runtime.coordinator import Federation
@@ -116,6 +117,7 @@ class Sites:
         folder: Path | None = None,
         names: Sequence[str] | None = None,
         models: Sequence["AnyModel"] = (),
+        marks: "Marks | None" = None,
         usual_wait: float = 600,
     ) -> "Federation":
         """Simulated sites keep things in `folder`, and take `names` in place of their files'.
@@ -130,7 +132,7 @@ class Sites:
                 wait=self.wait,
                 allow_dropouts=self.allow_dropouts,
             )
-            return self._simulate(as_text, id_columns, folder, names, models)
+            return self._simulate(as_text, id_columns, folder, names, models, marks)
         if self.dask is not None:
             raise SettingError("Each real site names its own cluster: `hedgerow site --dask`.")
         own = self.files[0] if id_columns and self.files and len(self.files) == 1 else None
@@ -162,6 +164,7 @@ class Sites:
         folder: Path | None,
         names: Sequence[str] | None,
         models: Sequence["AnyModel"],
+        marks: "Marks | None",
     ) -> "Federation":
         from hedgerow.runtime.api import simulate
         from hedgerow.runtime.consent import model_keys
@@ -217,6 +220,7 @@ class Sites:
                     policy,
                     msgspec.to_builtins(studies.get(name)),
                     model_keys(models),
+                    None if marks is None else dict(marks),
                     dask=self.dask,
                 )
                 for name, source in sources.items()

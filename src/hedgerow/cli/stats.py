@@ -41,7 +41,7 @@ def stats(
     values, person = private_terms(given, person, where.load_study())
     names = option_names(PrivacyOptions) | {"epsilon": "--epsilon", "person": "--person"}
     job = statistics_job(values, person, tuple(drop or ()), tuple(categorical or ()), names)
-    with where.open(job.text_columns()) as sites:
+    with where.open(job.text_columns(), marks=job.marks()) as sites:
         summary = sites.run(on_subset(job, subset)).result
     if as_json:
         print_json(summary)

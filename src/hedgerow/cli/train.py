@@ -43,7 +43,7 @@ def train(
     if context.info_name == "check":
         options.refuse_unless("train", report=report)
         with where.open(
-            job.text_columns(), id_columns=ids, usual_wait=_CHECK_WAIT_SECONDS
+            job.text_columns(), id_columns=ids, marks=job.marks(), usual_wait=_CHECK_WAIT_SECONDS
         ) as sites:
             _report_findings(sites.check(job), as_json)
         return

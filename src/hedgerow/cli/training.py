@@ -26,7 +26,9 @@ def train(
     folder = Path(f"{checkpoint}.sites") if isinstance(job, VerticalJob | PrivateJob) else None
     if resume and not checkpoint.exists():
         note(f"There is no {checkpoint.name}, so training starts from the beginning.")
-    with where.open(job.text_columns(), id_columns=id_columns, folder=folder) as sites:
+    with where.open(
+        job.text_columns(), id_columns=id_columns, folder=folder, marks=job.marks()
+    ) as sites:
         if where.federation:
             note(f"Waiting for {', '.join(filter(sites.is_remote, sites.names))}.")
         try:

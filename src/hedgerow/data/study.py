@@ -6,6 +6,7 @@ import json
 import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -91,9 +92,11 @@ class Study:
         return Schema(dict(self.columns))
 
     def domain(self, name: str) -> Domain | None:
-        return next(
-            (its for listed, its in self.columns.items() if fold(listed) == fold(name)), None
-        )
+        return self._by_folded_name.get(fold(name))
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, Domain]:
+        return self.schema.by_folded_name()
 
     @property
     def expressions(self) -> list[tuple[str, str, Expression]]:

@@ -141,11 +141,12 @@ class Admission:
         table = self.job.read_table(
             lambda as_text, marks=None: read(as_text, marks).without(*hidden)
         )
-        for name in self.columns:
+        keys = () if self.scope.is_private else self.scope.keys
+        for holder, name in [*((table, n) for n in self.columns), *((self.whole, n) for n in keys)]:
             try:
-                table[name]
+                holder[name]
             except DataError as error:
-                if self.demands.hides_columns and name in table:
+                if self.demands.hides_columns and name in holder:
                     raise DataError(
                         "One of its columns cannot be read.", private=str(error)
                     ) from None

@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from hedgerow.data.spellings import Mark
 from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, HedgerowError
 from hedgerow.native import thread_count
@@ -45,6 +46,7 @@ class Assignment(msgspec.Struct):
     policy: Policy | None
     study: dict[str, Any] | None = None
     models: Sequence[str] = ()  # the keys of those that its owner accepts
+    marks: dict[str, Mark | None] | None = None  # for reading the table before a private job
     is_vertical: bool = False
     folder: str = ""  # where the site keeps things
     dask: str | None = None
@@ -168,7 +170,7 @@ def _be_a_site(job: Assignment, roster_path: Path) -> None:
         party = identity.name, identity.key, roster.keys
         site = simulated_site(*party, source, job.policy, study, Path(job.folder), job.dask)
         site.models.keys.update(job.models)
-        site.read(job.as_text)
+        site.read(job.as_text, job.marks)
         serve_forever(site, roster, identity)
     except HedgerowError as error:
         print(f"Site {job.site!r}: {error}", file=sys.stderr, flush=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hedgerow.data.roles import NO_LABEL, Roles
+from hedgerow.data.schema import Schema
 from hedgerow.data.study import Study, schema_of
 from hedgerow.data.table import Table
 from hedgerow.errors import HedgerowError, SettingError
@@ -78,13 +79,16 @@ def job_tables(
     )
 
 
-def with_study_schema(
-    values: Mapping[str, Any], study: Study | None, is_vertical: bool
-) -> dict[str, Any]:
-    """A study is the schema, if there is no other and the comparison is to have an epsilon."""
-    wants_schema = values.get("epsilon") is not None and not is_vertical
-    schema = values.get("schema") or (study if wants_schema else None)
-    return {**values, "schema": schema_of(schema)} if schema else dict(values)
+def sample_schema(
+    given: Any, study: Study | None, roles: Roles, tables: Mapping[str, Any]
+) -> Schema | None:
+    """For private variants: the `given` schema, or else the study if it lists every column."""
+    if given is not None:
+        return schema_of(given)
+    if study is None:
+        return None
+    used = [roles.label, *(name for its in tables.values() for name in roles.features(its.names))]
+    return study.schema if all(map(study.domain, used)) else None
 
 
 def _stand_in(roles: Roles, id_columns: Sequence[str], label_site: str | None) -> Job:

@@ -15,7 +15,7 @@ import typer
 
 import hedgerow as hr
 from hedgerow.cli.main import app
-from hedgerow.data.schema import Schema
+from hedgerow.data.study import KEYS
 from hedgerow.runtime import identity, jobs
 from hedgerow.runtime.roster import Roster
 
@@ -166,7 +166,10 @@ def run(words, printed):
 def load(text):
     Path("shown.toml").write_text(text)
     keys = tomllib.loads(text)
-    reader = Roster.load if "sites" in keys else Schema.of if "columns" in keys else hr.Policy.load
+    reader = Roster.load if "sites" in keys else hr.Policy.load
+    if set(keys) <= set(KEYS):
+        Path("study.toml").write_text(text)
+        reader = hr.Study.of
     reader("shown.toml")
 
 

@@ -225,3 +225,12 @@ def test_the_heart_data():
     joint = next(line for line in printed.splitlines() if line.startswith("Joint training"))
     assert float(joint.split()[2]) > 0.82
     assert "switzerland: It has too few test rows" in printed
+
+
+def test_a_study_gives_its_derived_label_and_its_subset():
+    study = {"label": "ill", "derive": {"ill": "y = 'yes'"}, "subsets": {"old": "age >= 50"}}
+    sites = three_sites()
+    options = {"study": study, "subset": "old", "variants": []}
+    result = hr.compare(estimator("logistic"), sites, "ill", **options)
+    assert "y" not in [feature.name for feature in result.model.features]
+    assert result.model.record.rows < sum((its.age >= 50).sum() for its in sites.values())

@@ -42,6 +42,17 @@ def fingerprints(table: Table, names: Sequence[str]) -> NDArray[np.uint64]:
     return hashes
 
 
+def with_labels(hashes: NDArray[np.uint64], labels: NDArray[np.float64]) -> NDArray[np.uint64]:
+    """Rows' hashes that depend on their labels too. A survival label's time stands for it."""
+    values = labels[:, 0] if labels.ndim == 2 else labels
+    return hashes + mix_each((values + 0.0).view(np.uint64))
+
+
+def digest(hashes: NDArray[np.uint64]) -> int:
+    """Tables' digests add up, modulo 2**64, to that of their pooled rows."""
+    return int(mix_each(hashes).sum())
+
+
 def _as_floats(column: Column) -> NDArray[Any]:
     if column.kind != "text":
         return column.values

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles
 from hedgerow.data.table import Table
-from hedgerow.disclosure.cells import counted_values, counter, search
+from hedgerow.disclosure.cells import KEY_BITS, counted_values, counter, search
 from hedgerow.disclosure.draws import split_jointly
 from hedgerow.disclosure.floor import counted, merge_neighbours, require_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -26,6 +26,7 @@ from hedgerow.models.model import Metrics, Model
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
+_EXACTLY_RANKED = 20_000
 _MOST_BANDS = 2000  # which keeps KS within about 0.001 in large tables
 
 
@@ -149,15 +150,20 @@ def _bands(coordinator: SiteChannel, scores: Floats, labels: Floats) -> tuple[In
     """This site's (bands, 2) counts of each class, in bands of scores that reach the floor, and its
     part of one correction for the order within all the bands. Bands are found without labels."""
     floor, is_positive = coordinator.floor, labels == 1
-    if len(coordinator.names) == 1 and not floor.binds:  # one's own rows
-        return metrics.counts_by_score(labels, scores), 0
+    is_own = len(coordinator.names) == 1 and not floor.binds  # nobody to hide the rows from
 
     def fewest(cells: Cells) -> int:
-        return max(floor.rows, ceil(cells.sizes.sum() / _MOST_BANDS))
+        n_rows = cells.sizes.sum()
+        if is_own and n_rows <= _EXACTLY_RANKED:
+            return 1
+        return max(floor.rows, ceil(n_rows / _MOST_BANDS))
+
+    def is_worth_refining(_number: int, cells: Cells) -> NDArray[np.bool_]:
+        return cells.sizes >= max(fewest(cells), 2)
 
     own = counted_values(coordinator, scores)
     groups = counter([[own, scores[len(own) :]]])
-    (cells,) = search(coordinator, 1, groups, lambda _, cells: cells.sizes >= fewest(cells))
+    (cells,) = search(coordinator, 1, groups, is_worth_refining, 0 if is_own else KEY_BITS)
     band_of_cell = merge_neighbours(cells.counts[:, 0], fewest(cells))
     order = np.argsort(scores.astype(np.float32))  # as the keys are
     cell_of_row = np.empty(len(scores), np.intp)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import fingerprints
+from hedgerow.data.fingerprint import digest, fingerprints, with_labels
 from hedgerow.data.roles import Fold, Named, Roles
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import Split, split_jointly, split_rows
@@ -196,3 +196,11 @@ def restored(
     elif hooks.is_from_version_1 and sites.floor.binds:
         hooks.start_again("Its bins and categories may have fewer rows than the sites' floor.")
     return hooks.restore(kind)
+
+
+def pool_digest(coordinator: SiteChannel, rows: SiteRows, labels: NDArray[np.float64]) -> int:
+    """A hash of all the training rows with their `labels`, while the coordinator carries a hidden
+    total. It keys what must be the same as in pooled training, yet unknown to the coordinator."""
+    own = digest(with_labels(rows.hashes[rows.training], labels))
+    (total,) = coordinator.hidden_total((Residues(()), np.uint64(own).view(np.int64)))
+    return int(total) % 2**64

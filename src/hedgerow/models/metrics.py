@@ -67,14 +67,10 @@ def measure_locally(loss: Loss, labels: Floats, scores: Floats) -> dict[str, flo
     means = {name: float(np.mean(of(labels, scores))) for name, of in row_metrics(loss).items()}
     results = from_means(means, float(labels.var()))
     if isinstance(loss, Logistic):
-        results = ranking_metrics(counts_by_score(labels, scores[0])) | results
+        distinct, places = np.unique(scores[0], return_inverse=True)
+        counts = np.bincount(2 * places + labels.astype(int), minlength=2 * len(distinct))
+        results = ranking_metrics(counts.reshape(-1, 2)) | results
     return {"rows": len(labels), **results}
-
-
-def counts_by_score(labels: Floats, scores: Floats) -> NDArray[np.int64]:
-    """(distinct scores, 2) counts of negatives and positives."""
-    distinct, places = np.unique(scores, return_inverse=True)
-    return np.bincount(2 * places + (labels == 1), minlength=2 * len(distinct)).reshape(-1, 2)
 
 
 def ranking_metrics(counts: NDArray[np.int64], within: int = 0) -> dict[str, float]:

@@ -101,8 +101,8 @@ def lead(
     else:
         state = _reconcile(state, census, hooks.roster_shrank)
         plan = replace(state.plan, model=replace(state.plan.model, trees=state.trees))
-    conductor = make_conductor(sites, plan, census)
     sites.broadcast(replace(plan, model=plan.model.for_sites()))
+    conductor = make_conductor(sites, plan, census)
     if state is None:
         state = _begin(plan, census, conductor, sites)
     sites.broadcast(Rewind(state.n_rounds))

@@ -25,7 +25,7 @@ from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.secure_sum import Form, Integers, Reals, Residues, exact_sum
 from hedgerow.horizontal.boosting.blind import BlindSite, BlindSource
 from hedgerow.horizontal.boosting.plan import Plan
-from hedgerow.horizontal.job import Census, SiteRows
+from hedgerow.horizontal.job import Census, SiteRows, pool_digest
 from hedgerow.models.binning import bin_table
 from hedgerow.models.boosting.abreast import in_lanes, round_candidates
 from hedgerow.models.boosting.shard import Rounding, Shard
@@ -111,6 +111,7 @@ class JointConductor(Conductor):
     def __init__(self, sites: CoordinatorChannel, plan: Plan, census: Census) -> None:
         super().__init__(sites, plan, census)
         self._favourites, self._unsent = Favourites(self._layout, plan.model.trees), _NO_LEAVES
+        sites.carry_hidden_total()  # the digest of the rows
 
     def run(
         self, number: int, outlook: Outlook, *, grows: bool = True, surveys: bool = True
@@ -236,6 +237,8 @@ class JointPlayer(Player[Round]):
         super().__init__(coordinator, plan, rows)
         self._growing = [in_lanes(shard, plan.settings.trees_per_round) for shard in self._shards]
         self._pruner: Pruner | None = None  # of the trees whose leaf values are yet to come
+        # A coordinator that could repeat the rounding would know each candidate by its Hessian.
+        self._digest = pool_digest(coordinator, rows, self._labels[rows.training])
 
     def run(self, order: Round) -> None:
         layout, settings, shards = self._layout, self._settings, self._growing
@@ -289,7 +292,7 @@ class JointPlayer(Player[Round]):
         require(self._layout.is_category_order(order.category_order), "a bad order of categories")
         require(all(0 <= n < len(self._layout.sizes) for n in order.spared), "no such column")
         require((units > 0).all() and (steps >= units).all(), "gradients cannot be rounded so")
-        key = salt("round", settings.random_state, order.number)
+        key = salt("round", settings.random_state, self._digest, order.number)
         return Rounding(key, units, steps, settings.subsample)
 
 

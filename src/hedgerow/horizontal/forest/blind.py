@@ -34,12 +34,6 @@ class Inspect(Message):
     batches: list[Batch]
 
 
-def pool_digest(coordinator: SiteChannel, own: int) -> int:
-    """The sum of the sites' digests, while the coordinator carries a hidden total."""
-    (total,) = coordinator.hidden_total((Residues(()), np.uint64(own).view(np.int64)))
-    return int(total) % 2**64
-
-
 class BlindStand:
     """The coordinator's side."""
 

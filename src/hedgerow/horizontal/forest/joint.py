@@ -14,9 +14,17 @@ from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.horizontal.agreeing.columns import agree_on_columns, share_columns
 from hedgerow.horizontal.evaluation import measure, share_measures
-from hedgerow.horizontal.forest.blind import BlindStand, pool_digest, tend
+from hedgerow.horizontal.forest.blind import BlindStand, tend
 from hedgerow.horizontal.forest.plan import ForestPlan, draw_up_plan, help_with_plan, receive_plan
-from hedgerow.horizontal.job import CHANGED_TABLE, Census, RowsJob, SiteRows, restored, take_census
+from hedgerow.horizontal.job import (
+    CHANGED_TABLE,
+    Census,
+    RowsJob,
+    SiteRows,
+    pool_digest,
+    restored,
+    take_census,
+)
 from hedgerow.models.forest.planting import plant
 from hedgerow.models.forest.stand import Stand
 from hedgerow.models.model import Model, Record
@@ -99,7 +107,8 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         help_with_plan(job, kinds, rows, coordinator)
     plan, sample = receive_plan(job, rows, coordinator)
 
-    ranking, digest = plan.ranking(), pool_digest(coordinator, sample.digest())
+    labels = plan.model.labels(table)[rows.training]
+    ranking, digest = plan.ranking(), pool_digest(coordinator, rows, labels)
     for numbers in sample.plot.stands(order.n_grown):
         tend(coordinator, sample.plot, Stand(sample, ranking, numbers, digest), rows)
 

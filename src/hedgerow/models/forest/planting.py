@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
+from hedgerow.data.fingerprint import digest
 from hedgerow.models import losses
 from hedgerow.models.binning import Bins
 from hedgerow.models.forest.impurity import ImpuritySearch, StandSource
@@ -49,9 +50,9 @@ def grow_forest(
     plot = Plot(settings, target, features, bins, replace(scale, leaf_rows=leaf_rows))
     sample = Sample(plot, np.ascontiguousarray(columns), labels, weights, hashes, units)
     ranking = Ranking(plot.layout, order_categories(plot, sample.category_totals()))
-    grown, digest = [], sample.digest()
+    grown, key = [], digest(sample.hashes)
     for trees in plot.stands():
-        source = _OwnRows(Stand(sample, ranking, trees, digest), plot, prune)
+        source = _OwnRows(Stand(sample, ranking, trees, key), plot, prune)
         grown += plant(source, plot, ranking, trees, class_weights)
     return grown
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import mix, mix_each, salt, uniform
+from hedgerow.data.fingerprint import mix, salt, uniform, with_labels
 from hedgerow.models.forest.ladder_sums import STEPS, Orders, fill_bags, times_drawn
 from hedgerow.models.forest.ladders import Cuts, Frontier, Keys, Ladders, Ranking
 from hedgerow.models.forest.plot import Plot
@@ -50,14 +50,10 @@ class Sample:
     ) -> None:
         self.plot, self.columns, self.units, scale = plot, columns, units, plot.scale
         # Rows that differ only in their labels must not be rounded alike.
-        self.hashes = hashes + mix_each((labels + 0.0).view(np.uint64))
+        self.hashes = with_labels(hashes, labels)
         self.cases = np.column_stack(
             [weights / scale.mean_weight, (labels - scale.mean) / scale.spread]
         )
-
-    def digest(self) -> int:
-        """Sites' digests add up, modulo 2**64, to that of their pooled rows."""
-        return int(mix_each(self.hashes).sum())
 
     def category_totals(self) -> Indices:
         """(sums, category slots), in coarse steps."""

@@ -26,6 +26,7 @@ from hedgerow.native import in_parallel, kernel, spans
 MAX_CELLS = 8 * MAX_CLUSTERS
 _TOTAL_WEIGHT = 2.0**60  # in the sums' units, which leaves room for the jitter
 _FARTHEST = 1e30
+_CENTRE_STEPS = 2.0**30  # finer than one row moves a centre, and coarser than rounding does
 Sizes = NDArray[np.int64]
 
 
@@ -132,7 +133,8 @@ class Pool:
         if self._sample is self._all and (orphans := np.flatnonzero(labels < 0)).size:
             labels[orphans] = Points(points.matrix.take(orphans)).nearest(centres[kept])[0]
         # Two jobs with one seed and nearly the same centres must not share their signs.
-        key = salt("jitter", self._seed, self.draws, centres.tobytes().hex())
+        rounded = np.rint(centres / self._radius * _CENTRE_STEPS) + 0.0
+        key = salt("jitter", self._seed, self.draws, rounded.tobytes().hex())
         columns = points.matrix.numbers, points.matrix.places, points.squared_lengths
 
         def add(rows: slice) -> NDArray[np.int64]:

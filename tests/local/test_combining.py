@@ -217,3 +217,13 @@ def test_a_misspelt_drop_and_a_lone_voter_are_refused():
         forest().fit(hr.simulate(hospitals()), "y", drop="agee")
     with pytest.raises(hr.SettingError, match="two sites"):
         forest(combine="score").fit(patients(), "y")
+
+
+def test_classes_come_in_the_studys_order():
+    study = {"label": "y", "columns": {"y": {"categories": ["yes", "no"]}}}
+    tables, rows = hospitals(), new_rows()
+    listed, plain = (forest().fit(hr.simulate(tables, study=its), "y") for its in (study, None))
+    assert listed.classes_.tolist() == ["yes", "no"]
+    assert (
+        np.corrcoef(listed.predict_proba(rows)[:, 0], plain.predict_proba(rows)[:, 1])[0, 1] > 0.7
+    )

@@ -29,6 +29,7 @@ from hedgerow.models.target import (
     Target,
     class_weights,
     classes_from,
+    in_declared_order,
     infer_task,
     is_far_from_zero,
 )
@@ -115,12 +116,14 @@ def _own_target(job: RowsJob, table: Table) -> Target:
     values = label.as_text().levels
     has_fractions = label.kind == "number" and bool((label.values % 1).any())
     # One class is enough here, since other sites may have the rest.
-    task = infer_task(name, label.kind, job.task, max(len(values), 2), table.n_rows, has_fractions)
+    declared = table.declared_levels(name)
+    wanted = job.task or ("classification" if declared else None)
+    task = infer_task(name, label.kind, wanted, max(len(values), 2), table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)
     if len(set(map(fold, values))) < len(values):
         raise DataError(f"The label {name!r} has a class in more than one letter case.")
-    return Target(name, task, classes_from(label.kind, values))
+    return Target(name, task, in_declared_order(classes_from(label.kind, values), declared))
 
 
 def _own_features(job: RowsJob, whole: Table, training: Table, floor: int) -> tuple[Feature, ...]:

@@ -22,6 +22,7 @@ from hedgerow.models.target import (
     WantedTask,
     class_weights,
     classes_from,
+    in_declared_order,
     infer_task,
 )
 from hedgerow.models.tree import Tree
@@ -84,7 +85,12 @@ def _united_target(targets: Mapping[str, Target], wanted: WantedTask) -> Target:
     task = infer_task(
         first.name, kind, wanted or "classification", len(names), 0, has_fractions=False
     )
-    return Target(first.name, task, classes_from(kind, list(names)))
+    classes = classes_from(kind, list(names))
+    # A site that has every class has them in its study's order, if that lists them.
+    fullest = max((its.classes for its in targets.values()), key=len)
+    if len(fullest) == len(classes) and _kind_of(fullest) == kind:
+        classes = in_declared_order(classes, list(map(spelt, fullest)))
+    return Target(first.name, task, classes)
 
 
 def _nature(target: Target) -> str:

@@ -15,8 +15,9 @@ import pytest
 from sklearn.base import clone
 
 import hedgerow as hr
-from hedgerow.horizontal.classical import derivatives
-from hedgerow.horizontal.classical.sums import as_floats, float_form
+from hedgerow.disclosure.basis import Solved
+from hedgerow.federation.channel import CoordinatorChannel
+from hedgerow.federation.float_sums import as_floats
 from hedgerow.runtime.cluster import connection, turns
 from hedgerow.runtime.cluster.partitions import divide
 from tests.deployment.consortium import PATIENCE, Consortium, eventually, hedgerow, patients
@@ -137,19 +138,19 @@ def test_regressions_differ_only_by_rounding(sites, estimator, label, options):
     np.testing.assert_allclose(on_dask.coef_, in_memory.coef_, rtol=1e-8)
 
 
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
 def test_a_step_that_overflows_in_one_shard_hides_them_all(monkeypatch):
-    def ask_once(self, *_):
-        points = np.zeros((2, 1, 1 + self.width))
-        points[1, 0, 1] = 1e13  # for `scan`, which only the first shard has
-        self.sites.broadcast(derivatives.Query(points, with_hessian=False))
-        totals.extend(as_floats(self.sites.total(float_form(2, 3 + self.width))[0]))
-        raise InterruptedError
+    def lengthened(channel, message):
+        if isinstance(message, Solved) and message.best is not None:
+            message.step *= 1e14  # too long for `scan`, which only the first shard has
+        broadcast(channel, message)
 
-    totals = []
-    monkeypatch.setattr(derivatives.SummedRows, "evaluate", ask_once)
-    with pytest.raises(InterruptedError):
-        hr.LinearRegression().fit(spread(ROWS[["scan", "stay"]]), "stay")
-    modest, (flag, *sums) = totals
+    broadcast, rows = CoordinatorChannel.broadcast, ROWS[["scan", "stay"]]
+    monkeypatch.setattr(CoordinatorChannel, "broadcast", lengthened)
+    sites = hr.simulate({"large": spread(rows)})
+    with sites.observe() as view:
+        hr.LinearRegression(max_iter=1).fit(sites, "stay")
+    (modest,), ((flag, *sums),) = (as_floats(total) for (total,) in view.totals()[-2:])
     assert modest[0] == 0 and modest[1:].any()
     assert flag == 1 and not any(sums)
 

@@ -34,7 +34,8 @@ ROWS_PER_COLUMN = 5
 
 
 class Start(Message):
-    resumes: bool
+    census: Census
+    earlier: Agreement | None  # of a job that resumes
 
 
 def agree_on_design(
@@ -42,7 +43,6 @@ def agree_on_design(
     sites: CoordinatorChannel,
     hooks: Hooks,
     earlier: Agreement | None = None,
-    reference: bool = False,
 ) -> Agreement:
     """A resumed job keeps its `earlier` agreement."""
     kinds = agree_on_columns(sites, job.roles.drop)
@@ -50,15 +50,14 @@ def agree_on_design(
         kind_of(kinds, name)
     if not job.roles.features(list(kinds)):
         raise DataError("No columns are left to learn from.")
-    sites.broadcast(Start(earlier is not None))
     census = take_census(sites)
-    if earlier is None:
-        agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
-        require(agreement.weight > 0, "the rows have no weight")
-        return replace(agreement, census=census)
-    if census != earlier.census and not hooks.roster_shrank:
+    if earlier and census != earlier.census and not hooks.roster_shrank:
         raise DataError(CHANGED_TABLE)
-    sites.broadcast(agreement := replace(earlier, census=census))
+    sites.broadcast(Start(census, earlier))
+    if earlier:
+        return replace(earlier, census=census)
+    agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
+    require(agreement.census == census and agreement.weight > 0, "the sums do not add up")
     return agreement
 
 
@@ -66,19 +65,21 @@ def share_design(
     job: ClassicalJob, table: Table, coordinator: SiteChannel
 ) -> tuple[SiteRows, Agreement]:
     kinds = share_columns(coordinator, table, job.roles.drop)
-    start = coordinator.receive(Start)
     table = packed(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
-    if start.resumes:
-        agreement = coordinator.receive(Agreement, limit=MAX_MESSAGE_BYTES)
-        job.check(table, agreement.target, agreement.design.features)
-    else:
-        agreement = _agreement(job, kinds, Counting.of(job, rows, coordinator))
-        basis.conclude(coordinator, agreement)
+    start = coordinator.receive(Start, limit=MAX_MESSAGE_BYTES)
+    require(start.census.rows == rows.n_trained, "that is not the sites' census")
+    if start.earlier:
+        job.check(table, start.earlier.target, start.earlier.design.features)
+        return rows, replace(start.earlier, census=start.census)
+    agreement = _agreement(job, kinds, start.census, Counting.of(job, rows, coordinator))
+    basis.conclude(coordinator, agreement)
     return rows, agreement
 
 
-def _agreement(job: ClassicalJob, kinds: Mapping[str, Kind], counting: Counting) -> Agreement:
+def _agreement(
+    job: ClassicalJob, kinds: Mapping[str, Kind], census: Census, counting: Counting
+) -> Agreement:
     """A regression's text columns have a reference level, and none of its 0/1 columns nearly
     repeats."""
     rows, roles, settings = counting.rows, job.roles, job.settings
@@ -105,7 +106,7 @@ def _agreement(job: ClassicalJob, kinds: Mapping[str, Kind], counting: Counting)
     if not design.width and (fewest := counting.floor.rows) > 1:
         raise DataError(f"Every column is constant, or rests on under {fewest} rows. {REMEDY}")
     return Agreement(
-        census=Census(rows.n_trained, 0, 0),  # the coordinator has the whole census
+        census=census,
         target=target,
         design=design,
         notes=_notes(found, design, counting.floor.rows),

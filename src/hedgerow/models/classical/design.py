@@ -64,6 +64,10 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
         ):
             raise ValueError("The terms do not suit the features")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a default is no longer omitted, so a pickle would change the encoding."""
+        return _from_json, (msgspec.json.encode(self),)
+
     @cached_property
     def scaled(self) -> list[tuple[Feature, Term]]:
         return [(f, term) for f, term in zip(self.features, self.terms, strict=True) if term.scale]
@@ -150,6 +154,10 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
             out -= term.centre
             out /= term.scale
         return numbers
+
+
+def _from_json(data: bytes) -> Design:
+    return msgspec.json.decode(data, type=Design)
 
 
 def packed(table: Table, names: Sequence[str]) -> Table:

@@ -172,6 +172,5 @@ def test_the_coordinator_of_a_first_order_fit_sees_no_gradient(settings):
         fit("binary", sites, settings)
     start = next(at for at, event in enumerate(view) if isinstance(event.content, Agreement))
     rounds = [its.wanted for its in view.messages(Request) if isinstance(its.wanted, Reached)]
-    points = [its.point for its in rounds[:: len(sites.names)] if its.point]
     assert not any(event.step == "total" for event in view[start:])
-    assert len(rounds) > 30 and len(points) <= len(rounds) / 75
+    assert len(rounds) > 30 and not any(its.point for its in rounds)

@@ -16,6 +16,7 @@ from hedgerow.federation.job import Hooks
 from hedgerow.horizontal.classical import linear
 from hedgerow.horizontal.classical.job import Agreement
 from hedgerow.models.classical.linear import LinearSettings
+from tests.classical.listening import interrupt_after
 from tests.classical.regressions import cohort, fit, guarded
 from tests.helpers import Wiretap, scatter
 
@@ -153,6 +154,16 @@ def test_the_labels_do_not_follow_from_a_regression_that_is_allowed(n_columns, n
     elif is_allowed:
         likeliest = y[np.argsort(-model.decision_function(frame))[:n_cases]].mean()
         assert found < likeliest + 0.1
+
+
+@pytest.mark.parametrize("binds", [True, False], ids=["protected", "control"])
+def test_a_checkpoint_cannot_choose_the_design(binds, tmp_path):
+    sites, path = guarded(FRAME) if binds else scatter(FRAME), tmp_path / "checkpoint"
+    with pytest.raises(KeyboardInterrupt):
+        fit("regression", sites, checkpoint=path, progress=interrupt_after(0))
+    path.write_text(path.read_text().replace('"west"', '"zanzibar"'))
+    model = fit("regression", sites, checkpoint=path, resume=True)
+    assert ("ward=zanzibar" in model.terms_) != binds
 
 
 def test_policy_holds_the_minimum():

@@ -51,7 +51,7 @@ class Invert(Message):
 
 
 class Reached(Message):
-    """A round of a first-order fit. Now and then it has a rough point to resume from."""
+    """A round of a first-order fit. Unless the floor binds, some have a point to resume from."""
 
     point: tuple[float, ...] = ()
 
@@ -122,7 +122,7 @@ class Pool:
 
     def slopes(self, point: Floats) -> Sums:
         self._rounds += 1
-        is_due = self._rounds % _CHECKPOINT_ROUNDS == 0
+        is_due = self._rounds % _CHECKPOINT_ROUNDS == 0 and not self._coordinator.floor.binds
         self._ask(Reached(tuple(point.round(3).tolist()) if is_due else ()))
         with np.errstate(all="ignore"):
             own = self._loss(point, False)

@@ -44,7 +44,8 @@ def agree_on_design(
     hooks: Hooks,
     earlier: Agreement | None = None,
 ) -> Agreement:
-    """A resumed job keeps its `earlier` agreement."""
+    """A resumed job keeps its `earlier` agreement. Where the floor binds, a file is not trusted
+    with that, and the same sites work it out again."""
     kinds = agree_on_columns(sites, job.roles.drop)
     for name in job.roles.categorical:
         kind_of(kinds, name)
@@ -53,6 +54,7 @@ def agree_on_design(
     census = take_census(sites)
     if earlier and census != earlier.census and not hooks.roster_shrank:
         raise DataError(CHANGED_TABLE)
+    earlier = None if sites.floor.binds and not hooks.roster_shrank else earlier
     sites.broadcast(Start(census, earlier))
     if earlier:
         return replace(earlier, census=census)

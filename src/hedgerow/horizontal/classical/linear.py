@@ -103,6 +103,7 @@ def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
 def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
     rows, agreement = share_design(job, table, coordinator)
     resumed = coordinator.receive(Begin, limit=MAX_MESSAGE_BYTES).point
+    resumed = () if coordinator.floor.binds else resumed  # a chosen point could single out a row
     target, design, n_rows = _target(job, agreement), agreement.design, agreement.census.rows
     own = _likelihood(job, rows, agreement)
     agreement, _ = agreement.with_class_weights(job.settings.class_weight or None)

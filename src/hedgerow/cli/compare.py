@@ -86,7 +86,7 @@ def compare(
     from msgspec.structs import replace
 
     from hedgerow.models.settings import checked
-    from hedgerow.runtime.sampling import sample_schema, tables_under_study
+    from hedgerow.runtime.sampling import tables_under_study, with_study_schema
     from hedgerow.runtime.sources import named_sources, split_texts
     from hedgerow.studies.comparison import run_comparison
     from hedgerow.studies.plan import Plan
@@ -109,10 +109,10 @@ def compare(
         subset=request.subset,
         site_column=site_column,
     )
-    values = request.values()
-    is_private = values["epsilon"] is not None or "private" in (plan.variants or ["private"])
-    has_schema = is_private and not ids and plan.divide != "vertical"
-    values["schema"] = sample_schema(values["schema"], own if has_schema else None, roles, sources)
+    used = []
+    if own and "private" in (plan.variants or ["private"]):
+        used = [roles.label, *(n for its in sources.values() for n in roles.features(its.names))]
+    values = with_study_schema(request.values(), own, bool(ids) or plan.divide == "vertical", used)
     recipe = Recipe(request.model, values, request.wanted_task(), OPTION_OF_SETTING)
     sample = plan.sample(sources, roles, ids, request.label_site)
     with progress_bar("Comparing") as progress:

@@ -5,6 +5,7 @@ from functools import partial, wraps
 from numbers import Real
 from typing import Any, TypeVar, cast
 
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.read_frames import read_frame
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
@@ -20,7 +21,7 @@ STAYS_ON_CLUSTER = (
 
 def heading(frame: Any) -> Table:
     """The frame's columns, with no rows."""
-    return cast(Table, read_frame(frame._meta, frozenset()))
+    return cast(Table, read_frame(frame._meta, Asked(frozenset())))
 
 
 def with_series(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from hedgerow.data.roles import NO_LABEL, Roles
-from hedgerow.data.schema import Schema
 from hedgerow.data.study import Study, schema_of
 from hedgerow.data.table import Table
 from hedgerow.errors import HedgerowError, SettingError
@@ -79,16 +78,16 @@ def job_tables(
     )
 
 
-def sample_schema(
-    given: Any, study: Study | None, roles: Roles, tables: Mapping[str, Any]
-) -> Schema | None:
-    """For private variants: the `given` schema, or else the study if it lists every column."""
-    if given is not None:
-        return schema_of(given)
-    if study is None:
-        return None
-    used = [roles.label, *(name for its in tables.values() for name in roles.features(its.names))]
-    return study.schema if all(map(study.domain, used)) else None
+def with_study_schema(
+    values: Mapping[str, Any], study: Study | None, is_vertical: bool, used: Sequence[str] = ()
+) -> dict[str, Any]:
+    """With no other schema, a study is one if there is an epsilon, or if it lists all the columns
+    that private variants have `used`."""
+    schema = values.get("schema")
+    if schema is None and study and not is_vertical:
+        suffices = bool(used) and all(map(study.domain, used))
+        schema = study if suffices or values.get("epsilon") is not None else None
+    return dict(values) if schema is None else {**values, "schema": schema_of(schema)}
 
 
 def _stand_in(roles: Roles, id_columns: Sequence[str], label_site: str | None) -> Job:

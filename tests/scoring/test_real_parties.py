@@ -119,3 +119,11 @@ def test_a_damaged_count_is_not_taken_for_zero(tmp_path):
     (tmp_path / "asked-by-a.json").write_text("{")
     with pytest.raises(hr.DataError, match="damaged"):
         Allowance(tmp_path, 10).charge("a", 1)
+
+
+def test_a_study_derives_the_clients_columns(model, tmp_path):
+    rows, study = patients(1)[:10], tmp_path / "study.toml"
+    study.write_text('[derive]\nage = "months / 12"\n')
+    own = rows.assign(months=12 * rows.age).drop(columns="age")
+    answers = hr.score_privately(model, own, study=study)
+    assert answers.probabilities == pytest.approx(model.predict_proba(rows), abs=1e-6)

@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 
 from hedgerow.cli.consortium import Roster
 from hedgerow.cli.display import count, note
-from hedgerow.cli.options import Listen, ModelFile, check_output
+from hedgerow.cli.options import Listen, ModelFile, StudyFile, check_output
 from hedgerow.errors import SettingError
 
 if TYPE_CHECKING:
@@ -91,14 +91,15 @@ def ask(
     wait: Annotated[
         float, Option(min=0, max=1e6, metavar="SECONDS", help="How long to wait for the others.")
     ] = 600,
+    study: StudyFile = None,
 ) -> None:
     """As a client, write a prediction for each row, in order."""
     from hedgerow.runtime.private_scoring.api import ask_model
 
-    check_output(out, [file, federation, key])
+    check_output(out, [file, federation, key, study])
     if not os.access(out.parent, os.W_OK):  # answers that were charged for would be lost
         raise SettingError(f"Cannot write {out}: the folder is read-only.")
-    _write(ask_model(file, federation, key=key, owner=owner, wait=wait), out)
+    _write(ask_model(file, federation, key=key, owner=owner, wait=wait, study=study), out)
 
 
 @app.command("try")
@@ -110,12 +111,13 @@ def rehearse(
     transport: Annotated[
         Literal["memory", "grpc"], Option(help="grpc uses mutual TLS on the loopback.")
     ] = "memory",
+    study: StudyFile = None,
 ) -> None:
     """Play all three roles on this machine, with no cap."""
     from hedgerow.runtime.private_scoring.rehearsal import score_privately
 
-    check_output(out, [model_file, file])
-    _write(score_privately(model_file, file, reveal=reveal, transport=transport), out)
+    check_output(out, [model_file, file, study])
+    _write(score_privately(model_file, file, reveal=reveal, transport=transport, study=study), out)
 
 
 def _write(answers: "Answers", out: Path) -> None:

@@ -3,9 +3,12 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hedgerow.data.deriving import read_for_prediction
+from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, SettingError
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.files import PathLike
@@ -24,7 +27,6 @@ from hedgerow.runtime.private_scoring.roles import (
     offer_of,
 )
 from hedgerow.runtime.roster import Roster
-from hedgerow.runtime.sources import LoadedTable
 from hedgerow.vertical.oblivious.answers import Answers
 from hedgerow.vertical.oblivious.offer import Reveal
 
@@ -89,12 +91,18 @@ def offer_model(
 
 
 def ask_model(
-    rows: Any, federation: PathLike, *, key: PathLike, owner: str, wait: float = 600
+    rows: Any,
+    federation: PathLike,
+    *,
+    key: PathLike,
+    owner: str,
+    wait: float = 600,
+    study: Study | PathLike | None = None,
 ) -> Answers:
     """The owner's answers for a file, frame or array. The others have `wait` seconds to come."""
     roster, identity = Roster.load(federation), Identity.load(key)
     _check_parties(roster, [owner, identity.name])
-    table = LoadedTable(rows, None)
+    table = partial(read_for_prediction, None if study is None else Study.of(study), rows)
     table(())  # a table that cannot be read should keep nobody waiting
     member = Member(identity.name, identity.key, roster.keys, _recorder(key, identity))
     with dial(roster, identity, wait=wait) as pipe:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
+from hedgerow.data.deriving import read_for_prediction
+from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, RemoteError, SettingError
+from hedgerow.files import PathLike
 from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.private_scoring.roles import Member, Owner, be_client, be_dealer, offer_of
 from hedgerow.runtime.roster import Roster
 from hedgerow.runtime.simulation import MemoryPipe
-from hedgerow.runtime.sources import LoadedTable
 from hedgerow.vertical.oblivious.answers import Answers
 from hedgerow.vertical.oblivious.offer import Reveal
 
@@ -20,7 +23,12 @@ _Ends = dict[str, Any]  # pipes that can be closed, by the site's name
 
 
 def score_privately(
-    model: Any, rows: Any, *, reveal: Reveal = "prediction", transport: Transport = "memory"
+    model: Any,
+    rows: Any,
+    *,
+    reveal: Reveal = "prediction",
+    transport: Transport = "memory",
+    study: Study | PathLike | None = None,
 ) -> Answers:
     """What a client would get for these rows. No cap applies, since the model is your own.
 
@@ -28,7 +36,8 @@ def score_privately(
     """
     if transport not in _CONNECTIONS:
         raise SettingError("transport must be memory or grpc.")
-    offer, table = offer_of(model, reveal), LoadedTable(rows, None)
+    offer = offer_of(model, reveal)
+    table = partial(read_for_prediction, None if study is None else Study.of(study), rows)
     identities = [Identity.create(name) for name in ("owner", "client")]
     keys = {its.name: its.certificate.key for its in identities}
     owner, client = (Member(its.name, its.key, keys) for its in identities)

@@ -46,9 +46,11 @@ def _pruned(owners: Owners, shape: Shape, small: set[int]) -> tuple[Owners, list
     def large_children(node: int) -> list[int]:
         return [its for its in (left[node], left[node] + 1) if left[node] >= 0 and its not in small]
 
-    for node, _ in enumerate(origins):  # which grows as we go
-        while len(children := large_children(origins[node])) == 1:
-            origins[node] = children[0]
-        kept.append(owners[origins[node]] if children else -1)
+    for node, was in enumerate(origins):  # which grows as we go
+        while len(children := large_children(was)) == 1:
+            was = children[0]
+        kept.append(owners[was] if children else -1)
+        if children:  # a new leaf keeps the topmost node's sums, which cover all its rows
+            origins[node] = was
         origins += children
     return kept, origins

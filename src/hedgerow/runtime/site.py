@@ -1,5 +1,6 @@
 """A site's part in one job, on any transport. Every job meets the site's rules here."""
 
+import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -43,6 +44,7 @@ from hedgerow.runtime.protocols import (
 from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.vault import MemoryVault
 from hedgerow.vertical.cast import Offer
+from hedgerow.vertical.linear.job import VerticalLinearJob
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 
 _INVITATION_LIMIT = 1 << 28  # it may hold a model
@@ -254,7 +256,9 @@ class Site:
                 sketcher=sketcher,
                 is_dry_run=invitation.is_dry_run,
             )
-        identity = job_hash(invitation.job), invitation.sites, rows
+        # A vertical regression resumes nothing, and the others' columns may be new at each attempt.
+        attempt = secrets.token_hex(8) if isinstance(admitted.job, VerticalLinearJob) else ""
+        identity = job_hash(invitation.job), invitation.sites, rows, attempt
         releases.require_room(kind, identity)
         return releases.job(kind, identity)
 

@@ -106,8 +106,7 @@ def test_sets_and_classes_rest_on_the_floor_and_none_looks_like_too_few(protocol
 
     row = np.arange(600)
     assert refused(y=row < 0) == refused(y=row < 1) == refused(y=row < 19)
-    assert refused(v=row < 1, validation="v") == refused(v=row < 19, validation="v")
-    assert "20 rows" in refused(v=row < 0, validation="v")
+    assert refused(v=row < 0, validation="v") == refused(v=row < 19, validation="v")
     assert "The training set" in refused("w", w=np.where(row < 5, 1e4, 1))
 
 

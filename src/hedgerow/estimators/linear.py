@@ -37,7 +37,7 @@ class _Offset(NamedTuple):
 
 
 class LinearEstimator(ClassicalEstimator[LinearHead]):
-    """docs/linear.md lists the parameters."""
+    """docs/linear.md and docs/survival.md list the parameters."""
 
     def __init__(
         self,

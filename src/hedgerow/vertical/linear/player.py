@@ -44,7 +44,6 @@ from hedgerow.vertical.shares import Shareholder
 def serve(
     job: VerticalLinearJob, table: Table, coordinator: SiteChannel, vault: Vault
 ) -> LinearOutline:
-    vault.releases.starts_afresh()
     holder = casting.take_part(job, table, coordinator).label_holder
     names = list(casting.feature_kinds(job, table, coordinator.name))
     ids, floor = canonical_ids(table, job.id_columns), coordinator.floor

@@ -18,6 +18,7 @@ from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.roster import Roster
 from hedgerow.runtime.vault import FolderVault
 from hedgerow.stored import format_of
+from hedgerow.vertical.linear.earlier import UsedColumns
 
 STORED = Path(__file__).parents[1] / "stored"
 ROWS = pd.read_csv(STORED / "checkpoint_v1_rows.csv")
@@ -122,3 +123,20 @@ def test_every_vertical_format_has_a_sample():
     kept = set(map(format_of, STORED.parent.glob("**/stored/**/*.json")))
     assert len(formats(Stored)) >= 8
     assert formats(Stored) <= kept
+
+
+def test_a_vertical_regression_of_version_2_opens():
+    opened = hr.load(STORED / "vertical_linear_v2").open()
+    assert opened.predict_proba(ROWS[:3])[:, 1] == pytest.approx([0.0720999, 0.2157781, 0.8278227])
+
+
+def test_a_site_remembers_its_earlier_columns_and_jobs(tmp_path):
+    assert list(UsedColumns.load(STORED / "regression_columns_v1.json").designs) == ["dose"]
+    (tmp_path / "telco").mkdir()
+    shutil.copy(STORED / "privacy_v1.releases", tmp_path / "telco" / "privacy.releases")
+    rows, policy = ROWS.reset_index(), hr.Policy(max_vertical_jobs=1)
+    tables = {"bank": rows[["index", "age", "y"]], "telco": rows[["index", "dose"]]}
+    with pytest.raises(hr.PolicyError, match=r"telco.*max_vertical_jobs"):
+        hr.LogisticRegression().fit(
+            hr.simulate(tables, id="index", folder=tmp_path, policy=policy), "y"
+        )

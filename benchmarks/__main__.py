@@ -32,6 +32,7 @@ from hedgerow.files import write_atomically
 TABLES = {
     "accuracy": accuracy.horizontal,
     "audit": audit.defaults,
+    "audit-other-jobs": audit.other_jobs,
     "audit-speed": audit.speed,
     "regression-agreement": linear.agreement,
     "regression-speed": linear.speed,

@@ -9,12 +9,19 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
+from hedgerow.data.roles import Roles
 from hedgerow.disclosure.floor import merge_neighbours
 from hedgerow.federation.messages import Abort
 from hedgerow.horizontal.agreeing.coding import Coding
 from hedgerow.models.binning import bin_table
 from hedgerow.models.grower import Shape
 from hedgerow.models.pruning import Pruner
+from hedgerow.runtime.jobs import training_job
+from hedgerow.studies.audit.bags import read_forest_bags
+from hedgerow.studies.audit.bands import read_bands
+from hedgerow.studies.audit.deployment import COORDINATOR, open_tables, record
+from hedgerow.studies.audit.labels import Labels
+from hedgerow.studies.audit.sample import Sample
 from tests.helpers import patients
 from tests.horizontal.test_forest import paths
 
@@ -165,34 +172,25 @@ def test_none_and_too_few_are_refused_alike(model, column, roles):
     model.fit(hospitals(patients("poisson").assign(**{column: np.arange(600) % 2})), "y", **roles)
 
 
+def audited(frame, floor, model, **values):
+    job = training_job(model, values, Roles(label="y"), None)
+    tables, deployment = open_tables(job, [frame], policy=hr.Policy(min_leaf=floor))
+    return record(Sample.draw(job, tables), deployment, [COORDINATOR])
+
+
 def test_a_roots_sums_do_not_give_the_labels_of_people_alone_in_a_bin(floor):
-    """The observer knows everyone's dose, and so which candidate each exact count belongs to."""
-    frame = patients(n=240)[["dose", "y"]]
-    sites = hospitals(frame, floor)
-    with sites.observe() as view:
-        model = hr.TreeClassifier(max_depth=1, min_samples_leaf=20).fit(sites, "y")
-    (bag,) = next(parts[0] for parts in view.totals() if np.ndim(parts[0]) == 3)
-    rows, _, positives = np.unique(np.vstack([[0, 0, 0], bag[:-1]]), axis=0).T
-    guesses = np.repeat(np.diff(positives) > np.diff(rows), np.diff(rows))
-    truth = frame.sort_values("dose").y == "yes"
-    gain = (guesses == truth).mean() - model.score(frame)
-    assert gain < 0.04 if floor == 20 else gain > 0.2
+    trial = audited(patients(n=480)[["dose", "y"]], floor, "tree", max_depth=1)
+    labels = Labels(trial.result, trial.sample, trial.sample.trained)
+    found = read_forest_bags(trial.views[COORDINATOR], labels)
+    assert found.result - found.guess < 0.05 if floor == 20 else found.result > 0.99
 
 
 def test_bands_of_scores_give_no_more_labels_than_the_model(floor):
-    """The observer knows every evaluated row's columns, and so the order of their scores."""
-    frame = patients(n=900)
+    frame = patients(n=1800)
     frame["y"] = frame.y.where(frame.index % 5 > 0, "no")
-    sites = hospitals(frame, floor)
-    model = hr.LogisticRegression().fit(sites, "y")
-    with sites.observe() as view:
-        model.evaluate(sites)
-    counts = view.totals()[-1][0]
-    guesses = np.repeat(counts[:, 1] > counts[:, 0], counts.sum(axis=1))
-    truth = (frame.y == "yes").to_numpy()[model.predict_proba(frame)[:, 1].argsort()]
-    assert counts.sum(axis=1).min() >= floor
-    gain = (guesses == truth).mean() - model.score(frame)
-    assert gain < 0.03 if floor == 20 else gain > 0.15
+    trial = audited(frame, floor, "linear")
+    found = read_bands(trial.result, trial.sample, trial.deployment)
+    assert found.result - found.guess < 0.03 if floor == 20 else found.result > 0.99
 
 
 @pytest.mark.parametrize("share", [0.5, 0.03])

@@ -1,7 +1,7 @@
-"""The audit from end to end, and the leaks that it found. Each has a control that leaks."""
+"""The audit from end to end. Each inference is shown to work where there is something to find."""
 
 import json
-from threading import Thread
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -11,31 +11,29 @@ from typer.testing import CliRunner
 
 import hedgerow as hr
 from hedgerow.cli.main import app
+from hedgerow.crypto import paillier
 from hedgerow.data.read import read_table
 from hedgerow.data.roles import Roles
-from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.horizontal import evaluation
-from hedgerow.horizontal.forest import joint as forest
-from hedgerow.horizontal.warp import WARPED_BITS, warped
 from hedgerow.models.boosting.refit import shape_of
-from hedgerow.models.classical import screening
 from hedgerow.runtime.jobs import training_job
-from hedgerow.studies.audit import annealing, bags, hessian, membership, scoring
+from hedgerow.studies.audit import annealing, bags, equations, hessian, scoring, steps
+from hedgerow.studies.audit.deployment import COORDINATOR, OPEN, Excerpt, open_tables, record
+from hedgerow.studies.audit.labels import Labels
 from hedgerow.studies.audit.partner_bins import follow
-from hedgerow.studies.audit.ranking import read_ranking
 from hedgerow.studies.audit.rebuilding import rebuild_rows
-from hedgerow.studies.audit.recording import COORDINATOR, Tap, record
-from hedgerow.studies.audit.sample import Sample, read_sites
-from hedgerow.studies.audit.unshuffling import chances_on_left, standout
+from hedgerow.studies.audit.sample import Sample
 from hedgerow.studies.audit.vertical_views import TreeSums
-from tests.helpers import Wiretap, bodies, patients, scatter
+from tests.helpers import patients, scatter
+
+LABELS = "Labels from the model"
+PRIVATE = f"{LABELS}, under an epsilon of 1"
 
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(annealing, "STEPS", 20)
-    monkeypatch.setattr(bags, "MOST_NODES", 12)
-    monkeypatch.setattr(membership, "_SHADOW_PAIRS", 1)
+    monkeypatch.setattr(equations, "_MOST_STEPS", 500)
+    monkeypatch.setattr(bags, "_MOST_TRIES", 150)
 
 
 def measurements(n=1200, width=6, noise=0.7):
@@ -44,71 +42,234 @@ def measurements(n=1200, width=6, noise=0.7):
     return frame.assign(y=frame.x0 + frame.x1 + noise * rng.normal(size=n) > 0)
 
 
-def sample_of(frame, model="boosting", **values):
-    job = training_job(model, values, Roles(label="y"), None)
-    return Sample.draw(job, read_sites(job, [frame], None))
+def halves(frame, *partner):
+    frame = frame.assign(id=range(len(frame)))
+    return {"bank": frame.drop(columns=list(partner)), "telco": frame[["id", *partner]]}
 
 
-def finding(result, words):
-    return next(its for its in result.findings if words in its.inference)
+def trial_of(frame, model, parties=(COORDINATOR,), rules=None, label="y", **values):
+    job = training_job(model, values, Roles(label=label), None)
+    tables, deployment = open_tables(job, [frame])
+    return record(Sample.draw(job, tables), rules or deployment, parties)
 
 
-def test_the_command_prints_json_and_writes_a_report(tmp_path):
-    measurements().to_csv(tmp_path / "rows.csv", index=False)
-    page = tmp_path / "audit.html"
-    arguments = [tmp_path / "rows.csv", "--label", "y", "--trees", 8, "--json", "--report", page]
-    done = CliRunner().invoke(app, ["audit", *map(str, arguments)], catch_exceptions=False)
-    result = json.loads(done.stdout)
-    linking = result["findings"][0]
-    assert (len(result["sites"]), result["job"]) == (3, "boosting, joint")
-    assert abs(result["rows"] - 600) < 10
-    assert linking["control"] > linking["result"] >= linking["guess"]
-    assert linking["inference"].split("'")[0] in page.read_text()
+def finding(result, name, observer=""):
+    exact = [its for its in result.findings if its.inference == name]
+    found = exact or [its for its in result.findings if name in its.inference]
+    return next(its for its in found if observer in its.observer)
 
 
-def test_a_partners_noisy_buckets_show_as_much_as_epsilon_allows():
-    frame, found = measurements(600).assign(id=range(600)), {}
-    tables = {"bank": frame[["id", "x0", "y"]], "telco": frame[["id", "x1", "x2"]]}
-    for epsilon in (0.01, 20):
-        model = hr.BoostingClassifier(5, protocol="buckets", epsilon=epsilon)
-        found[epsilon] = finding(hr.audit(model, tables, "y", id="id"), "bins")
-    assert found[20].result > 0.95
-    assert found[0.01].result < found[0.01].guess + 0.05
+@cache
+def boosted():
+    return hr.audit(hr.BoostingClassifier(40), patients(n=1200), "y")
 
 
-def test_sealing_hides_nodes_but_not_the_histogram_of_a_lone_column():
-    frame = measurements(800, noise=0.1).assign(id=range(800))
-    tables = {"bank": frame[["id", "x0", "x1", "y"]], "telco": frame[["id", "x2"]]}
-    result = hr.audit(hr.BoostingClassifier(4, max_depth=3, max_bins=16), tables, "y", id="id")
-    nodes = finding(result, "node membership")
-    assert nodes.result < 0.7 < 0.85 < nodes.control
-    assert 0.3 < finding(result, "histogram").result < 0.7  # telco's bags, and not the bank's
+def test_the_models_own_leak_comes_first_and_falls_under_an_epsilon():
+    result = boosted()
+    exact, private = finding(result, LABELS), finding(result, PRIVATE)
+    assert (exact.outcome, exact.source, exact.from_model) == ("succeeds", "model", True)
+    assert exact.result > 0.99 > 0.96 > exact.guess
+    assert private.result < private.guess + 0.03
+    assert finding(result, "Membership").result > 0.9
+    assert result.verdict.startswith("The model itself gives away most of the labels")
+    assert "--epsilon" in result.verdicts["model"]
+    assert finding(result, "shuffled sums").guess == exact.result
 
 
 @pytest.mark.parametrize(
-    ("model", "loss", "options", "tried"),
+    ("name", "words"),
     [
-        (hr.ForestRegressor(4), "squared_error", {"validation": 0.2}, "Linking"),
-        (hr.ForestClassifier(4, strategy="local"), "softmax", {}, "shared trees"),
-        (hr.BoostingClassifier(3, strategy="cyclic"), "softmax", {}, "shared trees"),
-        (hr.BoostingRegressor(3, loss="aft"), "aft", {"event": "event"}, "from the trees"),
-        (hr.KMeans(2), "poisson", {}, "Membership"),
+        ("held back", "fixed blocks"),
+        ("Names as the label", "as a label"),
+        ("rare flag", "as a weight"),
+        ("Matching", "as an id"),
+        ("sample of one row", "round's sample"),
+        ("warm start", "did not help to train"),
     ],
 )
-def test_other_kinds_of_job(model, loss, options, tried):
-    label = None if isinstance(model, hr.KMeans) else "y"
-    its = finding(hr.audit(model, patients(loss), label, **options), tried)
-    assert 0 < its.guess <= its.result < 1
+def test_a_job_that_singles_people_out_is_refused_and_its_control_succeeds(name, words):
+    its = finding(boosted(), name)
+    assert (its.outcome, its.source, its.control) == ("refused", "options", 1)
+    assert words in its.refusal
+
+
+def test_the_command_keeps_the_model_and_the_messages_apart(tmp_path):
+    measurements().to_csv(tmp_path / "rows.csv", index=False)
+    page = tmp_path / "audit.html"
+    arguments = ["audit", str(tmp_path / "rows.csv"), "--label", "y", "--model", "tree"]
+    done = CliRunner().invoke(app, [*arguments, "--json", "--report", str(page)])
+    result, printed = json.loads(done.stdout), CliRunner().invoke(app, arguments).stdout
+    (shuffled,) = (its for its in result["findings"] if "shuffled" in its["inference"])
+    assert (len(result["sites"]), result["job"]) == (3, "tree, joint")
+    assert abs(result["rows"] - 600) < 10
+    assert shuffled["result"] > 0.99 > 0.9 > shuffled["guess"]
+    assert result["verdicts"]["messages"].startswith("The messages tell more than the model alone")
+    for text in (page.read_text().lower(), printed.lower()):
+        assert 0 < text.index("what the model itself gives") < text.index("what the messages add")
+
+
+def test_a_bootstrap_keeps_the_sums_from_being_matched():
+    def gain(bootstrap):
+        trial = trial_of(
+            measurements(), "forest", n_estimators=1, bootstrap=bootstrap, max_features=1.0
+        )
+        known = Labels(trial.result, trial.sample, trial.sample.trained)
+        its = bags.read_forest_bags(trial.views[COORDINATOR], known)
+        return its.result - its.guess
+
+    assert gain(bootstrap=True) == 0
+    assert gain(bootstrap=False) > 0
+
+
+def test_boostings_sums_give_every_label_to_whoever_knows_their_rounding():
+    trial = trial_of(patients(n=2400), "boosting", [COORDINATOR, "site1"], n_estimators=6)
+    view, digest = trial.views[COORDINATOR], bags.sites_digest(trial.views["site1"])
+    known = Labels(trial.result, trial.sample, trial.sample.trained)
+    its = bags.read_boosted_bags(view, known, digest)
+    assert its.control > 0.995
+    assert its.control > its.result >= its.guess
+    assert "rounding" in its.control_name
+
+
+def test_two_columns_sort_into_a_histogram():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"rare": rng.random(8000) < 0.08, "x": rng.normal(size=8000)})
+    frame["y"] = rng.random(8000) < np.where(frame.rare, 0.5, 0.05)
+    its = finding(hr.audit(hr.TreeClassifier(max_depth=1), frame, "y"), "two columns")
+    assert its.result == its.control > its.guess + 0.15
+
+
+def test_the_sites_keep_the_users_study_and_policy():
+    frame = measurements().assign(name=[f"person {n}" for n in range(1200)]).drop(columns="y")
+    study = {"label": "ill", "derive": {"ill": "x0 + x1 > 0"}, "subsets": {"some": "x2 > -1"}}
+    policy = hr.Policy(min_leaf=30, forbidden_columns=("x5",))
+    with pytest.warns(UserWarning, match="is left out"):
+        result = hr.audit(hr.LogisticRegression(), frame, study=study, subset="some", policy=policy)
+    assert "forbidden_columns" in result.refusal
+    assert "refuse the job" in result.verdict
+    assert result.rows == pytest.approx((frame.x2 > -1).sum() / 2, abs=5)
+    for name in ("offset", "models' means"):
+        assert (finding(result, name).outcome, finding(result, name).control) == ("refused", 1)
+
+
+def test_the_rows_that_secret_blocks_hold_back_are_known_for_marking():
+    job = training_job("boosting", {"n_estimators": 2}, Roles(label="y", validation=0.2), None)
+    tables, deployment = open_tables(job, [measurements()])
+    trials = [record(Sample.draw(job, tables), deployment, []) for _ in range(2)]
+    assert all(its.sample.trained.sum() == its.result.record.rows for its in trials)
+    assert (trials[0].sample.trained != trials[1].sample.trained).any()
+
+
+def test_only_a_plain_hessian_gives_records_away():
+    rng = np.random.default_rng(0)
+    wards = {name: rng.choice(list("abcdefghijklmnopqrst"), 2000) for name in ("ward", "town")}
+    trial = trial_of(measurements(2000, 4).assign(**wards), "linear")
+    view = trial.views[COORDINATOR]
+    its = hessian.read_hessian(view, trial.result, trial.sample)
+    assert list(hessian.hessians(view, 1 + trial.result.design.width))
+    assert its.result < 0.05 < 0.95 < its.control
+
+
+def test_cox_shows_no_lone_deaths_risk():
+    result = hr.audit(hr.CoxRegression(), patients("aft", 1200), "y", event="event")
+    its = finding(result, "sums of risks")
+    assert its.result < 0.2 < 0.9 < its.control
+    assert not any("epsilon of 1" in its.inference for its in result.findings)
+
+
+@pytest.mark.parametrize("model", [{"kernel": "linear"}, {"kernel": "rbf"}], ids=str)
+@pytest.mark.filterwarnings("ignore:The sites allow")
+def test_an_svms_gradients_are_for_sites_alone(model):
+    trial = trial_of(measurements(600, 12), "svm", [COORDINATOR, "site1"], **model)
+    known = Labels(trial.result, trial.sample, trial.sample.trained)
+    coordinator, site = (steps.read_gradients(v, known, "it") for v in trial.views.values())
+    assert coordinator.result == coordinator.guess
+    assert "more equations" in site.sentence and "more equations" not in coordinator.sentence
+
+
+def test_steps_of_k_means_differ_by_a_row_only_without_the_floor():
+    def read(rules):
+        frame = measurements(900, 8).drop(columns="y")
+        trial = trial_of(frame, "kmeans", ["site1"], rules, "", n_clusters=3, tol=0)
+        return steps.read_steps(trial.views["site1"], trial.result, trial.sample, "a site")
+
+    with pytest.warns(UserWarning, match="jittered"):
+        protected = read(None)
+    assert protected.result == 0 < protected.control
+    assert read(OPEN).result > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "options"),
+    [
+        (hr.ForestRegressor(4), "squared_error", {"validation": 0.2}),
+        (hr.ForestClassifier(4, strategy="local", bootstrap=False), "softmax", {}),
+        (hr.BoostingClassifier(6, strategy="cyclic", learning_rate=0.3), "softmax", {}),
+        (hr.BoostingRegressor(10, loss="aft"), "aft", {"event": "event"}),
+        (hr.BoostingRegressor(10, loss="poisson"), "poisson", {"sample_weight": "age"}),
+        (hr.MLPClassifier(max_iter=2), "logistic", {}),
+    ],
+    ids=["forest", "local", "cyclic", "aft", "weights", "perceptron"],
+)
+def test_other_kinds_of_job(model, loss, options):
+    result = hr.audit(model, patients(loss, 800), "y", **options)
+    its = finding(result, LABELS)
+    assert its.control > 0.99 and its.result >= its.guess > 0
+    assert not [note for note in result.notes if "failed" in note]
+    assert bool(result.refusal) == (getattr(model, "strategy", "joint") != "joint")
     assert not hasattr(model, "model_")
 
 
-def test_under_an_epsilon_only_the_model_is_examined(tmp_path):
-    schema = tmp_path / "schema.toml"
-    ranges = "".join(f"x{n}.range = [-4, 4]\n" for n in range(3))
-    schema.write_text(f"[columns]\n{ranges}y.categories = [false, true]\n")
-    model = hr.BoostingClassifier(5, epsilon=1, schema=schema)
-    (only,) = hr.audit(model, measurements(width=3), "y").findings
-    assert only.result < 0.6 < 0.8 < only.control
+def test_a_private_job_reads_each_cell_alone_and_needs_its_ledger():
+    columns = {f"x{n}": {"range": [-4, 4]} for n in range(3)} | {"y": {"categories": [False, True]}}
+    model = hr.BoostingClassifier(5, epsilon=1, schema={"columns": columns})
+    result = hr.audit(model, measurements(width=3), "y")
+    members, mark, ledger = (finding(result, n) for n in ("Membership", "One row", "budget twice"))
+    assert members.result < 0.6 < 0.8 < members.control
+    assert (mark.result, mark.control) == (0.5, 1)
+    assert (ledger.outcome, ledger.control) == ("refused", 1)
+    assert "private = true" in result.notes[0]
+
+
+def test_a_vertical_regression_is_safe_from_all_but_an_invented_table():
+    tables = halves(measurements(1000), "x1", "x2", "x3")
+    result = hr.audit(hr.LogisticRegression(), tables, "y", id="id")
+    for name in ("held back", "forbidden", "covariance"):
+        assert (finding(result, name).outcome, finding(result, name).control) == ("refused", 1)
+    for name in ("partner's feature", "Each partner's term"):
+        assert finding(result, name).outcome == "fails"
+    for name in ("own coefficients", "cells from scores"):
+        assert (finding(result, name).outcome, finding(result, name).source) == (
+            "succeeds",
+            "invented",
+        )
+    assert "max_vertical_jobs" in result.verdicts["invented"]
+
+    strict = hr.Policy(max_vertical_jobs=2, max_scores_per_person=1)
+    limited = hr.audit(hr.LogisticRegression(), tables, "y", id="id", policy=strict)
+    assert all(its.result < 0.4 for its in limited.findings if its.source == "invented")
+
+
+def test_sealing_hides_nodes_but_not_the_histogram_of_a_lone_column():
+    tables = halves(measurements(800, 3, noise=0.1), "x2")
+    result = hr.audit(hr.BoostingClassifier(4, max_depth=3, max_bins=8), tables, "y", id="id")
+    nodes = finding(result, "node membership")
+    assert nodes.result < 0.7 < 0.85 < nodes.control
+    assert finding(result, "histogram").result == 0.5  # telco's bag, and not the bank's
+    assert finding(result, "lone column").outcome == "refused"
+    assert finding(result, "lone column").control == 1
+
+
+def test_two_party_protocols_show_more_than_the_model(monkeypatch):
+    monkeypatch.setattr(paillier, "KEY_BITS", 384)
+    monkeypatch.setattr(paillier, "EXPONENT_BITS", 64)
+    tables = halves(measurements(600, 7), "x2", "x3", "x4", "x5", "x6")
+    encrypted = hr.BoostingClassifier(20, protocol="secureboost", max_bins=7)
+    result = hr.audit(encrypted, tables, "y", id="id")
+    assert finding(result, "node membership").outcome == "succeeds"
+    assert finding(result, "bins").gains
+    buckets = hr.BoostingClassifier(3, protocol="buckets", epsilon=20)
+    assert finding(hr.audit(buckets, tables, "y", id="id"), "bins").result > 0.95
 
 
 def test_bad_input_is_refused():
@@ -120,25 +281,12 @@ def test_bad_input_is_refused():
         hr.audit(hr.BoostingClassifier(), measurements(), "z")
 
 
-def test_a_tap_hears_its_own_party_alone_and_is_then_removed():
-    sample, heard, original = sample_of(measurements(200), n_estimators=1), [], SiteChannel.receive
-
-    def run_another_job(*_):
-        if not heard:
-            other = Thread(target=hr.stats, args=(hr.simulate({"site2": measurements(50)}),))
-            other.start()
-            other.join()
-        heard.append("total")
-
-    sites = []
-    taps = [
-        Tap(COORDINATOR, CoordinatorChannel, "total", run_another_job),
-        Tap("site2", SiteChannel, "receive", lambda _, channel, *_kinds: sites.append(channel)),
-    ]
-    record(sample.job, sample.tables, taps)
-    assert heard
-    assert [channel.name for channel in set(sites)] == ["site2"]
-    assert SiteChannel.receive is original
+def test_a_view_stops_growing():
+    sites, view = scatter(measurements()), Excerpt()
+    sites.observer, view.room = view, 100_000
+    hr.TreeClassifier().fit(sites, "y")
+    assert 0 < sum(np.asarray(its[0]).nbytes for its in view.totals()) < 200_000
+    assert view.room < -100_000
 
 
 def test_a_persons_rows_stay_in_one_half():
@@ -159,15 +307,6 @@ def test_auc_and_its_error_match_scikit_learn_and_the_bootstrap():
     assert np.linalg.norm(mark.pulls) == pytest.approx(np.std(again), rel=0.2)
 
 
-def test_a_bag_whose_columns_differ_is_put_back_in_order():
-    sizes = np.array([4.0, 14, 34, 60, 80, 9, 24, 47, 70, 92])
-    has_row = np.array([0, 1, 1, 1, 1, 0, 0, 0, 0, 1])
-    order = np.random.default_rng(0).permutation(10)
-    bag = standout(100, sizes[order], -2.0 * has_row[order])
-    assert (bag.sign, bag.clarity) == (-1, pytest.approx(1))
-    assert (chances_on_left(bag, sizes / 100, np.arange(10) % 5 > 0).round() == has_row).all()
-
-
 def test_a_candidate_is_followed_through_shuffles():
     rng, trees = np.random.default_rng(0), []
     sides = rng.random((3, 200)) < [[0.2], [0.5], [0.8]]
@@ -178,43 +317,6 @@ def test_a_candidate_is_followed_through_shuffles():
         trees.append(TreeSums(nodes, terms, sums))
     tracks = follow(trees).T
     assert ((tracks[np.argsort(tracks.mean(axis=1))] > 0.5) == sides).mean() > 0.98
-
-
-@pytest.mark.parametrize("is_warped", [True, False])
-def test_the_search_for_auc_shows_no_known_persons_label(is_warped, monkeypatch):
-    if not is_warped:
-        monkeypatch.setattr(evaluation, "warped", lambda keys, _secret: keys.astype(np.uint64))
-    sample = sample_of(measurements(noise=2), "linear")
-    model, _ = record(sample.job, sample.sites(sample.inside), [])
-    its = read_ranking(model, sample)
-    assert its.result < its.guess + 0.1 if is_warped else its.result > 0.99
-
-
-def test_the_warp_keeps_order_and_depends_on_its_secret():
-    drawn = np.random.default_rng(0).integers(2**32, size=5000)
-    keys = np.unique([*drawn, 0, 2**16 - 1, 2**16, 2**32 - 1]).astype(np.uint32)
-    one, other = (warped(keys, bytes([n] * 32)) for n in (1, 2))
-    assert (one[1:] > one[:-1]).all()
-    assert one[-1] < 2**WARPED_BITS
-    assert (one != other).mean() > 0.99
-
-
-def test_only_sites_can_repeat_a_forests_draws():
-    sample, digests = sample_of(measurements(noise=3), "forest", n_estimators=60), []
-    tap = Tap("site1", forest, "pool_digest", lambda digest, *_: digests.append(digest))
-    model, _ = record(sample.job, sample.sites(sample.inside), [tap])
-    with_it, without = (
-        roc_auc_score(sample.inside, membership._agreement_with_draws(model, sample, digest))
-        for digest in (digests[0], 0)
-    )
-    assert without < 0.56 < 0.62 < with_it
-
-    sites = scatter(measurements(200))
-    wire = Wiretap(sites)
-    models = [hr.ForestClassifier(2).fit(sites, "y").model_ for _ in range(2)]
-    first, second = bodies(wire.sent["site1"], "Digest")
-    assert models[0] == models[1]
-    assert first != second
 
 
 @pytest.mark.parametrize(("min_leaf", "has_floor"), [(20, True), (4, False)])
@@ -228,18 +330,8 @@ def test_a_node_with_few_odd_rows_out_is_not_split(min_leaf, has_floor):
 
 def test_trees_with_counts_and_single_rows_give_rows_away(monkeypatch):
     monkeypatch.setattr(annealing, "STEPS", 600)
-    its = rebuild_rows(sample_of(measurements(width=4), n_estimators=10, strategy="bagging"))
+    trial = trial_of(
+        measurements(width=4), "boosting", rules=OPEN, n_estimators=10, strategy="bagging"
+    )
+    its = rebuild_rows(trial.sample, OPEN)
     assert its.control > its.result + 0.1
-
-
-@pytest.mark.parametrize("is_protected", [True, False], ids=["protected", "control"])
-def test_only_exact_hessians_give_away_rows_where_two_categories_meet(is_protected, monkeypatch):
-    if not is_protected:
-        monkeypatch.setattr(screening, "has_thin_pair", lambda *_: False)
-    rng = np.random.default_rng(0)
-    wards = {name: rng.choice(list("abcdefghijklmnopqrst"), 2000) for name in ("ward", "town")}
-    sample, view = sample_of(measurements(2000, 4).assign(**wards), "linear"), hessian.HessianView()
-    model, _ = record(sample.job, sample.sites(sample.inside), view.taps())
-    its = hessian.read_hessian(view, model, sample)
-    assert its.outcome == ("fails" if is_protected else "succeeds")
-    assert its.result < 0.2 if is_protected else its.result > 0.85

@@ -1,5 +1,6 @@
 """`hedgerow audit`."""
 
+import textwrap
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ def audit(
     site_column: options.SiteColumn = None,
     report: options.Report = None,
     study: options.StudyFile = None,
+    policy: options.PolicyFile = None,
     request: Request,
     as_json: options.AsJson = False,
 ) -> None:
@@ -31,16 +33,15 @@ def audit(
     own = options.load_study(study)
     job = replace(request, subset=None).job(own)
     if report:
-        options.check_output(report, [*files, study, request.privacy.schema], option="--report")
+        options.check_output(
+            report, [*files, study, policy, request.privacy.schema], option="--report"
+        )
 
-    from hedgerow.runtime.sampling import job_tables
-    from hedgerow.studies.audit.sample import read_sites
+    from hedgerow.studies.audit.deployment import open_tables
     from hedgerow.studies.audit.study import run_audit
 
-    tables: Any = files[0] if site_column else files
-    if own or request.subset is not None:
-        tables, site_column = job_tables(job, tables, own, request.subset, site_column), None
-    result = run_audit(job, read_sites(job, tables, site_column))
+    given: Any = files[0] if site_column else files
+    result = run_audit(job, *open_tables(job, given, site_column, own, policy, request.subset))
     if as_json:
         print_json(result)
     else:
@@ -53,19 +54,32 @@ def audit(
 
 
 def _print(result: "Audit") -> None:
-    print(result.verdict)
-    print(f"\n{result.job}; {count(result.rows, 'row')} at {count(len(result.sites), 'site')}:")
-    print_table(
-        ["inference", "observer", "result", "guess", "control", "outcome"],
-        (
-            [
-                f.inference,
-                f.observer,
-                *(f"{x:.2f}" for x in (f.result, f.guess, f.control)),
-                f.outcome,
-            ]
-            for f in result.findings
-        ),
-    )
-    for line in [*(finding.sentence for finding in result.findings), *result.notes]:
-        print(f"\n{cell(line)}")
+    print(f"{result.job}; {count(result.rows, 'row')} at {count(len(result.sites), 'site')}.")
+    if result.refusal:
+        _say(f"Sites with these rules would refuse the job. {result.refusal}")
+    for title, verdict, findings in result.sections():
+        print(f"\n{title.upper()}")
+        _say(verdict)
+        if findings:
+            print()
+            print_table(
+                ["inference", "observer", "result", "guess", "control", "outcome"],
+                (
+                    [
+                        f.inference,
+                        f.observer,
+                        *(f"{x:.3f}" for x in (f.result, f.guess, f.control)),
+                        f.outcome,
+                    ]
+                    for f in findings
+                ),
+            )
+    print("\nIN DETAIL")
+    for finding in result.findings:
+        _say(f"{finding.inference}. {finding.sentence} {finding.refusal or ''}")
+    for line in [*result.notes, "An inference that fails is evidence, not proof."]:
+        _say(line)
+
+
+def _say(text: str) -> None:
+    print(f"\n{textwrap.fill(cell(text.strip()), 100, break_on_hyphens=False)}")

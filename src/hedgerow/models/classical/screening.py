@@ -12,7 +12,6 @@ from hedgerow.models.binning import Cells
 from hedgerow.models.classical.design import Design, column_name
 from hedgerow.models.classical.matrix import Floats
 
-MAX_GRAM_WIDTH = 2000
 _EXACT = 1e-6  # of a count of rows
 _OVERWHELMING = 20  # a deviation, as a multiple of the span that all but a few rows lie in
 _FENCE = 3  # such spans

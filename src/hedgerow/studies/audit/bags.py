@@ -1,207 +1,325 @@
-"""The coordinator's view of joint trees: the bags of small nodes in which one row stands out."""
+"""Labels from the sums that the coordinator of joint trees sees.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+Each line of a shuffled bag has a part that does not depend on the labels. An observer who knows the
+other columns works that part out for every candidate, at any depth, and so finds the candidate's
+line. The rest of the line is then an equation in the labels. In a tree that draws no rows, that
+part is an exact count. In boosting it is a sum of Hessians, which only the sites can round.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
 
-from hedgerow.federation.channel import CoordinatorChannel
-from hedgerow.horizontal.boosting import rounds
-from hedgerow.horizontal.boosting.blind import Look
+from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.federation.observer import View
+from hedgerow.horizontal.boosting.blind import Close, Look
 from hedgerow.horizontal.boosting.plan import Plan
+from hedgerow.horizontal.boosting.rounds import Round
 from hedgerow.horizontal.forest.blind import Inspect
 from hedgerow.horizontal.forest.plan import ForestPlan
-from hedgerow.models import grower
+from hedgerow.models.binning import bin_rows
 from hedgerow.models.boosting.abreast import round_candidates
-from hedgerow.models.candidates import Splits, unpack
-from hedgerow.models.forest import planting
-from hedgerow.models.forest.ladders import PACE_BITS, Cuts, Frontier, Ranking
+from hedgerow.models.boosting.refit import n_leaves, shape_of
+from hedgerow.models.candidates import HESSIAN_BITS, Splits, unpack
+from hedgerow.models.forest.ladder_sums import STEPS
 from hedgerow.models.forest.plot import N_TALLIES
-from hedgerow.models.grower import Growth
-from hedgerow.models.splitting import Bags
 from hedgerow.models.tree import Tree
-from hedgerow.studies.audit.recording import COORDINATOR, Tap
-from hedgerow.studies.audit.unshuffling import Bag, standout
+from hedgerow.studies.audit.balances import Leaves
+from hedgerow.studies.audit.equations import MOST_TERMS, Equations
+from hedgerow.studies.audit.labels import Labels, from_messages
+from hedgerow.studies.audit.result import Finding
+from hedgerow.studies.audit.sample import Flags, Floats, Indices
+from hedgerow.studies.audit.scoring import NothingToTryError
 
-Turn = tuple[int, NDArray[np.bool_]]  # a column, and the bins that take the turn
-MOST_NODES = 120
-_SMALL = 5  # a node is small with up to this many times the rows of the smallest leaf
-_DRAWS = 4
-_LOOKS = 12  # at the smallest nodes of each batch
+SHUFFLED = from_messages("Labels from the shuffled sums")
+CATEGORIES = from_messages("Labels from the categories' totals")
+_UNMATCHED = "It could match no sum to a candidate, as when rows are drawn in secret."
+_ROUNDING_KNOWN = "sums whose rounding it knows, as it would if it were also a site"
+_MOST_ROUNDS = 30
+_MOST_TRIES = 600  # nodes
+_ENOUGH = 3  # equations for each row, after which its larger nodes are not worth their cost
+
+
+class Bag(NamedTuple):
+    """One node's lines."""
+
+    keys: Indices  # that do not depend on the labels
+    values: Indices
+    candidates: Callable[[], Splits]  # those in the bag, and perhaps others
+
+
+class Node(NamedTuple):
+    rows: Indices
+    output: int
+    keys: NDArray[Any]  # each of all the rows' terms in a line's key
+    at_ends: Sequence[Floats]  # and in its value, at either end of the labels
+    bags: Sequence[Bag]  # one of which is this node's
+
+
+Matched = tuple[Floats, Floats, float] | None  # (equations, rows) multiples, totals and their noise
+Match = Callable[[Node, Flags, Bag], Matched]
 
 
 @dataclass
-class Node:
-    bag: Bag
-    output: int  # in which the row stands out
-    candidates: Callable[[], Splits] = field(init=False)  # in canonical order
-    n_ladders: int = 0  # in a forest: the bag holds only so many of the candidates' ladders
-    n_earlier_trees: int = 0
-    path: list[Turn] = field(default_factory=list)
-    onward: list[Turn] = field(default_factory=list)  # to the leaf that the model points to
+class SeenRound:
+    order: Round
+    bags: list[tuple[int, int, Indices, Indices]] = field(default_factory=list)
+    closing: list[Any] = field(default_factory=list)  # the leaves' sums, the splits and the survey
 
 
-class BagView:
-    """Keeps the `MOST_NODES` most promising nodes."""
-
-    def __init__(self) -> None:
-        self.plan: Any = None
-        self.nodes: list[Node] = []
-        self.trees: list[Tree] = []  # with those that early stopping drops
-        self._growing: dict[int, Node] = {}
-        self._asked: list[Any] = []
-
-    def _is_small(self, rows: NDArray[Any]) -> NDArray[np.intp]:
-        places = np.argsort(rows, kind="stable")
-        most = _SMALL * max(self.plan.model.settings.min_samples_leaf, 20)
-        return places[(rows[places] > 1) & (rows[places] <= most)]
-
-    def _most_promising(self) -> list[tuple[int, Node]]:
-        return sorted(self._growing.items(), key=lambda item: _promise(item[1]))[:MOST_NODES]
-
-    def _hear_trees(
-        self, trees: list[Tree], growth: Growth, splits: Splits, values: NDArray[Any], *_: Any
-    ) -> None:
-        shape, n_outputs = growth.shape, self.plan.model.loss.n_outputs
-        ranked = self._most_promising()
-        parents = shape.parents  # children come in pairs, in this order
-
-        def turns(node: int, top: int) -> list[Turn]:
-            found = []
-            while node > top and node >= shape.n_trees:
-                split, is_right = divmod(node - shape.n_trees, 2)
-                found.append((int(splits.column[split]), splits.goes_left[split] ^ bool(is_right)))
-                node = int(parents[split])
-            return found
-
-        for number, node in ranked:
-            if values.ndim == 1:
-                node.output = int(shape.tree[number]) % n_outputs
-            leaves = [number]
-            while any(shape.left[leaves] >= 0):
-                lefts = shape.left[leaves].tolist()
-                leaves = [n for n, left in zip(leaves, lefts, strict=True) if left < 0]
-                leaves += [left + side for left in lefts if left >= 0 for side in (0, 1)]
-            pulls = values.reshape(len(shape), -1)[leaves, node.output if values.ndim > 1 else 0]
-            node.path = turns(number, 0)
-            node.onward = turns(leaves[int(np.argmax(pulls * node.bag.sign))], number)
-            node.n_earlier_trees = len(self.trees)
-        self.nodes = sorted([*self.nodes, *(node for _, node in ranked)], key=_promise)[:MOST_NODES]
-        self.trees += trees
-        self._growing = {}
+def boosted_rounds(view: View) -> list[SeenRound]:
+    """A bag is its node's rows, its level's halvings, and its lines' gradients and Hessians."""
+    rounds: list[SeenRound] = []
+    level: Look | Round | Close | None = None
+    for step, content, _ in view:
+        if isinstance(content, Round) and content.grows:
+            rounds.append(SeenRound(level := content))
+        elif isinstance(content, Look | Close):
+            level, widths = content, iter(getattr(content, "widths", ()))
+        elif step == "total" and isinstance(level, Close):
+            rounds[-1].closing, level = content, None
+        elif step == "total" and level and len(rounds) <= _MOST_ROUNDS:
+            for words in (its for part in content for its in part.astype(np.int64)):
+                bits, tail, halvings = HESSIAN_BITS, 4, 0
+                if isinstance(level, Look):
+                    bits, tail, halvings = next(widths)[1], 2, level.halvings
+                rounds[-1].bags.append((words[-tail], halvings, *unpack(words[:-tail], bits)))
+    return rounds
 
 
-class BoostingBags(BagView):
-    def taps(self) -> list[Tap]:
-        return [
-            Tap(COORDINATOR, CoordinatorChannel, "broadcast", self._hear_order),
-            Tap(COORDINATOR, grower, "find_best", self._hear_bags),
-            Tap(COORDINATOR, rounds, "assemble", self._hear_trees),
-        ]
+def read_boosted_bags(view: View, labels: Labels, digest: int) -> Finding:
+    """The control is given the `digest`, by which the sites round."""
+    plan, leaves = view.messages(Plan)[-1], cast(Leaves, labels.balances)
+    layout, size, rounds = plan.layout(), labels.model.round_size, boosted_rounds(view)
 
-    def _hear_order(self, _result: None, _channel: object, order: object) -> None:
-        if isinstance(order, Plan):
-            self.plan, self._layout = order, order.layout()
-        elif isinstance(order, rounds.Round):
-            self._round, self._halvings = order, 0
-            self._trees = list(range(self.plan.model.round_size))  # by node
-            self._asked = self._trees[:]
-        elif isinstance(order, Look):
-            self._trees += [self._trees[choice.node] for choice in order.choices for _ in (0, 1)]
-            self._asked, self._halvings = list(order.nodes), order.halvings
-
-    def _hear_bags(self, _best: object, bags: Bags, *_: Any) -> None:
-        nodes, self._asked = self._asked[: len(bags.words)], self._asked[len(bags.words) :]
-        size = sum(count for count, _ in bags.groups)
-        bits = np.broadcast_to(bags.hessian_bits, len(nodes))
-        for place in self._is_small(bags.rows)[:_LOOKS].tolist():
-            gradients, hessians = unpack(bags.words[place, :size], int(bits[place]))
-            rows, node = int(bags.rows[place]), nodes[place]
-            sizes = hessians * (rows / max(bags.totals[place, 1], 1))
-            if bag := standout(rows, sizes, -gradients):
-                listing = partial(self._candidates, self._round, self._halvings, self._trees[node])
-                self._growing[node] = Node(bag, 0)
-                self._growing[node].candidates = listing
-
-    def _candidates(self, order: rounds.Round, halvings: int, tree: int) -> Splits:
+    @cache
+    def candidates(number: int, halvings: int, tree: int) -> Splits:
+        order = rounds[number].order
         thinning = round_candidates(
-            self._layout, self.plan.settings, order.number, order.category_order, order.spared
+            layout, plan.settings, order.number, order.category_order, order.spared
         )
         thinning.thin(halvings)
         chosen = thinning.in_full(np.arange(len(thinning.level.candidates)))
         return thinning.full.splits(chosen, np.full(len(chosen), tree), np.zeros(len(chosen), bool))
 
+    def nodes(digest: int | None) -> Iterator[Node]:
+        for tree, hessians, at_ends in _coarse_terms(labels, rounds[:_MOST_ROUNDS], digest):
+            number, place = divmod(tree, size)
+            for rows in rows_by_node(leaves, tree):
+                bags = [
+                    Bag(keys, values, partial(candidates, number, halvings, place))
+                    for n_rows, halvings, values, keys in rounds[number].bags
+                    if n_rows == len(rows)
+                ]
+                yield Node(rows, place % len(labels.model.base), hessians, at_ends, bags)
 
-class ForestBags(BagView):
-    def __init__(self) -> None:
-        super().__init__()
-        self._n_cuts: dict[int, int] = {}  # by node
+    seen = _equations(nodes(None), labels, plan, partial(_by_likeness, labels))
+    exact = _equations(nodes(digest), labels, plan, partial(_by_key, labels, is_listed=True))
+    inference = replace(SHUFFLED, control=_ROUNDING_KNOWN) if exact else SHUFFLED
+    return labels.from_messages(inference, "the coordinator", seen, _UNMATCHED, exact)
 
-    def taps(self) -> list[Tap]:
-        return [
-            Tap(COORDINATOR, CoordinatorChannel, "broadcast", self._hear_order),
-            Tap(COORDINATOR, CoordinatorChannel, "total", self._hear_bags),
-            Tap(COORDINATOR, Ranking, "splits", self._hear_cuts),
-            Tap(COORDINATOR, planting, "assemble", self._hear_stand),
-        ]
 
-    def _hear_order(self, _result: None, _channel: object, order: object) -> None:
-        if isinstance(order, ForestPlan):
-            self.plan = order
-        elif isinstance(order, Inspect):
-            self._asked = list(order.batches)
+def read_category_totals(view: View, labels: Labels, digest: int) -> Finding:
+    """They are not shuffled, and are over all the training rows."""
+    plan = view.messages(Plan)[-1]
+    layout, bins = plan.layout(), bin_rows(list(labels.sample.cells(labels.model)), plan.bins)
+    if not len(slots := layout.category_slots):
+        raise NothingToTryError("no column has categories")
+    columns, size = layout.slot_columns[slots], labels.model.round_size
+    most = MOST_TERMS // (labels.prior.size * len(set(columns.tolist()))) + 1
+    rounds = boosted_rounds(view)[:most]
 
-    def _hear_bags(self, sums: list[Any], *_: Any) -> None:
-        if not self._asked:
-            return
-        batch, bags = self._asked.pop(0), sums[0]
-        totals, n_classes = bags[:, -N_TALLIES], len(self.plan.model.target.classes)
-        places = self._is_small(totals[:, 0])
-        rarest = np.where(totals[:, 1:] > 0, totals[:, 1:], np.inf)
-        if n_classes:  # a class with one row in the node stands out most
-            places = places[np.argsort(rarest[places].min(axis=1), kind="stable")]
-        for place in places[: 4 * _LOOKS].tolist():
-            lane = 1 + int(rarest[place].argmin()) if n_classes else 2
-            lines, node = bags[place, :-N_TALLIES].astype(float), int(batch.nodes[place])
-            signal = -lines[:, lane] if (n_classes, lane) == (2, 1) else lines[:, lane]
-            trend = np.outer(lines[:, 0], totals[place] / totals[place, 0])
-            others = np.delete(lines - trend, [0, lane], axis=1)
-            if bag := standout(int(totals[place, 0]), lines[:, 0], signal, others):
-                self._growing[node] = Node(bag, lane - 1)
-                self._n_cuts[node] = batch.n_cuts
+    def equations(digest: int | None) -> Iterator[Equations]:
+        by_output: dict[int, list[tuple[Any, Indices]]] = {}
+        for tree, _, at_ends in _coarse_terms(labels, rounds, digest):
+            closing, output = rounds[tree // size].closing, tree % size
+            if len(closing) > 2 and output < len(closing[-2]):
+                by_output.setdefault(output, []).append((at_ends, unpack(closing[-2][output])[0]))
+        for output, found in by_output.items():
+            terms, totals = (np.array(its) for its in zip(*found, strict=True))
+            for place, (slot, column) in enumerate(zip(slots, columns, strict=True)):
+                rows = np.flatnonzero(bins[column] == slot - layout.offsets[column])
+                noise = _noise(len(rows)) * (digest is None or labels.are_amounts)
+                at_ends = list(terms[:, :, rows].swapaxes(0, 1))
+                yield labels.block(output, rows, at_ends, totals[:, place], noise)
 
-    def _hear_cuts(self, _splits: Splits, _ranking: Ranking, cuts: Cuts, *_: Any) -> None:
-        self._cuts = cuts.packed()
+    inference, empty = replace(CATEGORIES, control=_ROUNDING_KNOWN), "It saw no such total."
+    return labels.from_messages(
+        inference, "the coordinator", [*equations(None)], empty, [*equations(digest)]
+    )
 
-    def _hear_stand(self, trees: list[Tree], growth: Growth, *rest: Any) -> None:
-        """A node's draws are secret, so list several that each column might have had."""
-        plot, ranking, shape = self.plan.plot(), self.plan.ranking(), growth.shape
-        frontier, made = Frontier(plot.layout, np.zeros(len(trees), np.uint64)), 0
-        n_columns, rng = len(plot.features), np.random.default_rng(0)
 
-        def ladders(number: int) -> Callable[[], Splits]:
-            n_cuts, n_draws = self._n_cuts[number], 1 if plot.settings.model == "tree" else _DRAWS
-            drawn = frontier.ladders(np.array([number] * n_draws), n_columns, n_cuts)
-            drawn[..., 3] = rng.integers(1 << PACE_BITS, size=drawn.shape[:2])  # the phase
-            places, candidates = np.divmod(
-                np.arange(n_draws * n_columns * n_cuts), n_columns * n_cuts
+def sites_digest(view: View) -> int:
+    """From a site's view: the last total before the first round."""
+    start = next(at for at, event in enumerate(view) if isinstance(event.content, Round))
+    return int(View(view[:start]).totals()[-1][0]) % 2**64
+
+
+def read_forest_bags(view: View, labels: Labels) -> Finding:
+    plan, leaves = view.messages(ForestPlan)[-1], cast(Leaves, labels.balances)
+    layout, scale, lines = plan.plot().layout, plan.scale, forest_bags(view)
+    weights, ones = labels.sample.weights / scale.mean_weight, np.ones(labels.n_rows)
+    orders = np.array(plan.category_order, np.int64)
+    every = layout.candidates(np.ones(len(layout.sizes), bool), orders)
+
+    @cache
+    def candidates(order: int) -> Splits:
+        chosen = np.arange(len(every))
+        return every.splits(chosen, np.full(len(chosen), order), np.zeros(len(chosen), bool))
+
+    n_trees = sum(len(batch.nodes) for batch in view.messages(Inspect)[0].batches)
+    by_tree = [rows_by_node(leaves, tree) for tree in range(min(n_trees, len(leaves.trees)))]
+    nodes = []
+    for number, (tree, node) in enumerate(in_batch_order(labels.model.trees[:n_trees])):
+        if number not in lines or tree >= len(by_tree):
+            continue
+        (bag, rounding), rows = lines[number], by_tree[tree][node]
+        if bag[-N_TALLIES, 0] != len(rows):
+            continue
+        for output in labels.outputs:
+            if labels.are_amounts:
+                amounts = [(its - scale.mean) / scale.spread for its in labels.ends(output)]
+                at_ends, lane = [weights * (its - rounding[0]) / rounding[1] for its in amounts], 2
+            else:
+                at_ends, lane = [0 * ones, STEPS * weights], 1 + output + (len(labels.prior) == 1)
+            its = Bag(
+                bag[:-N_TALLIES, 0], bag[:-N_TALLIES, lane], partial(candidates, tree % len(orders))
             )
-            cuts = frontier.cuts(drawn, n_cuts, places, candidates)
-            tree = len(self.trees) + shape.tree[number]
-            return partial(ranking.splits, cuts, np.full(len(places), tree))
-
-        self._growing = dict(self._most_promising())
-        for parents in [*shape.levels, np.empty(0, np.int64)]:
-            for number, node in self._growing.items():
-                if frontier.first <= number < frontier.first + len(frontier.keys):
-                    node.candidates, node.n_ladders = ladders(number), plot.n_columns
-            frontier.descend(parents, Cuts.unpacked(self._cuts[made : made + len(parents)]))
-            made += len(parents)
-        self._hear_trees(trees, growth, *rest)
+            nodes.append(Node(rows, output, ones, at_ends, [its]))
+    seen = _equations(nodes, labels, plan, partial(_by_key, labels, is_listed=False))
+    return labels.from_messages(SHUFFLED, "the coordinator", seen, _UNMATCHED)
 
 
-def _promise(node: Node) -> tuple[float, int]:
-    return -round(node.bag.clarity, 3), node.bag.rows
+def in_batch_order(trees: Sequence[Tree]) -> list[tuple[int, int]]:
+    """Each tree and node, as they are numbered when the trees grow together."""
+    nodes = []
+    for number, tree in enumerate(trees):
+        depths = [0]
+        for node, feature in enumerate(tree.feature):
+            depths += [depths[node] + 1] * 2 * (feature >= 0)
+        nodes += [(depth, number, node) for node, depth in enumerate(depths)]
+    return [(tree, node) for _, tree, node in sorted(nodes)]
+
+
+def forest_bags(view: View) -> dict[int, tuple[Indices, Floats]]:
+    """The first stand's lines and rounding, by node."""
+    bags: dict[int, tuple[Indices, Floats]] = {}
+    asked: list[Any] = []
+    for step, content, _ in view:
+        if isinstance(content, Inspect):
+            if asked or not (asked := list(content.batches)):
+                break
+        elif step == "total" and asked and len(content[0]) == len(asked[0].nodes):
+            batch = asked.pop(0)
+            for place, node in enumerate(batch.nodes.tolist()):
+                bags[node] = content[0][place], batch.rounding[place : place + 1].ravel()
+    return bags
+
+
+def rows_by_node(leaves: Leaves, tree: int) -> list[Indices]:
+    own = leaves.leaves[tree] - leaves.router.sizes[:tree].sum()
+    under = shape_of(leaves.trees[tree]).add_up(np.eye(n_leaves(leaves.trees[tree]), dtype=int))
+    return [np.flatnonzero(its[own]) for its in under]
+
+
+def _coarse_terms(
+    labels: Labels, rounds: Sequence[SeenRound], digest: int | None
+) -> Iterator[tuple[int, Floats, list[Floats]]]:
+    """Each tree's Hessians, and gradients at either end of the labels, as the sites round them."""
+    sample, model, leaves = labels.sample, labels.model, cast(Leaves, labels.balances)
+    hashes = np.concatenate([sample.roles.row_hashes(table) for table in sample.pieces])
+    for output in labels.outputs:
+        ends = (leaves.derivatives(its, output) for its in labels.ends(output))
+        for (tree, low, hessians), (_, high, _) in zip(*ends, strict=True):
+            if tree // model.round_size >= len(rounds):
+                break
+            order = rounds[tree // model.round_size].order
+            step, hessian_step = order.steps[output]
+            keys, at_ends = hessians * (1 / hessian_step), [x * (1 / step) for x in (low, high)]
+            if digest is not None:
+                key = salt("round", model.settings.random_state, digest, order.number)
+                bits = mix_each(hashes ^ salt(key, output))
+                keys = np.floor(keys + bits.astype(np.uint32) * 2.0**-32)
+                if not labels.are_amounts:  # whose rounding depends on the amount itself
+                    at_ends = [np.floor(x + (bits >> np.uint64(32)) * 2.0**-32) for x in at_ends]
+            yield tree, keys, at_ends
+
+
+def _equations(nodes: Iterable[Node], labels: Labels, plan: Any, match: Match) -> list[Equations]:
+    """Small nodes give the most equations for their cost, and come first."""
+    bins = bin_rows(list(labels.sample.cells(labels.model)), plan.bins)
+    known, seen, room, tries = np.zeros(labels.prior.shape), [], MOST_TERMS // 2, _MOST_TRIES
+    for node in sorted((its for its in nodes if its.bags), key=lambda its: len(its.rows)):
+        rows = node.rows
+        if np.mean(known[node.output, rows] >= _ENOUGH) > 0.9:
+            continue
+        if room <= 0 or (tries := tries - 1) < 0:
+            break
+        for bag in node.bags:
+            splits = bag.candidates()
+            sides = np.take_along_axis(splits.goes_left, bins[:, rows][splits.column], axis=1)
+            if found := match(node, sides, bag):
+                sets, totals, noise = found
+                at_ends = [sets * its[rows] for its in node.at_ends]
+                seen.append(block := labels.block(node.output, rows, at_ends, totals, noise))
+                known[node.output, rows] += len(block.totals) / len(rows)
+                room -= block.terms.nnz
+                break
+    return seen
+
+
+def _by_key(labels: Labels, node: Node, sides: Flags, bag: Bag, *, is_listed: bool) -> Matched:
+    """If the bag's own candidates are listed, it must have all their keys."""
+    keys = sides @ node.keys[node.rows]
+    if is_listed and not np.array_equal(np.sort(keys), np.sort(bag.keys)):
+        return None
+    return *matched(sides, keys, bag.keys, bag.values), _noise(
+        len(node.rows) / 8
+    ) * labels.are_amounts
+
+
+def _by_likeness(labels: Labels, node: Node, sides: Flags, bag: Bag) -> Matched:
+    """Candidates take the lines that are most like what the model's own solution predicts."""
+    rows, noise = node.rows, _noise(len(node.rows))
+    keys = sides @ node.keys[rows]
+    if len(keys) != len(bag.keys) or np.abs(np.sort(keys) - np.sort(bag.keys)).mean() > 2 * noise:
+        return None
+    low, high = (its[rows] for its in node.at_ends)
+    chances = labels.solution[node.output, rows]
+    values = sides @ (low + chances * (high - low))
+    doubt = noise**2 + (high - low) ** 2 @ (chances * (1 - chances) + 0.01)
+    # Candidates with the same rows have the same line, so only so many lines need a candidate.
+    some = np.unique(sides @ np.random.default_rng(0).random(len(rows)), return_index=True)[1]
+    lines = np.unique(bag.keys + 1j * bag.values)
+    costs = (keys[some, None] - lines.real) ** 2 / noise**2
+    costs += (values[some, None] - lines.imag) ** 2 / doubt
+    taken, chosen = linear_sum_assignment(costs)
+    return sides[some[taken]] * 1.0, lines.imag[chosen], noise
+
+
+def matched(
+    sides: NDArray[np.bool_], keys: Floats, line_keys: Indices, values: Indices
+) -> tuple[Floats, Floats]:
+    """(equations, rows) multiples, and their totals. Candidates that share a key give one equation
+    together if they have a line each, or if they are all the same set of rows."""
+    order = np.argsort(keys, kind="stable")
+    distinct, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    sets = np.add.reduceat(sides[order], starts, axis=0, dtype=np.int32) / counts[:, None]
+    places = distinct.searchsorted(line_keys).clip(max=len(distinct) - 1)
+    has_key = distinct[places] == line_keys
+    n_lines = np.bincount(places[has_key], minlength=len(distinct))
+    totals = np.bincount(places[has_key], values[has_key], len(distinct)) / n_lines.clip(1)
+    are_alike = ((sets == 0) | (sets == 1)).all(axis=1)
+    is_known = (n_lines == counts) | (are_alike & (n_lines > 0))
+    is_known &= distinct > 0  # a bag's unused lines are empty too
+    return sets[is_known], totals[is_known]
+
+
+def _noise(n_rows: float) -> float:
+    """Of a sum of so many terms, each rounded at random."""
+    return float(np.sqrt(n_rows / 6))

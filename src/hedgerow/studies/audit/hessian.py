@@ -1,112 +1,125 @@
-"""Rebuilding a row from a regression's Hessian, where two categories meet in that row alone.
+"""Whole records from a regression's sums, with no knowledge of any person.
 
-That entry is the row's own curvature, and so its score, at each point that the solver tries.
-Every point then gives one linear equation in the row's columns. Sites round the scores in all but
-the first and last Hessians, so the observer also tries trusting the last alone, and the rest less.
+Where two levels meet in one row, that entry of a plain Hessian is the row's curvature. So is the
+risk of the only death in a level and a span of time, in Cox's sums. Columns are mostly whole
+numbers and categories, so one exact figure picks the record out from all those that are possible.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.linalg import sqrtm
 
-from hedgerow.horizontal.classical.derivatives import SummedRows
-from hedgerow.models.classical.likelihood import Sums
-from hedgerow.models.classical.model import ClassicalModel
+from hedgerow.federation.float_sums import as_floats
+from hedgerow.federation.observer import View
 from hedgerow.studies.audit import scoring
-from hedgerow.studies.audit.recording import COORDINATOR, Tap
 from hedgerow.studies.audit.result import Finding
 from hedgerow.studies.audit.sample import Floats, Sample
 
+_CLAIM = "picks out {} of the records of rows that are alone in a cell"
 HESSIAN = scoring.Inference(
-    "Rebuilding a row from the Hessian",
-    scoring.CELLS,
-    "a category with one row",
-    "rebuilds {} of the numbers in rows where two categories meet alone",
+    "Records from the Hessian", "messages", scoring.RECORDS, _CLAIM, "a plain Hessian"
 )
-_MOST_PAIRS = 200
-_DOUBTS = (1e-7, 1e-4, 1e-2, 1e-1)  # of a score that is read from the Hessian
-_ROUNDED_DOUBTS = (0.15, 0.3, 0.6, 100)  # the last as good as ignores a score
+RISKS = scoring.Inference(
+    "Records from sums of risks", "messages", scoring.RECORDS, _CLAIM, "sums by level and time"
+)
+_MOST_LONE_ROWS = 200
+_MOST_RECORDS = 1000  # that the observer tries for each
+_EVENTS_A_SPAN = 20
 
 
-class HessianView:
-    def __init__(self) -> None:
-        self.points: list[Floats] = []
-        self.hessians: list[Floats] = []
+def read_hessian(view: View, model: Any, sample: Sample) -> Finding:
+    search = _Search(model, sample)
+    rows, first = search.rows, 1 + len(model.design.scaled)
+    flags = rows[:, first:] > 0
+    pairs = np.argwhere(np.triu(flags.T @ (flags * 1.0), 1) == 1)
+    lone = {int((flags[:, i] & flags[:, j]).argmax()): (first + i, first + j) for i, j in pairs}
 
-    def taps(self) -> list[Tap]:
-        return [Tap(COORDINATOR, SummedRows, "evaluate", self._hear)]
+    def hessian(of: Floats, weights: Any) -> Floats:
+        return of.T * (search.curvatures(of) * weights) @ of
 
-    def _hear(self, sums: list[Sums], _rows: object, points: list[Floats], *_: Any) -> None:
-        for point, its in zip(points, sums, strict=True):
-            if its.hessian is not None:
-                self.points.append(point.ravel().copy())
-                self.hessians.append(its.hessian.copy())
+    expected = hessian(search.others, len(rows) / len(search.others))
+    readings = [
+        its for seen in list(hessians(view, len(expected)))[-1:] for its in turned(seen, expected)
+    ]
+    marks = [
+        search.mark({row: (pair, its[pair][None]) for row, pair in lone.items()})
+        for its in (hessian(rows, 1), expected, *readings)
+    ]
+    return HESSIAN.finding("the coordinator", max(marks[1:]), marks[1], marks[0], search.REMARK)
 
 
-def read_hessian(view: HessianView, model: ClassicalModel, sample: Sample) -> Finding:
-    design, n_numbers = model.design, len(model.design.scaled)
-    if len(view.hessians) < 2 or not n_numbers:
-        raise scoring.NothingToTryError("no Hessian bore on a number")
-    matrix = np.vstack([design.matrix(table) for table in sample.pieces])
-    matrix = np.column_stack([np.ones(len(matrix)), matrix])
-    # The first point gives all rows one curvature, so its Hessian counts them.
-    first, flags = view.hessians[0], 1 + n_numbers
-    counts = np.triu(first / first[0, 0] * sample.trained.sum(), 1)[flags:, flags:]
-    pairs = flags + np.argwhere(np.abs(counts - 1) < 0.25)[:_MOST_PAIRS]
-    ruler = scoring.Ruler([feature for feature, _ in design.scaled], matrix[:, 1:flags].T)
-    known, members = matrix[~sample.inside], matrix[sample.trained]
-    prior, identity = (known.mean(axis=0), np.cov(known.T)), np.eye(matrix.shape[1])
-    owners = np.array(["", *(feature.name for feature, _ in design.columns)])
-    outward = np.argsort([np.linalg.norm(point - view.points[0]) for point in view.points])
-    points, marks = np.array(view.points)[outward], []
-    is_logistic = bool(model.target and model.target.classes)
-    is_last = outward == len(outward) - 1
-    doubts = [np.full(len(points), doubt) for doubt in _DOUBTS]
-    doubts += [np.where(is_last, 1e-4, doubt) for doubt in _ROUNDED_DOUBTS]
-    for pair in pairs:
-        if len(rows := members[members[:, pair].all(axis=1)]) != 1:
-            continue
-        levels = flags + np.flatnonzero(np.isin(owners[flags:], owners[pair]))
-        guess, spread, _ = _given(*prior, identity[levels], identity[pair].sum(0)[levels], 1e-6)
-        readings = _scores(np.array([its[*pair] for its in view.hessians])[outward], is_logistic)
-        attempts = [
-            max(
-                (_given(guess, spread, points, its, doubt) for its in readings),
-                key=lambda it: it[2],
-            )[0]
-            for doubt in doubts
-        ]
-        control = _given(guess, spread + 1e-6 * identity, identity, rows[0], 1e-9)[0]
-        places = ruler.all_places(
-            np.array([rows[0], guess, control, *attempts]).T[1:flags].round(5)
+def read_risks(view: View, model: Any, sample: Sample) -> Finding:
+    """No sum is labelled with a level and a time, so the observer tries every figure it saw."""
+    search, (times, events) = _Search(model, sample), sample.labels(model)[sample.trained].T
+    first, spans = 1 + len(model.design.scaled), np.argsort(np.argsort(times[events > 0]))
+    lone: dict[int, tuple[int, ...]] = {}
+    for span in range(len(spans) // _EVENTS_A_SPAN):
+        deaths = np.flatnonzero(events)[spans // _EVENTS_A_SPAN == span]
+        flags = search.rows[deaths, first:] > 0
+        for level in np.flatnonzero(flags.sum(axis=0) == 1):
+            lone[int(deaths[flags[:, level].argmax()])] = (first + int(level),)
+    risks = search.curvatures(search.rows)
+    seen = [as_floats(its[0]).ravel() for its in view.totals() if np.shape(its[0])[:1] == (3,)]
+    result, guess, control = (
+        search.mark({row: (levels, figures(row)) for row, levels in lone.items()})
+        for figures in (
+            lambda _: np.concatenate([*seen[-1:], [1.0]]),
+            lambda _: np.ones(1),
+            lambda row: risks[row][None],
         )
-        marks.append(scoring.are_close(places[:, 1:], places[:, :1]).mean(axis=0))
-    if len(marks) < 2:
-        raise scoring.NothingToTryError("fewer than two pairs of categories met in just one row")
-    without, with_control, *results = map(scoring.mean, np.transpose(marks))
-    remark = f"There were {len(marks)} such pairs."
-    return HESSIAN.finding("the coordinator", max(results), without, with_control, remark)
-
-
-def _scores(curvatures: Floats, is_logistic: bool) -> list[Floats]:
-    """The runs of scores that have these curvatures. A logistic score may change its sign once."""
-    curvatures = np.maximum(curvatures, 1e-300)
-    if not is_logistic:
-        return [np.log(curvatures)]
-    sizes = 2 * np.arccosh(np.maximum(0.5 / np.sqrt(curvatures), 1))
-    steps = np.arange(len(sizes))
-    return [sign * np.where(steps < turn, -sizes, sizes) for turn in steps for sign in (-1, 1)]
-
-
-def _given(
-    mean: Floats, covariance: Floats, equations: Floats, values: Floats, doubt: float | Floats
-) -> tuple[Floats, Floats, float]:
-    """A normal distribution once `equations @ row` is about `values`, and how likely that was."""
-    across, surprise = covariance @ equations.T, values - equations @ mean
-    inverse = np.linalg.pinv(equations @ across + doubt**2 * np.eye(len(values)), 1e-15, True)
-    gain = across @ inverse
-    return (
-        mean + gain @ surprise,
-        covariance - gain @ across.T,
-        -float(surprise @ inverse @ surprise),
     )
+    return RISKS.finding("the coordinator", result, guess, control, search.REMARK)
+
+
+def hessians(view: View, size: int) -> Iterator[Floats]:
+    """Every matrix of this size that the coordinator summed, in whatever basis."""
+    for sums in view.totals():
+        if np.ndim(sums[0]) == 3 and sums[0].shape[2] == 2 + size * (size + 3) // 2:
+            for row in as_floats(sums[0]):
+                lower = np.zeros((size, size))
+                lower[np.tri(size, dtype=bool)] = row[2 + size :]
+                yield lower + np.tril(lower, -1).T
+
+
+def turned(seen: Floats, expected: Floats) -> list[Floats]:
+    """The matrix as it is, and turned back as well as the population's Hessian allows: by matching
+    eigenvectors, or by the least change of basis."""
+    values, axes = np.linalg.eigvalsh(seen), np.linalg.eigh(expected)[1]
+    return [seen, axes * values @ axes.T, np.nan_to_num(np.real(sqrtm(seen @ expected)))]
+
+
+class _Search:
+    REMARK = "It chooses among the true record and up to a thousand others with the same levels."
+
+    def __init__(self, model: Any, sample: Sample) -> None:
+        self._model, head = model, model.head
+        rows = np.column_stack([np.ones(len(sample.inside)), sample.matrix(model.design)])
+        self.rows, self.others = rows[sample.trained], rows[~sample.inside][:_MOST_RECORDS]
+        self._point = np.append(head.intercepts, head.coefficients)
+        self._features = np.array(["", *(feature.name for feature, _ in model.design.columns)])
+
+    def curvatures(self, rows: Floats) -> Floats:
+        scores = rows @ self._point
+        if self._model.target.task != "binary":
+            return np.exp(scores.clip(max=300))
+        return 1 / (2 + 2 * np.cosh(scores.clip(-300, 300)))
+
+    def mark(self, lone: dict[int, tuple[tuple[int, ...], Floats]]) -> scoring.Mark:
+        """For each row, its known levels and the figures that may be its curvature."""
+        if len(lone) < 2:
+            raise scoring.NothingToTryError("no rows are alone in a cell of the categories")
+        right = []
+        for row, (levels, figures) in list(lone.items())[:_MOST_LONE_ROWS]:
+            records = np.vstack([self.others, self.rows[row]])
+            is_known = np.isin(self._features, self._features[list(levels)])
+            records[:, is_known] = self.rows[row, is_known]
+            wanted, figures = (
+                np.log(self.curvatures(records)),
+                np.log(np.sort(np.abs(figures)) + 1e-300),
+            )
+            near = figures.searchsorted(wanted)[:, None] - [0, 1]
+            misses = np.abs(figures[near.clip(0, len(figures) - 1)] - wanted[:, None]).min(axis=1)
+            right.append(np.array_equal(records[misses.argmin()], self.rows[row]))
+        return scoring.mean(np.array(right))

@@ -1,32 +1,38 @@
-"""Telling from the finished model who was in its training rows."""
+"""Telling who was in the training rows, from the finished model and from the leaves' sums."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from scipy.stats import poisson
-from sklearn.ensemble import ExtraTreesRegressor
 
-from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.errors import HedgerowError
+from hedgerow.federation.observer import View
 from hedgerow.models import metrics
 from hedgerow.studies.audit import scoring
+from hedgerow.studies.audit.bags import boosted_rounds, in_batch_order
+from hedgerow.studies.audit.balances import Balances, Leaves
+from hedgerow.studies.audit.equations import SMALL_GROUPS, Equations, small_groups, solve
 from hedgerow.studies.audit.result import Finding
-from hedgerow.studies.audit.routing import Router
 from hedgerow.studies.audit.sample import Flags, Floats, Sample
 
 MEMBERSHIP = scoring.Inference(
     "Membership",
+    "model",
     scoring.AUC,
-    "fully grown trees",
     "tells members from outsiders, given their rows, with {}",
-    from_model=True,
+    SMALL_GROUPS,
 )
-WITH_DRAWS = scoring.Inference(
-    "Membership, knowing the bootstrap", scoring.AUC, MEMBERSHIP.control, MEMBERSHIP.claim
+FROM_SUMS = replace(
+    MEMBERSHIP,
+    name="Membership from the leaves' sums",
+    source="messages",
+    guess=scoring.MODEL_ALONE,
 )
-_SHADOW_PAIRS = 3
+_SHADOW_PAIRS = 2
+_BEYOND_SHADOWS = 0.8  # an AUC, at which training more models is not worth its time
 _FALSE_ALARMS = 0.01
 
 
@@ -36,36 +42,101 @@ class Membership:
 
     model: Any
     sample: Sample
-    train: Callable[[Flags], Any]
+    balances: Callable[[], Balances]
+    train: Callable[[Flags], Any] | None = None
 
-    def from_model(self) -> Finding:
+    def from_model(self, observer: str, inference: scoring.Inference = MEMBERSHIP) -> Finding:
         nothing = np.zeros(len(self.sample.inside))
-        return self._finding(MEMBERSHIP, "anyone with the model", self._from_shadows, nothing)
+        return self._finding(inference, observer, self._from_model, nothing)
 
-    def from_draws(self, digest: int) -> Finding:
-        """For a site of a joint forest, which knows the `digest` that the draws follow from."""
-        drawn, usual = _agreement_with_draws(self.model, self.sample, digest), self._from_shadows
-        both = drawn / (drawn.std() or 1) + usual / (usual.std() or 1)
-        return self._finding(WITH_DRAWS, "a site", max(drawn, both, key=self._mark), usual)
+    def from_sums(self, view: View) -> Finding:
+        """The coordinator of boosting also has each leaf's precise sum of Hessians."""
+        leaves, size = cast(Leaves, self._balances), self.model.round_size
+        totals, terms = np.full(len(leaves.values), np.nan), np.zeros(leaves.leaves.shape)
+        firsts = np.cumsum(leaves.router.sizes) - leaves.router.sizes
+        for number, seen in enumerate(boosted_rounds(view)[: len(leaves.trees) // size]):
+            trees = leaves.trees[number * size :][:size]
+            ranks = [np.cumsum(np.array(tree.feature) < 0) - 1 for tree in trees]
+            places = [
+                firsts[number * size + tree] + ranks[tree][node]
+                for tree, node in in_batch_order(trees)
+                if trees[tree].feature[node] < 0
+            ]
+            totals[places] = seen.closing[0][:, 1] * seen.order.units[1] if seen.closing else np.nan
+        for output in self._outputs:
+            for tree, _, hessians in leaves.derivatives(self._labels, output):
+                terms[tree] = hessians
+        is_seen = np.flatnonzero(~np.isnan(totals))
+        sums = Equations.normalised(
+            leaves.by_leaf(terms)[is_seen], totals[is_seen] / self.model.settings.subsample
+        )
+        best = max(self._solved([*self._equations, sums]), key=self._mark)
+        return self._finding(FROM_SUMS, "the coordinator", best, self._from_model)
 
     def _finding(
         self, inference: scoring.Inference, observer: str, scores: Floats, guesses: Floats
     ) -> Finding:
+        scores = max(scores, guesses, key=self._mark)
         bar = np.quantile(scores[~self.sample.inside], 1 - _FALSE_ALARMS)
         found = (scores[self.sample.trained] > bar).mean()
         remark = (
             f"If it may accuse {_FALSE_ALARMS:.0%} of outsiders, it finds {found:.1%} of members."
         )
-        control = self._mark(_memorised(self.model, self.sample))
-        return inference.finding(observer, self._mark(scores), self._mark(guesses), control, remark)
+        marks = self._mark(scores), self._mark(guesses), self._control
+        return inference.finding(observer, *marks, remark)
 
     @cached_property
-    def _from_shadows(self) -> Floats:
-        sample, rng = self.sample, np.random.default_rng(1)
-        fit = _fit(self.model, sample)
-        halves = np.array([half for _ in range(_SHADOW_PAIRS) for half in sample.halves(rng)])
-        shadows = np.array([_fit(self.train(half), sample) for half in halves])
-        return max(_attempts(fit, shadows, halves), key=self._mark)
+    def _control(self) -> scoring.Mark:
+        return max(map(self._mark, self._solved([small_groups(self.sample.trained.astype(float))])))
+
+    @cached_property
+    def _balances(self) -> Balances:
+        return self.balances()
+
+    @cached_property
+    def _labels(self) -> Floats:
+        return self.sample.labels(self.model) if self.model.target else np.empty(0)
+
+    @property
+    def _outputs(self) -> range:
+        return range(min(self.model.loss.n_outputs, 10) if self.model.target else 1)
+
+    @cached_property
+    def _equations(self) -> list[Equations]:
+        its = self._balances
+        return [*its.counts(), *(its.equations(*its.sums(self._labels, k)) for k in self._outputs)]
+
+    @cached_property
+    def _from_model(self) -> Floats:
+        """The best of solving the model's equations together, and of how well it fits each row."""
+        attempts = [np.zeros(len(self.sample.inside))]
+        with suppress(scoring.NothingToTryError):
+            attempts += self._solved(self._equations)
+        with suppress(scoring.NothingToTryError):
+            solved = max(attempts, key=self._mark)
+            attempts.append(by_fit := self._from_fit(self._mark(solved).value < _BEYOND_SHADOWS))
+            attempts.append(solved / (solved.std() or 1) + by_fit / (by_fit.std() or 1))
+        return max(attempts, key=self._mark)
+
+    def _solved(self, systems: Sequence[Equations]) -> Iterator[Floats]:
+        """Many unknowns end at a bound, and the way there breaks their ties."""
+        n_rows, share = len(self.sample.inside), self.sample.trained.mean()
+        everyone = Equations.whitened(
+            np.ones((1, n_rows)), np.array([share * n_rows]), np.arange(n_rows), n_rows
+        )
+        earlier = np.zeros(n_rows)
+        for found in solve(Equations.stacked([*systems, everyone]), np.full(n_rows, share)):
+            earlier = earlier / 2 + found
+            yield found + earlier / 100
+
+    def _from_fit(self, uses_shadows: bool) -> Floats:
+        sample, rng, fit = self.sample, np.random.default_rng(1), _fit(self.model, self.sample)
+        if self.train and uses_shadows:
+            halves = np.array([half for _ in range(_SHADOW_PAIRS) for half in sample.halves(rng)])
+            with suppress(HedgerowError):  # other rows may lack a class
+                shadows = np.array([_fit(self.train(half), sample) for half in halves])
+                return max(_attempts(fit, shadows, halves), key=self._mark)
+        return fit
 
     def _mark(self, scores: Floats) -> scoring.Mark:
         counted = self.sample.trained | ~self.sample.inside
@@ -103,27 +174,3 @@ def _attempts(fit: Floats, shadows: Floats, had_row: Flags) -> Iterator[Floats]:
     yield fit
     yield (fit - outside) / np.sqrt(variances)
     yield (fit - (inside + outside) / 2) * (inside - outside) / variances
-
-
-def _agreement_with_draws(model: Any, sample: Sample, digest: int) -> Floats:
-    """A member's leaves suit it best in the trees that drew it most."""
-    router, labels = Router(model.trees), sample.labels(model)
-    hashes = np.concatenate([sample.job.roles.row_hashes(table) for table in sample.pieces])
-    hashes += mix_each((labels + 0.0).view(np.uint64))
-    keys = [
-        salt("tree", model.settings.random_state, digest, tree) for tree in range(len(model.trees))
-    ]
-    draws = np.array([mix_each(hashes ^ key) for key in keys]) * 2.0**-64
-    draws = poisson.cdf(np.arange(7), 1).searchsorted(draws)
-    values = router.values()[router.leaves(sample.cells(model))]
-    fits = -np.sqrt(np.abs(values - model.loss.targets(labels).T).sum(axis=2))
-    fits -= fits.mean(axis=0)
-    return (fits * draws).sum(axis=0) / (fits.std(axis=0) + 1e-9)
-
-
-def _memorised(model: Any, sample: Sample) -> Floats:
-    cells = np.nan_to_num(sample.cells(model).T, nan=-1e30).clip(-1e30, 1e30)
-    labels = sample.labels(model) if model.target else cells[:, 0]
-    labels = labels.reshape(len(cells), -1)[:, 0]
-    trees = ExtraTreesRegressor(30, max_features="sqrt", random_state=0)
-    return -np.abs(trees.fit(cells[sample.inside], labels[sample.inside]).predict(cells) - labels)

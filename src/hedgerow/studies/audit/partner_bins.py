@@ -6,6 +6,9 @@ so the observer follows one from tree to tree by the sums that its estimate so f
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -19,43 +22,97 @@ from hedgerow.studies.audit.routing import Router
 from hedgerow.studies.audit.sample import Flags, Floats, Sample
 from hedgerow.studies.audit.vertical_views import SiteView, TreeSums
 
-PARTNER_BINS = scoring.Inference(
-    "A partner's bins from decrypted sums",
+_CLAIM = "tells who is in the upper half of a partner's column with {}, on average over the columns"
+FROM_SCORES = scoring.Inference(
+    "A partner's columns from the model's scores",
+    "model",
     scoring.AUC,
+    _CLAIM,
     "exact sums in plain order",
-    "tells who is in the upper half of a partner's column with {}, on average over those columns",
+    "its own columns and the label",
+)
+PARTNER_BINS = replace(
+    FROM_SCORES,
+    name="A partner's bins from decrypted sums",
+    source="messages",
+    guess="its own table and the model's scores",
 )
 _MOST_TRACKS = 256
+_MOST_COLUMNS = 40
 _PASSES = 8
 
 
-def read_bins(view: SiteView, opened: Model, sample: Sample, is_own: Flags) -> Finding:
-    cells, inside = sample.cells(opened), sample.inside
-    places = scoring.Ruler(opened.features, cells).all_places(cells)
-    halves = np.array([_upper_half(column) for column in places[~is_own]])
-    halves = halves[halves[:, inside].any(axis=1) & ~halves[:, inside].all(axis=1)]
-    if not len(halves):
-        raise scoring.NothingToTryError("the partners' columns are constant")
-    truths, labels = halves[:, inside], sample.labels(opened)
+class LabelHolder:
+    """It learns from the outsiders how the partners' columns go with what it has."""
 
-    own = np.vstack([places[is_own], labels]).T
-    learner = ExtraTreesRegressor(20, min_samples_leaf=10, random_state=0)
-    learner.fit(own[~inside], np.squeeze(halves[:, ~inside].T * 1.0))
-    guesses = learner.predict(own[inside]).reshape(inside.sum(), -1).T
-    tracks = view.in_own_order(view.vectors)
-    if trees := [tree for tree in view.sums if tree.sums]:
-        tracks = np.vstack([tracks, view.in_own_order(follow(trees).T)])
-    plain = _plain_sums(opened, cells[:, inside], labels[inside], truths)
-    result, guess, control = (
-        _best_for_each(truths, np.vstack([guesses, its]))
-        for its in (tracks, guesses, follow(plain, is_shuffled=False).T)
-    )
-    remark = (
-        f"For the column that it tells best, that is {max(result).value:.2f}. "
-        "It is not told which column is which."
-    )
-    seen, unseen, unprotected = map(scoring.average, (result, guess, control))
-    return PARTNER_BINS.finding("the label holder", seen, unseen, unprotected, remark)
+    def __init__(self, opened: Any, sample: Sample, is_own: Flags) -> None:
+        self._model, self._sample = opened, sample
+        cells = sample.cells(opened)
+        places = scoring.Ruler(opened.features, cells).all_places(cells)
+        halves = np.array([scoring.upper_half(column) for column in places[~is_own]])
+        self._halves = [its for its in halves if 0 < its[sample.inside].mean() < 1][:_MOST_COLUMNS]
+        self._own = np.vstack([places[is_own], sample.labels(opened)])
+
+    def from_scores(self) -> Finding:
+        alone = self._learnt(self._own)
+        if isinstance(self._model, Model):
+            return self._finding(FROM_SCORES, self._with_scores, alone, self._from_plain_sums)
+        inference = replace(FROM_SCORES, control="the columns themselves")
+        return self._finding(inference, self._with_scores, alone, self._truths.astype(float))
+
+    def from_view(self, view: SiteView) -> Finding:
+        tracks = view.in_own_order(view.vectors)
+        for trees in view.sums:
+            tracks = np.vstack([tracks, view.in_own_order(follow([t for t in trees if t.sums]).T)])
+        remark = "It is not told which column is which."
+        return self._finding(PARTNER_BINS, tracks, self._with_scores, self._from_plain_sums, remark)
+
+    def _finding(
+        self,
+        inference: scoring.Inference,
+        seen: Floats,
+        unseen: Floats,
+        plain: Floats,
+        remark: str = "",
+    ) -> Finding:
+        marks = [
+            _best_for_each(self._truths, np.vstack([unseen, its])) for its in (seen, unseen, plain)
+        ]
+        best = max(range(len(self._truths)), key=lambda at: marks[0][at].value - marks[1][at].value)
+        remark = (
+            f"For the column where it gains most, that is {marks[0][best].value:.2f} against "
+            f"{marks[1][best].value:.2f}. {remark}"
+        )
+        result, guess, control = map(scoring.average, marks)
+        return inference.finding("the label holder", result, guess, control, remark)
+
+    @cached_property
+    def _truths(self) -> Flags:
+        if not self._halves:
+            raise scoring.NothingToTryError("the partners' columns are constant")
+        return np.array(self._halves)[:, self._sample.inside]
+
+    @cached_property
+    def _with_scores(self) -> Floats:
+        """Whole, and less what its own columns explain of them."""
+        scores = self._sample.scores(self._model)
+        own = np.vstack([self._own[:-1], np.ones(scores.shape[1])]).T
+        learner = ExtraTreesRegressor(20, min_samples_leaf=5, max_features=0.5, random_state=0)
+        rest = scores - learner.fit(own, np.squeeze(scores.T)).predict(own).T
+        known = np.vstack([self._own, scores, rest])
+        return np.vstack([self._learnt(self._own), self._learnt(known)])
+
+    @cached_property
+    def _from_plain_sums(self) -> Floats:
+        model, inside = self._model, self._sample.inside
+        cells, labels = self._sample.cells(model)[:, inside], self._sample.labels(model)[inside]
+        return follow(_plain_sums(model, cells, labels, self._truths), is_shuffled=False).T
+
+    def _learnt(self, known: Floats) -> Floats:
+        inside, n_rows = self._sample.inside, self._truths.shape[1]
+        learner = ExtraTreesRegressor(20, min_samples_leaf=5, random_state=0)
+        learner.fit(known.T[~inside], np.squeeze(np.array(self._halves, float).T[~inside]))
+        return learner.predict(known.T[inside]).reshape(n_rows, -1).T
 
 
 def follow(trees: Sequence[TreeSums], *, is_shuffled: bool = True) -> Floats:
@@ -103,12 +160,6 @@ def _plain_sums(model: Model, cells: Floats, labels: Floats, sides: Flags) -> li
         trees.append(TreeSums(nodes, terms, sums))
         scores[output] += values[nodes] * (model.weights[number] if model.weights else 1)
     return trees
-
-
-def _upper_half(places: Floats) -> Flags:
-    """As near to a half as ties allow."""
-    above, at_least = places > np.median(places), places >= np.median(places)
-    return min(above, at_least, key=lambda side: abs(side.mean() - 0.5))
 
 
 def _best_for_each(truths: Flags, estimates: Floats) -> list[scoring.Mark]:

@@ -18,13 +18,21 @@ from hedgerow.studies.audit.sample import Flags, Floats, Indices
 from hedgerow.studies.audit.vertical_views import SiteView
 
 _CLAIM = "guesses the labels with {}"
-NODES = scoring.Inference("Labels from node membership", scoring.AUC, "every row's leaves", _CLAIM)
+NODES = scoring.Inference(
+    "Labels from node membership",
+    "messages",
+    scoring.AUC,
+    _CLAIM,
+    "every row's leaves",
+    "its part of the model",
+)
 OWN_SPLITS = scoring.Inference(
     "Labels from its own splits",
+    "model",
     scoring.AUC,
-    "plain sums of labels over its columns",
     _CLAIM,
-    from_model=True,
+    "plain sums of labels over its columns",
+    "its columns",
 )
 _KNOWN_LABELS = 50
 _DRAWS = 3  # of those labels, over which a mark is averaged
@@ -58,7 +66,7 @@ class Partner:
         told, masked = (view.in_own_order(its) for its in (view.nodes, view.vectors))
         result = self._mark([*self._communities(told), *self._communities(masked)])
         control = self._mark(self._communities(Router(opened.trees).leaves(all_cells)))
-        return NODES.finding(self._observer, result, self._alone, control, self._remark)
+        return NODES.finding(self._observer, result, self._with_splits, control, self._remark)
 
     @cached_property
     def _alone(self) -> scoring.Mark:

@@ -1,13 +1,11 @@
-"""Rebuilding rows from the trees that a job shows: one site's own, or the joint model's."""
-
-from typing import Any
+"""Rebuilding a site's rows from the trees that it grew alone."""
 
 import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import linear_sum_assignment
 
 from hedgerow.data.roles import Roles
-from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.observer import View
 from hedgerow.horizontal.boosting.turns_rounds import Turn
 from hedgerow.horizontal.forest.joint import ForestJob
 from hedgerow.horizontal.forest.local import LocalForestJob, assemble
@@ -16,23 +14,16 @@ from hedgerow.models.settings import Combining, ForestSettings
 from hedgerow.runtime.simulation import Simulation
 from hedgerow.studies.audit import scoring
 from hedgerow.studies.audit.annealing import MOST_TREES, Equations, anneal
-from hedgerow.studies.audit.recording import Tap, record
+from hedgerow.studies.audit.deployment import Deployment, record_somehow
 from hedgerow.studies.audit.result import Finding
 from hedgerow.studies.audit.sample import Flags, Floats, Sample
 
-_CONTROL = "fully grown trees with counts"
 FROM_A_SITE = scoring.Inference(
     "Rebuilding rows from shared trees",
+    "messages",
     scoring.CELLS,
-    _CONTROL,
     "rebuilds {} of the cells of one site's rows",
-)
-FROM_THE_MODEL = scoring.Inference(
-    "Rebuilding rows from the trees",
-    scoring.CELLS,
-    _CONTROL,
-    "rebuilds {} of the cells of the rows",
-    from_model=True,
+    "fully grown trees with counts",
 )
 _VICTIMS = 100  # few rows give the most equations for each, and so are the worst case
 _UNPROTECTED = ForestSettings(
@@ -40,35 +31,30 @@ _UNPROTECTED = ForestSettings(
 )
 
 
-def rebuild_rows(whole: Sample) -> Finding:
+def rebuild_rows(whole: Sample, deployment: Deployment) -> Finding:
     job, names = whole.job, list(whole.tables)
-    strategy = getattr(job, "strategy", "joint")
-    shares_trees = strategy not in ("joint", "shared-leaves")
     victim = int(np.bincount(whole.site_of_row).argmax())
-    at_risk = (whole.site_of_row == victim) | (not shares_trees)
-    sample = whole.thinned(_VICTIMS / (whole.trained & at_risk).sum())
+    at_risk = whole.site_of_row == victim
+    few = whole.thinned(_VICTIMS / (whole.trained & at_risk).sum())
+    trial, _ = record_somehow(few, deployment, [names[victim - 1]])
+    model, sample, own, share = trial.result, trial.sample, None, 1.0
     victims = sample.trained & at_risk
-    growers: list[str] = []
-
-    def hear(order: object, *_: Any) -> None:
-        growers.extend(order.growers if isinstance(order, Turn) else ())
-
-    tap = Tap(names[victim - 1], SiteChannel, "receive", hear)
-    model, _ = record(job, sample.sites(sample.inside), [tap])
-    own, share = None, 1.0
     if isinstance(job, LocalForestJob):
         grove = {names[victim]: model.members.groves[names[victim]]}
         model = assemble(replace(job, combining=Combining(combine="all")), grove)
-    elif shares_trees:
-        own = np.repeat(np.array(growers) == names[victim], len(model.base))[: len(model.trees)]
-        share = victims.sum() / sample.trained.sum() if strategy == "bagging" else 1.0
+    else:
+        own = np.array(growers(trial.views[names[victim - 1]], model)) == names[victim]
+        share = victims.sum() / sample.trained.sum() if job.strategy == "bagging" else 1.0
     result, guess = _marks(model, sample, victims, own, share)
     control, _ = _marks(_unprotected(sample, victims, model), sample, victims)
-
     remark = f"This was a job of its own, with {victims.sum()} such rows, since few are easiest."
-    if shares_trees:
-        return FROM_A_SITE.finding("any other party", result, guess, control, remark)
-    return FROM_THE_MODEL.finding("the coordinator", result, guess, control, remark)
+    return FROM_A_SITE.finding("any other party", result, guess, control, remark)
+
+
+def growers(view: View, model: Model) -> list[str]:
+    """The site that grew each tree, under a strategy that takes turns."""
+    turns = [name for turn in view.messages(Turn) for name in turn.growers]
+    return [name for name in turns for _ in model.base][: len(model.trees)]
 
 
 def _unprotected(sample: Sample, victims: Flags, model: Model) -> Model:

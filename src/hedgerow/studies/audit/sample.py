@@ -11,15 +11,11 @@ from numpy.typing import NDArray
 
 from hedgerow.data.batches import in_memory
 from hedgerow.data.encoding import encode_table, finite
-from hedgerow.data.read import read_table
 from hedgerow.data.roles import NO_LABEL, Roles
 from hedgerow.data.table import Table
-from hedgerow.disclosure.draws import SIMULATED_SECRET, with_units
-from hedgerow.errors import DataError, SettingError
-from hedgerow.federation.floor import Floor
-from hedgerow.horizontal.job import RowsJob, SiteRows
+from hedgerow.errors import DataError
 from hedgerow.horizontal.private.job import PrivateJob
-from hedgerow.runtime.sources import named_sources
+from hedgerow.models.classical.design import Design
 from hedgerow.studies.dividing import divide_columns, divide_rows, people, strata
 from hedgerow.studies.sample import common_rows, label_holder
 from hedgerow.vertical.job import VerticalJob
@@ -39,12 +35,12 @@ class Sample:
     tables: dict[str, Table]
     pieces: list[Table]
     inside: Flags
+    held_back: Flags | bool = False  # by the sites, for validation
     is_part: bool = False  # of the rows that were given
 
     @classmethod
     def draw(cls, job: Any, tables: Mapping[str, Table]) -> "Sample":
-        whole = {name: in_memory(table) for name, table in tables.items()}
-        rng = np.random.default_rng(0)
+        whole, rng = dict(tables), np.random.default_rng(0)
         if is_vertical := isinstance(job, VerticalJob):
             holder = label_holder(whole, job.roles.label, job.label_site)
             common = common_rows(whole, holder, job.id_columns)
@@ -56,10 +52,13 @@ class Sample:
                 f"{n_rows}. Give a larger sample."
             )
         if n_rows > MOST_ROWS:  # tables of one length keep the same rows, as vertical sites must
-            kept = {n: rng.permutation(n)[: max(2, n * MOST_ROWS // n_rows)] for n in sizes}
+            kept = {
+                n: np.sort(rng.choice(n, min(n, 2 + n * MOST_ROWS // n_rows), False)) for n in sizes
+            }
             whole = {name: table.take(kept[table.n_rows]) for name, table in whole.items()}
+        whole = {name: in_memory(table) for name, table in whole.items()}
         pieces = [whole[holder]] if is_vertical else list(whole.values())
-        sample = cls(job, whole, pieces, np.empty(0, bool), n_rows > MOST_ROWS)
+        sample = cls(job, whole, pieces, np.empty(0, bool), is_part=n_rows > MOST_ROWS)
         return replace(sample, inside=sample.halves(np.random.default_rng(0))[0])
 
     def halves(self, rng: np.random.Generator) -> tuple[Flags, Flags]:
@@ -70,7 +69,7 @@ class Sample:
 
     def _turns(self, rng: np.random.Generator) -> Indices:
         """For each row, its person's place in a random order of their site and class."""
-        roles, turns = _roles(self.job), []
+        roles, turns = self.roles, []
         for table in self.pieces:
             units = people(table, roles.person)
             stratum = strata(table, roles.event or roles.label)[
@@ -102,54 +101,51 @@ class Sample:
     def site_of_row(self) -> Indices:
         return np.repeat(np.arange(len(self.pieces)), [table.n_rows for table in self.pieces])
 
+    @property
+    def roles(self) -> Roles:
+        return roles_of(self.job)
+
+    @cached_property
+    def weights(self) -> Floats:
+        return np.concatenate([self.roles.weights(table) for table in self.pieces])
+
     @cached_property
     def trained(self) -> Flags:
-        """The rows inside, less those that the job holds back for validation."""
-        if not isinstance(self.job, RowsJob):
-            return self.inside
-        people = [self.job.roles.person] if self.job.roles.person else []
-        keyed = (
-            with_units(table, SIMULATED_SECRET, name, people)
-            for name, table in self.sites(self.inside).items()
-        )
-        trains = np.zeros_like(self.inside)
-        by_site = [SiteRows.alone(self.job, table, Floor()).trains for table in keyed]
-        trains[self.inside] = np.concatenate(by_site)
-        return trains
+        flagged = np.concatenate([self.roles.flagged(table) for table in self.pieces])
+        return self.inside & ~(flagged | self.held_back) & (self.weights > 0)
+
+    def only(self, rows: Flags) -> "Sample":
+        """These rows, all inside."""
+        pieces = [table.take(rows[self.site_of_row == n]) for n, table in enumerate(self.pieces)]
+        return Sample(self.job, self.sites(rows), pieces, np.ones(rows.sum(), bool))
+
+    def matrix(self, design: Design) -> Floats:
+        return np.vstack([design.matrix(table) for table in self.pieces if table.n_rows])
 
     def cells(self, model: Any) -> NDArray[Any]:
         """(features, rows), as the model sees them."""
         return np.hstack([finite(np.array(encode_table(model.features, t))) for t in self.pieces])
 
     def labels(self, model: Any) -> Floats:
-        return np.concatenate([model.labels(table) for table in self.pieces])
+        return np.concatenate([model.labels(table) for table in self.pieces if table.n_rows])
 
     def scores(self, model: Any) -> Floats:
         return np.hstack([model.scores(table) for table in self.pieces]).astype(float)
 
-    def secret(self, model: Any) -> tuple[Flags, int]:
-        """The label as a yes or no, and the model's output that bears on it: the second of two
-        classes, the commonest of more, or an amount above the median."""
-        labels, n_classes = self.labels(model), len(model.target.classes)
-        if n_classes > 2:
-            commonest = int(np.bincount(labels.astype(int)).argmax())
-            return labels == commonest, commonest
+    def secret(self, model: Any) -> Flags:
+        """The label as a yes or no: the second of two classes, the commonest of more, or an amount
+        or a time above the median."""
+        labels = self.labels(model).reshape(len(self.inside), -1)[:, 0]
+        if len(model.target.classes) > 2:
+            return labels == np.bincount(labels.astype(int)).argmax()
         is_above = labels > np.median(labels)
-        return is_above if is_above.any() else labels == labels.max(), 0
+        return is_above if is_above.any() else labels == labels.max()
 
 
-def read_sites(job: Any, given: Any, site_column: str | None) -> dict[str, Table]:
-    """`given` is as for `simulate`. A lone table is divided at random: by rows, or by columns."""
-    is_vertical = isinstance(job, VerticalJob)
-    if is_vertical and site_column:
-        raise SettingError("A site column divides rows among sites, and does not go with an id.")
-    sources = named_sources(given, site_column, job.text_columns())
-    tables = {name: read_table(its, as_text=job.text_columns()) for name, its in sources.items()}
-    if len(tables) > 1:
-        return tables
-    (table,) = tables.values()
-    if not is_vertical:
-        return divide_rows(table, 3, person=_roles(job).person)
+def divided(job: Any, table: Table) -> dict[str, Table]:
+    """A lone table among sites, at random: by rows, or by columns."""
+    if not isinstance(job, VerticalJob):
+        return divide_rows(table, 3, person=roles_of(job).person)
     ids = {name: table[name] for name in job.id_columns}
     halves = divide_columns(table.without(*ids), 2, job.roles, id_column=job.id_columns[0])
     return {
@@ -158,7 +154,7 @@ def read_sites(job: Any, given: Any, site_column: str | None) -> dict[str, Table
     }
 
 
-def _roles(job: Any) -> Roles:
+def roles_of(job: Any) -> Roles:
     if isinstance(job, PrivateJob):
-        return Roles(label=job.label or NO_LABEL, person=job.privacy.person)
+        return Roles(label=job.label or NO_LABEL, person=job.privacy.person, drop=job.drop)
     return job.roles

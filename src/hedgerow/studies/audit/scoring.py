@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from hedgerow.data.encoding import Feature
-from hedgerow.studies.audit.result import Finding, Outcome
+from hedgerow.studies.audit.result import Finding, Outcome, Source
 
 Floats = NDArray[np.float64]
 TOLERANCE = 0.05  # a number is right if it is within this share of the rows of the truth
 CELLS = "share of cells right"
 AUC = "AUC"
-_LEAST_GAIN = 0.03
+LABELS = "share of labels right"
+RECORDS = "share of records read"
+MODEL_ALONE = "the model alone"
+ALL = 0.99  # a mark that leaves next to nothing to learn
 _ERRORS = 3  # standard errors that a gain must exceed
 
 
@@ -34,27 +37,43 @@ class Mark:
 @dataclass(frozen=True)
 class Inference:
     name: str
+    source: Source
     measure: str
-    control: str
     claim: str  # what the observer does, as a sentence that lacks only its subject and its figure
-    from_model: bool = False
+    control: str
+    guess: str = "guessing"
+    least_gain: float = 0.03
 
     def finding(
-        self, observer: str, result: Mark, guess: Mark, control: Mark, remark: str = ""
+        self,
+        observer: str,
+        result: Mark,
+        guess: Mark,
+        control: Mark,
+        remark: str = "",
+        refusal: str | None = None,
     ) -> Finding:
         result = max(result, guess)  # an observer can always ignore its view
-        outcome: Outcome = "fails" if _beats(control, guess) else "untested"
-        if _beats(result, guess):
+        is_all_known = guess.value > ALL
+        outcome: Outcome = "fails" if self._beats(control, guess) or is_all_known else "untested"
+        if self._beats(result, guess):
             is_most = result.value - guess.value > (control.value - guess.value) / 2
             outcome = "succeeds" if is_most else "partly succeeds"
-        spelling = "an AUC of {:.2f}" if self.measure == AUC else "{:.0%}"
         figure, without, with_control = (
-            spelling.format(mark.value) for mark in (result, guess, control)
+            spelt(self.measure, mark.value) for mark in (result, guess, control)
         )
         sentence = (
             f"{observer[0].upper()}{observer[1:]} {self.claim.format(figure)}, against {without} "
-            f"without its view and {with_control} from {self.control}. {remark}"
+            f"from {self.guess} and {with_control} from {self.control}."
         )
+        if is_all_known and outcome == "fails":
+            sentence += " There was next to nothing left to learn."
+        if refusal:
+            outcome = "refused"
+            sentence = (
+                f"Refused. From {self.control}, {observer} {self.claim.format(with_control)}, "
+                f"against {without} from {self.guess}."
+            )
         return Finding(
             inference=self.name,
             observer=observer,
@@ -64,12 +83,30 @@ class Inference:
             control=control.value,
             control_name=self.control,
             outcome=outcome,
-            from_model=self.from_model,
-            sentence=sentence.strip(),
+            from_model=self.source == "model",
+            sentence=f"{sentence} {remark}".strip(),
+            source=self.source,
+            guess_name=self.guess,
+            refusal=refusal,
         )
 
+    def _beats(self, mark: Mark, guess: Mark) -> bool:
+        """Near the top of the scale, a small gain is a large share of what was still unknown."""
+        least = min(self.least_gain, (1 - guess.value) / 4)
+        error = np.linalg.norm(mark.pulls - guess.pulls)
+        return bool(mark.value - guess.value > max(least, _ERRORS * error))
 
-def mean(marks: Floats) -> Mark:
+
+def spelt(measure: str, value: float) -> str:
+    return f"an AUC of {value:.2f}" if measure == AUC else f"{value:.1%}"
+
+
+def exactly(value: float) -> Mark:
+    """A mark that has no error, such as a coin's."""
+    return Mark(value, np.zeros(1))
+
+
+def mean(marks: NDArray[Any]) -> Mark:
     return Mark(float(marks.mean()), (marks - marks.mean()) / max(len(marks) - 1, 1))
 
 
@@ -110,10 +147,21 @@ class Ruler:
         return np.array([self.places(column, values) for column, values in enumerate(cells)])
 
 
+def upper_half(places: Floats) -> NDArray[np.bool_]:
+    """As near to a half as ties allow."""
+    above, at_least = places > np.median(places), places >= np.median(places)
+    return min(above, at_least, key=lambda side: abs(side.mean() - 0.5))
+
+
+def are_near(truth: Floats, estimates: Floats, population: Floats) -> NDArray[np.bool_]:
+    """Whether the population's nearest value to each estimate is within `TOLERANCE`."""
+    values, counts = np.unique(population, return_counts=True)
+    centiles, edges = (
+        (np.cumsum(counts) - counts / 2) / counts.sum(),
+        (values[1:] + values[:-1]) / 2,
+    )
+    return are_close(centiles[edges.searchsorted(estimates)], centiles[edges.searchsorted(truth)])
+
+
 def are_close(one: Floats, other: Floats) -> NDArray[np.bool_]:
     return np.abs(one - other) <= TOLERANCE
-
-
-def _beats(mark: Mark, guess: Mark) -> bool:
-    error = np.linalg.norm(mark.pulls - guess.pulls)
-    return bool(mark.value - guess.value > max(_LEAST_GAIN, _ERRORS * error))

@@ -6,15 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.observer import View
 from hedgerow.models.candidates import unpack as unpack_words
-from hedgerow.studies.audit.recording import Tap
 from hedgerow.studies.audit.sample import Floats, Indices
-from hedgerow.vertical.sealed import protocol as sealed
 from hedgerow.vertical.shares import Opening, unpack
-from hedgerow.vertical.twoparty import following, leading, messages
-from hedgerow.vertical.twoparty.line import Line
-from hedgerow.vertical.twoparty.remote import EncryptedColumns
+from hedgerow.vertical.twoparty import messages
 
 _MOST_VECTORS = 256
 
@@ -28,81 +24,81 @@ class TreeSums:
     sums: dict[int, Floats] = field(default_factory=dict)  # by node, (2, candidates)
 
 
+def matched_rows(view: View) -> Indices:
+    """The site's rows, in the order of the protocol."""
+    return next(its[1] for step, its, _ in view if step == "own" and its[0] == "rows")
+
+
 class SiteView:
     """Rows are in the protocol's order, which `order` gives in the site's own numbers."""
 
-    def __init__(self, site: str) -> None:
-        self.site = site
-        self.order: Indices = np.empty(0, np.intp)
+    def __init__(self, view: View) -> None:
+        self.order = matched_rows(view)
         self.vectors: list[NDArray[np.uint8]] = []  # bits or buckets that came for every row
         self.nodes: list[Indices] = []  # by tree: each row's deepest node that the site was told
-        self.sums: list[TreeSums] = []  # that the site decrypted
-
-    def taps(self) -> list[Tap]:
-        heard: list[tuple[object, str, Any]] = [
-            (sealed, "find_common_rows", self._hear_order),
-            (following, "follow_matching", self._hear_order),
-            (leading, "lead_matching", lambda found, *_: self._hear_order(found[0])),
-            (SiteChannel, "announce", self._hear_announced),
-            (Line, "receive", self._hear_line),
-            (Line, "send", lambda _, _line, _peer, sent: self._hear_own_turns(sent)),
-            (EncryptedColumns, "plant", self._hear_planting),
-            (EncryptedColumns, "descend", self._hear_descent),
-            (EncryptedColumns, "left_sums", self._hear_sums),
-        ]
-        return [Tap(self.site, *its) for its in heard]
+        by_partner: dict[str | None, _Decrypted] = {}
+        for step, content, peer in view:
+            if step == "received":
+                self._read(content)
+            elif isinstance(content, messages.Turns) and self.nodes:
+                self._turn(content)
+            elif step == "own" and content[0] == "gradients":
+                gradients = content[1]
+            elif isinstance(content, messages.Sapling):
+                by_partner.setdefault(peer, _Decrypted()).plant(*gradients)
+            elif isinstance(content, messages.Descend):
+                by_partner[peer].descend(content)
+            elif step == "own" and content[0] == "sums":
+                by_partner[peer].add(content[1])
+        self.sums = [its.trees for its in by_partner.values()]  # that the site decrypted
 
     def in_own_order(self, by_row: Any) -> NDArray[Any]:
         return np.reshape(by_row, (-1, len(self.order)))[:, np.argsort(self.order)]
 
-    def _hear_order(self, rows: Indices, *_: Any) -> None:
-        self.order = rows.copy()
-
-    def _hear_announced(self, by_site: dict[str, object], *_: Any) -> None:
-        """Under sealing, which rows turn left travels as masked bits."""
+    def _read(self, message: object) -> None:
         n_rows = len(self.order)
-        for message in by_site.values():
-            for array in message.arrays if isinstance(message, Opening) else ():
-                has_room = len(self.vectors) < _MOST_VECTORS
-                if has_room and array.dtype == np.uint8 and array.shape[-1] == -(-n_rows // 8):
-                    self.vectors += list(unpack(array, n_rows).reshape(-1, n_rows))
-
-    def _hear_line(self, message: object, *_: Any) -> None:
         match message:
+            case Opening(arrays):  # under sealing, which rows turn left travels as masked bits
+                for array in arrays if len(self.vectors) < _MOST_VECTORS else ():
+                    if array.dtype == np.uint8 and array.shape[-1] == -(-n_rows // 8):
+                        self.vectors += list(unpack(array, n_rows).reshape(-1, n_rows))
             case messages.Sapling():
-                self.nodes.append(np.ones(len(self.order), np.intp))
+                self.nodes.append(np.ones(n_rows, np.intp))
             case messages.Descend(turns=turns):
-                self._hear_own_turns(turns)
+                self._turn(turns)
             case messages.Noised(buckets):
-                self.vectors += list(buckets.copy())
+                self.vectors += list(buckets)
             case messages.Turns(goes_left):
-                self.vectors.append(unpack(goes_left, len(self.order)))
+                self.vectors.append(unpack(goes_left, n_rows))
 
-    def _hear_own_turns(self, message: object) -> None:
-        if isinstance(message, messages.Turns):
-            self.nodes[-1] = 2 * self.nodes[-1] + unpack(message.goes_left, len(self.order))
+    def _turn(self, turns: messages.Turns) -> None:
+        self.nodes[-1] = 2 * self.nodes[-1] + unpack(turns.goes_left, len(self.order))
 
-    def _hear_planting(
-        self, _none: None, _own: object, _tree: int, words: Any, sampled: Any
-    ) -> None:
-        self.sums.append(TreeSums(np.where(sampled, 0, -1), np.array(unpack_words(words), float)))
+
+class _Decrypted:
+    """The label holder's sums from one partner."""
+
+    def __init__(self) -> None:
+        self.trees: list[TreeSums] = []
+
+    def plant(self, words: Any, sampled: Any) -> None:
+        self.trees.append(TreeSums(np.where(sampled, 0, -1), np.array(unpack_words(words), float)))
         self._n_nodes, self._asked = 1, [(0, -1, -1)]  # a node, its sibling and their parent
 
-    def _hear_descent(
-        self, _none: None, _own: object, parents: Any, turns: Any, wanted: Any
-    ) -> None:
-        tree, first = self.sums[-1], self._n_nodes
+    def descend(self, order: messages.Descend) -> None:
+        tree, first, parents = self.trees[-1], self._n_nodes, order.parents
+        turns = unpack(order.turns.goes_left, len(tree.nodes)).view(bool)
         self._n_nodes += 2 * len(parents)
-        self._asked = [(n, first + (n - first ^ 1), parents[(n - first) // 2]) for n in wanted]
+        self._asked = [
+            (n, first + (n - first ^ 1), parents[(n - first) // 2]) for n in order.wanted
+        ]
         for *children, parent in self._asked:
             rows = tree.nodes == parent
             tree.nodes[rows] = min(children) + ~turns[rows]
 
-    def _hear_sums(self, by_partner: list[Any], *_: Any) -> None:
-        if not by_partner:
-            return
-        known = self.sums[-1].sums
-        for (node, sibling, parent), words in zip(self._asked, np.hstack(by_partner), strict=True):
+    def add(self, sums: Any) -> None:
+        known = self.trees[-1].sums
+        for (node, sibling, parent), words in zip(self._asked, sums, strict=True):
             known[node] = np.array(unpack_words(words), float)
             if parent >= 0:
                 known[sibling] = known.pop(parent) - known[node]

@@ -94,7 +94,7 @@ def main():
             page = next(p for p in (ROOT / "docs").glob("*.md") if start in p.read_text())
             before, rest = page.read_text().split(start)
             after = rest[rest.index("<!-- end -->") :]
-            write_atomically(page, f"{before}{start}{table}\n{after}".encode())
+            write_atomically(page, f"{before}{start}{table}\n{after}".encode(), edits=True)
 
 
 def markdown(rows):

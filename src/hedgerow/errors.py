@@ -1,5 +1,21 @@
 """Every failure that Hedgerow expects, each with its cause and remedy in the message."""
 
+import re
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escaped(text: str) -> str:
+    """With what would drive a terminal spelt out, in the way that JSON and TOML also read."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def explained(error: Exception) -> str:
+    """For this party's own terminal."""
+    if isinstance(error, OSError) and error.filename:
+        return escaped(f"{error.filename}: {error.strerror}.")
+    return escaped(str(error))
+
 
 class HedgerowError(Exception):
     """A failure to show to the user as it is.
@@ -9,7 +25,7 @@ class HedgerowError(Exception):
     """
 
     def __init__(self, public: str, *, private: str = "") -> None:
-        super().__init__(f"{public} {private}".strip())
+        super().__init__(escaped(f"{public} {private}".strip()))
         self.public = public
 
 

@@ -252,7 +252,7 @@ def test_predict_names_the_file_that_it_cannot_read(hedgerow):
 def test_a_key_is_never_written_over(hedgerow):
     hedgerow("keygen hub")
     key = Path("hub.key").read_bytes()
-    assert "only key" in hedgerow(f"{TRAIN} --out hub.key", succeeds=False).err
+    assert "not a Hedgerow model" in hedgerow(f"{TRAIN} --out hub.key", succeeds=False).err
     assert Path("hub.key").read_bytes() == key
 
 

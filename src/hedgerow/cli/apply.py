@@ -10,6 +10,7 @@ from hedgerow.cli import options
 from hedgerow.cli.display import count, note, print_json, print_metrics
 from hedgerow.cli.groups import with_groups
 from hedgerow.errors import DataError, SettingError
+from hedgerow.outputs import EXPORT, PREDICTIONS
 
 if TYPE_CHECKING:
     from hedgerow.data.study import Study
@@ -29,8 +30,6 @@ def predict(
     ] = None,
 ) -> None:
     """Write a prediction for each row, in the order given."""
-    if out:
-        options.check_output(out, [model_file, *where.inputs])
     if model_file.is_dir():
         from hedgerow.cli import joint
         from hedgerow.runtime.vertical_model import VerticalModel
@@ -41,6 +40,7 @@ def predict(
     replace(where, dask=None, study=None).refuse_unless("a vertical model")
     if not where.files or not out:
         raise SettingError("Give the file of rows to predict for, and --out.")
+    options.check_output(out, [model_file, *where.inputs], PREDICTIONS)
     _predict_here(model_file, where.files, out, horizon or [], where.dask, where.load_study())
 
 
@@ -158,7 +158,7 @@ def export(
     from hedgerow.models.export.formats import exported
     from hedgerow.models.model import Model
 
-    options.check_model_output(out, [model_file])
+    options.check_output(out, [model_file], EXPORT)
     if format is None and out.suffix.lower() == ".onnx":
         format = "onnx"
     model = _ordinary(model_file)

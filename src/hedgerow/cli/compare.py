@@ -10,6 +10,7 @@ from hedgerow.cli.display import cell, note, print_json, print_table, progress_b
 from hedgerow.cli.groups import option, option_names, with_groups
 from hedgerow.cli.request import OPTION_OF_SETTING, Request
 from hedgerow.errors import SettingError
+from hedgerow.outputs import REPORT
 
 if TYPE_CHECKING:
     from hedgerow.studies.results import Comparison, Outcome
@@ -81,7 +82,7 @@ def compare(
     request = request.under(own)
     request.refuse_misfits(is_vertical=bool(request.id_columns) or wanted.divide == "vertical")
     if report:
-        options.check_output(report, [*files, study, request.privacy.schema], option="--report")
+        options.check_output(report, [*files, study, request.privacy.schema], REPORT, "--report")
 
     from msgspec.structs import replace
 

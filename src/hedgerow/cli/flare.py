@@ -112,6 +112,6 @@ def _install(workspace: Path, setup: Any) -> None:
 def _write(order: "Order", out: Path, model: "VerticalModel | None" = None) -> None:
     from hedgerow.runtime.flare.job_folder import write_job_folder
 
-    options.check_output(out, [], is_folder=True)
+    options.check_output(out, [], None)
     write_job_folder(order, out, model)
     print(f"Wrote {out}, for {', '.join(order.sites)}. Submit it to NVFlare.")

@@ -11,6 +11,7 @@ from hedgerow.cli.consortium import Roster
 from hedgerow.cli.display import count, print_metrics, print_table
 from hedgerow.cli.groups import with_groups
 from hedgerow.cli.request import Columns, Request, Settings
+from hedgerow.outputs import TREES
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -73,7 +74,7 @@ def grow(
     from hedgerow.runtime.identity import Identity
     from hedgerow.runtime.policy import Policy
 
-    options.check_model_output(out, [file, federation, key, policy, study, *(after or ())])
+    options.check_output(out, [file, federation, key, policy, study, *(after or ())], TREES)
     columns = Columns(label, weight=weight, drop=drop, categorical=categorical)
     settings = Settings(
         strategy="local",

@@ -12,6 +12,7 @@ from hedgerow.cli.options import Sites, check_output
 from hedgerow.data.read import read_table
 from hedgerow.errors import SettingError
 from hedgerow.files import replacing
+from hedgerow.outputs import PREDICTIONS
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.vault import FolderVault
 from hedgerow.runtime.vertical_model import VerticalModel, check_model_folder
@@ -24,6 +25,8 @@ def predict(model: VerticalModel, where: Sites, out: Path | None) -> None:
             "Give --out with files. With --federation and no file, predictions go to the label "
             "holder alone."
         )
+    if out:
+        check_output(out, where.inputs, PREDICTIONS, ids=model.overview.outline.id_columns)
     name = out.name.lower() if out else ""
     endings = [form for form in get_args(TableForm) if name.endswith(f".{form}")]
     with _scored(model, where, endings[0] if endings else "csv") as result:
@@ -44,7 +47,7 @@ def revoke(model_folder: Path, site: str, where: Sites, out: Path) -> None:
     model = VerticalModel.load(model_folder)
     outline = model.overview.outline
     job = model.revoking(site)
-    check_output(out, [model_folder], is_folder=True)
+    check_output(out, [model_folder], None)
     check_model_folder(out)
     remaining = [name for name in outline.sites if name != site]
     with (

@@ -7,7 +7,8 @@ import io
 import logging
 import sys
 import warnings
-from typing import Annotated
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Annotated, Any
 
 import typer
 
@@ -26,8 +27,9 @@ from hedgerow.cli import (
     stats,
     train,
 )
+from hedgerow.cli.display import Escaping
 from hedgerow.cli.help import Command, Commands
-from hedgerow.errors import HedgerowError
+from hedgerow.errors import HedgerowError, explained
 
 app = typer.Typer(
     cls=Commands,
@@ -79,17 +81,17 @@ def _hedgerow(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
-    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name that the terminal lacks is no failure
-    try:
-        app(prog_name="hedgerow")
-    except HedgerowError as error:
-        sys.exit(f"Error: {error}")
-    except MemoryError:
-        sys.exit("Error: This machine ran out of memory. Use fewer columns, or a smaller model.")
-    except OSError as error:
-        sys.exit(
-            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
-        )
+    streams: list[Any] = [Escaping(sys.stdout), Escaping(sys.stderr)]
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        logging.basicConfig(format="%(message)s")
+        warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+        try:
+            app(prog_name="hedgerow")
+        except (HedgerowError, OSError) as error:
+            sys.exit(f"Error: {explained(error)}")
+        except MemoryError:
+            sys.exit(
+                "Error: This machine ran out of memory. Use fewer columns, or a smaller model."
+            )

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from hedgerow.errors import SettingError
+from hedgerow.files import check_replaceable, is_stream
+from hedgerow.outputs import EXPORT, MODEL, REPORT, TREES
 
 if TYPE_CHECKING:
     from hedgerow.data.spellings import Marks
@@ -246,30 +248,33 @@ def refuse_unless(needed: str, **options: object) -> None:
 
 
 def check_output(
-    out: Path, inputs: Sequence[Path | None], is_folder: bool = False, option: str = "--out"
+    out: Path,
+    inputs: Sequence[Path | None],
+    kind: str | None,
+    option: str = "--out",
+    ids: Sequence[str] = (),
 ) -> None:
-    """Fail before the work is done, and never write over an input."""
-    if not out.parent.is_dir():
-        raise SettingError(f"Cannot write {out}: there is no folder {out.parent}.")
-    if not os.access(out.parent, os.W_OK):
+    """Fail before the work is done, and never write over an input. A folder has no `kind`."""
+    if is_stream(out):
+        return
+    folder = Path(os.path.realpath(out)).parent
+    if not folder.is_dir():
+        raise SettingError(f"Cannot write {out}: there is no folder {folder}.")
+    if not os.access(folder, os.W_OK):
         raise SettingError(f"Cannot write {out}: the folder is read-only. Choose another.")
-    if out.is_dir() and not is_folder:
-        raise SettingError(f"Cannot write {out}: it is a folder. Give {option} a file's name.")
     if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
         raise SettingError(f"{out} is also an input. Choose another name for {option}.")
-    if out.suffix == ".key" and out.exists():
-        raise SettingError(f"{out} may be a party's only key. Choose another name for {option}.")
-    if option == "--report" and out.name.lower().endswith(_TABLES):
-        raise SettingError(f"{out} is a name for a table. Give --report one such as report.html.")
+    if kind in (None, MODEL, TREES, EXPORT, REPORT) and out.name.lower().endswith(_TABLES):
+        usual = "report.html" if kind == REPORT else "model.json"
+        raise SettingError(f"{out} is a name for a table. Give {option} one such as {usual}.")
     if out.name.lower().endswith(_WORKBOOKS):
         raise SettingError(
             f"Cannot write {out}: Hedgerow writes no workbooks. For a table, end the name with "
             ".csv, which spreadsheets open."
         )
+    if kind:
+        check_replaceable(out, kind, ids)
 
 
 def check_model_output(out: Path, inputs: Sequence[Path | None], is_folder: bool = False) -> None:
-    """In `--out *.csv`, the shell makes a site's table the output."""
-    if out.name.lower().endswith(_TABLES) and out not in inputs:
-        raise SettingError(f"{out} is a name for a table. Give --out one such as model.json.")
-    check_output(out, inputs, is_folder)
+    check_output(out, inputs, None if is_folder else MODEL)

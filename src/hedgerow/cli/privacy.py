@@ -69,7 +69,7 @@ def schema(
     from hedgerow.data.study import Study, draft
     from hedgerow.files import write_atomically
 
-    if out and out.exists():
+    if out and out.is_file() and out.stat().st_size:
         raise SettingError(f"{out} exists, and may have been filled in. Choose another name.")
     roles = {"label": label, "id": id, "person": person, "weight": weight, "offset": offset}
     roles |= {"event": event, "entry": entry, "validation": validation, "groups": group}
@@ -81,7 +81,7 @@ def schema(
     if out is None:
         print(text, end="")
         return
-    options.check_output(out, [])
+    options.check_output(out, [], "study")
     write_atomically(out, text.encode())
     print(
         f"Saved {out}. Name the roles there and, for --epsilon, fill in the ranges and categories."

@@ -9,6 +9,7 @@ from hedgerow.cli import options
 from hedgerow.cli.display import note, print_json, print_table
 from hedgerow.cli.groups import with_groups
 from hedgerow.errors import SettingError
+from hedgerow.outputs import CURVES, SUMMARY
 
 _SHOWN_STEPS = 12
 Out = Annotated[
@@ -29,7 +30,7 @@ def summary(
     from hedgerow.runtime.vertical_model import load_any
 
     if out:
-        options.check_output(out, [model_file, *model_file.glob("*.json")])
+        options.check_output(out, [model_file, *model_file.glob("*.json")], SUMMARY)
     model: Any = load_any(model_file)
     if isinstance(getattr(model, "head", None), KMeansHead):
         options.refuse_unless("a regression", level=level != 0.95)
@@ -71,7 +72,7 @@ def survival(
     from hedgerow.runtime.jobs import on_subset
 
     if out:
-        options.check_output(out, where.inputs)
+        options.check_output(out, where.inputs, CURVES)
     if study := where.load_study():
         label, event = label or study.only("label"), event or study.only("event")
     if not (label and event):

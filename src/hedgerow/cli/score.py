@@ -1,7 +1,6 @@
 """Private scoring: a command for each of its three roles, and one that plays them all."""
 
 import logging
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,7 +9,7 @@ from typer import Argument, Option, Typer
 from hedgerow.cli.consortium import Roster
 from hedgerow.cli.display import count, note
 from hedgerow.cli.options import Listen, ModelFile, StudyFile, check_output
-from hedgerow.errors import SettingError
+from hedgerow.outputs import PREDICTIONS
 
 if TYPE_CHECKING:
     from hedgerow.vertical.oblivious.answers import Answers
@@ -96,9 +95,7 @@ def ask(
     """As a client, write a prediction for each row, in order."""
     from hedgerow.runtime.private_scoring.api import ask_model
 
-    check_output(out, [file, federation, key, study])
-    if not os.access(out.parent, os.W_OK):  # answers that were charged for would be lost
-        raise SettingError(f"Cannot write {out}: the folder is read-only.")
+    check_output(out, [file, federation, key, study], PREDICTIONS)
     _write(ask_model(file, federation, key=key, owner=owner, wait=wait, study=study), out)
 
 
@@ -116,7 +113,7 @@ def rehearse(
     """Play all three roles on this machine, with no cap."""
     from hedgerow.runtime.private_scoring.rehearsal import score_privately
 
-    check_output(out, [model_file, file, study])
+    check_output(out, [model_file, file, study], PREDICTIONS)
     _write(score_privately(model_file, file, reveal=reveal, transport=transport, study=study), out)
 
 

@@ -11,6 +11,7 @@ from hedgerow.cli.display import print_json
 from hedgerow.cli.groups import with_groups
 from hedgerow.cli.request import Request
 from hedgerow.errors import DataError, HedgerowError, SettingError
+from hedgerow.outputs import REPORT
 
 if TYPE_CHECKING:
     from hedgerow.runtime.dry_run import Findings
@@ -37,7 +38,7 @@ def train(
     if out:
         options.check_model_output(out, inputs, is_folder=bool(ids))
     if report:
-        options.check_output(report, inputs, option="--report")
+        options.check_output(report, inputs, REPORT, "--report")
         if out and report.resolve().is_relative_to(out.resolve()):
             raise SettingError("The report cannot be the model's file, or in its folder.")
     if context.info_name == "check":

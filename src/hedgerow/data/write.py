@@ -50,7 +50,7 @@ def write_table(path: PathLike, columns: Mapping[str, NDArray[Any]]) -> None:
         try:
             database.execute(query, {"path": str(scratch.absolute())})
         except duckdb.IOException as error:
-            raise OSError(f"Cannot write {path}: {error}") from None
+            raise OSError(f"Cannot write {path}: {str(error).rpartition(': ')[2]}.") from None
 
 
 def _prepared(values: NDArray[Any], is_csv: bool) -> NDArray[Any]:

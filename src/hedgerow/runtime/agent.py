@@ -10,7 +10,13 @@ from typing import Any, NoReturn, Protocol
 
 from hedgerow.crypto.keys import site_secret
 from hedgerow.data.study import Study
-from hedgerow.errors import ConnectionLostError, HedgerowError, ProtocolError, SettingError
+from hedgerow.errors import (
+    ConnectionLostError,
+    HedgerowError,
+    ProtocolError,
+    SettingError,
+    explained,
+)
 from hedgerow.federation.pipe import Pipe
 from hedgerow.runtime.answers import usual_answers
 from hedgerow.runtime.api import usual_audit_log
@@ -139,8 +145,8 @@ def logging_failure() -> Iterator[None]:
         yield
     except ConnectionLostError as error:
         log.info("%s", error)
-    except HedgerowError as error:
-        log.warning("The job has ended early. %s", error)
+    except (HedgerowError, OSError) as error:
+        log.warning("The job has ended early. %s", explained(error))
     except Exception:
         log.exception("The job has ended in an unexpected error.")
 

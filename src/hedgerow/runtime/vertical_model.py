@@ -159,8 +159,9 @@ def check_model_folder(folder: Path) -> None:
         raise SettingError(f"A vertical model is a folder, but {folder} is a file.")
     names = {path.name for path in folder.iterdir()}
     if OVERVIEW_FILE in names:
-        sites = load_overview(folder).outline.sites
-        names -= {OVERVIEW_FILE, *(f"{site}.json" for site in sites)}
+        parts = names & {f"{site}.json" for site in load_overview(folder).outline.sites}
+        formats = [kind.part.FORMAT for kind in KINDS]
+        names -= {OVERVIEW_FILE, *(name for name in parts if format_of(folder / name) in formats)}
     if names:
         raise SettingError(
             f"{folder} holds other files, such as {min(names)}. Choose a new folder."

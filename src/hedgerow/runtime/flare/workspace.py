@@ -106,4 +106,4 @@ def _allow(local: Path, class_path: str) -> None:
         ) from None
     if class_path not in allowed:
         resources[_ALLOW_LIST] = [*allowed, class_path]
-        write_atomically(own, (json.dumps(resources, indent=2) + "\n").encode())
+        write_atomically(own, (json.dumps(resources, indent=2) + "\n").encode(), edits=True)

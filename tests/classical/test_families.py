@@ -45,7 +45,12 @@ def fitted(name, **options):
         hr.SVR(n_components=128, tol=1e-2),
         hr.MLPClassifier((8,), max_iter=6, learning_rate_init=0.2),
         hr.MLPRegressor((8,), max_iter=8),
-    ]
+    ],
+    expected_failed_checks=lambda estimator: (
+        {}
+        if isinstance(estimator, hr.KMeans)
+        else {"check_sample_weight_equivalence_on_dense_data": "weights are scaled to a mean of 1"}
+    ),
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

@@ -57,7 +57,9 @@ def test_a_leaf_that_proves_small_is_pruned_and_its_rows_join_others(loss):
     # A leaf's value must be the Newton step of the rows that the pruned tree sends to it.
     fitted, X, left = model.model_, model.encode(frame), tree.left_children()
     labels, start = fitted.labels(read_table(frame)), np.full((1, 600), fitted.base[0])
-    g, h = (values[0] * frame.w for values in fitted.loss.derivatives(labels, start))
+    g, h = (
+        values[0] * frame.w / frame.w.mean() for values in fitted.loss.derivatives(labels, start)
+    )
 
     def check(node, rows):
         assert rows.sum() == tree.rows[node]

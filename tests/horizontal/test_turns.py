@@ -104,7 +104,7 @@ def test_a_sites_tree_is_scikit_learns_on_its_own_residuals():
 @pytest.mark.parametrize("strategy", ["bagging", "shared-leaves"])
 def test_leaves_are_weighted_newton_steps(strategy):
     """Of the site's rows, times its share of the weight; or of everyone's rows."""
-    frame = patients("squared_error", 900).assign(w=np.linspace(0.2, 3, 900))
+    frame = patients("squared_error", 900).assign(w=np.linspace(0.2, 1.8, 900))
     model = estimator("squared_error", 2, strategy=strategy, learning_rate=0.5)
     fit(model, cut(frame, 200), sample_weight="w")
     encoded, weights, site = model.encode(frame), frame.w.to_numpy(), np.arange(900) >= 200

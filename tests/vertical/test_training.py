@@ -116,8 +116,8 @@ def test_early_stopping_keeps_the_best_round(loss):
     frame = patients(loss, 900).assign(held=np.arange(900) % 3 == 0)
     model = small(loss, 60, learning_rate=0.8, n_iter_no_change=2, min_samples_leaf=5)
     model.fit(divide(frame, own=("y", "held")), "y", validation="held")
-    losses = model.validation_losses_
-    assert model.n_iter_ == losses.argmin() + 1 == len(losses) - 2 < 50
+    losses = model.validation_losses_[9:]  # partners score no model of under ten trees
+    assert model.n_iter_ == losses.argmin() + 10 == len(losses) + 7 < 50
     assert model.n_rows_ == 600
     error = model.open().evaluate(frame[frame.held])[ERROR[loss]]
     expected = {"logistic": error, "squared_error": error**2 / 2, "poisson": error / 2}[loss]

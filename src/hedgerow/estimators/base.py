@@ -27,7 +27,7 @@ from hedgerow.estimators.inputs import (
 from hedgerow.estimators.partitions import by_partition, heading
 from hedgerow.files import PathLike, write_atomically
 from hedgerow.horizontal.evaluation import evaluation_job
-from hedgerow.models.export.formats import exported
+from hedgerow.models.export.formats import exported, format_for
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.model import Metrics, Model, Record
 from hedgerow.models.target import WantedTask
@@ -146,8 +146,8 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         self._fitted().save(path)
 
     def export(self, path: PathLike, format: str | None = None) -> None:
-        """`format` is "onnx" or, for trees and by default for them, "xgboost"."""
-        write_atomically(path, exported(self._ordinary(), format))
+        """`format` is "onnx" or "xgboost": the default for trees, unless `path` ends in .onnx."""
+        write_atomically(path, exported(self._ordinary(), format_for(path, format)))
 
     def _job(
         self,
@@ -207,7 +207,8 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         return self._changed(values) if values.get("epsilon") is not None else values
 
     def _changed(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Private training chooses for itself the settings that were left at their defaults."""
+        """Leaves out defaults, which private training would refuse. A parameter that it does take
+        must default to None, or to the same value there."""
         usual = type(self)().get_params()
         return {k: v for k, v in values.items() if not np.isscalar(v) or v != usual.get(k)}
 

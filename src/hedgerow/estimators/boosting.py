@@ -17,10 +17,10 @@ class BoostingClassifier(Classifier[Model], TreeEstimator):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
-        max_depth: int = 6,
-        learning_rate: float = 0.1,
+        max_depth: int | None = None,
+        learning_rate: float | None = None,
         max_bins: int | None = None,
         min_samples_leaf: int = 20,
         strategy: str = "joint",
@@ -65,11 +65,11 @@ class BoostingRegressor(Regressor[Model], TreeEstimator):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
         loss: str = "squared_error",
-        max_depth: int = 6,
-        learning_rate: float = 0.1,
+        max_depth: int | None = None,
+        learning_rate: float | None = None,
         max_bins: int | None = None,
         min_samples_leaf: int = 20,
         strategy: str = "joint",

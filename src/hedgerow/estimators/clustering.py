@@ -37,7 +37,7 @@ class KMeans(
         *,
         init: Any = "split",
         n_init: int | str = "auto",
-        max_iter: int = 300,
+        max_iter: int | None = None,
         tol: float = 1e-4,
         scale: bool = True,
         min_samples_leaf: int | None = None,

@@ -28,7 +28,7 @@ class ForestClassifier(Classifier[Model], _Forest):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
         extra_trees: bool = False,
         bootstrap: bool | None = None,
@@ -36,7 +36,7 @@ class ForestClassifier(Classifier[Model], _Forest):
         max_depth: int | None = None,
         max_features: float | str | None = None,
         max_bins: int | None = None,
-        min_samples_leaf: int = 20,
+        min_samples_leaf: int | None = None,
         strategy: str = "joint",
         combine: str | None = None,
         n_kept: int | None = None,
@@ -59,7 +59,7 @@ class ForestRegressor(Regressor[Model], _Forest):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
         extra_trees: bool = False,
         bootstrap: bool | None = None,
@@ -67,7 +67,7 @@ class ForestRegressor(Regressor[Model], _Forest):
         max_depth: int | None = None,
         max_features: float | str | None = None,
         max_bins: int | None = None,
-        min_samples_leaf: int = 20,
+        min_samples_leaf: int | None = None,
         strategy: str = "joint",
         combine: str | None = None,
         n_kept: int | None = None,
@@ -97,7 +97,7 @@ class TreeClassifier(Classifier[Model], _Tree):
         max_depth: int | None = None,
         max_features: float | str | None = None,
         max_bins: int | None = None,
-        min_samples_leaf: int = 20,
+        min_samples_leaf: int | None = None,
         strategy: str = "joint",
         combine: str | None = None,
         class_weight: Any = None,
@@ -124,7 +124,7 @@ class TreeRegressor(Regressor[Model], _Tree):
         max_depth: int | None = None,
         max_features: float | str | None = None,
         max_bins: int | None = None,
-        min_samples_leaf: int = 20,
+        min_samples_leaf: int | None = None,
         strategy: str = "joint",
         combine: str | None = None,
         epsilon: float | None = None,

@@ -53,6 +53,8 @@ def estimator_for(model: AnyModel | VerticalModel) -> Any:
         estimator = estimator_of(task, settings, record.rows if record else None)
     else:
         estimator = _with_settings(model, task, settings)
+    if "max_iter" in estimator.get_params() and estimator.max_iter == type(settings)().max_iter:
+        estimator.max_iter = type(estimator)().max_iter
     if record and record.privacy:
         kept = {k: v for k, v in estimator.get_params().items() if k in _KEPT_IF_PRIVATE}
         estimator = type(estimator)(epsilon=record.privacy.epsilon, **kept)
@@ -71,6 +73,8 @@ def _with_settings(model: AnyModel | VerticalModel, task: Any, settings: Any) ->
     values |= {name: values.get(setting) for setting, name in estimator._aliases.items()}
     if settings.model == "boosting":  # to its estimators, this also means holding rows back
         values.pop("n_iter_no_change", None)
+    if isinstance(model, Model) and model.strategy:  # bagging stores a tree a site as one round
+        values |= {"strategy": model.strategy, "trees_per_round": 1}
     if isinstance(model, Model) and model.members:
         values |= {"strategy": "local", **msgspec.structs.asdict(model.members.combining)}
     if isinstance(model, VerticalModel) and isinstance(model.overview, TwoPartyOverview):

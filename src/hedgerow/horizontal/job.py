@@ -20,7 +20,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands, Hooks, Job, State
 from hedgerow.federation.messages import Message, require
-from hedgerow.federation.secure_sum import Integers, Reals, Residues
+from hedgerow.federation.secure_sum import Integers, Reals, Residues, exact_sum
 from hedgerow.models.classical.head import ClassicalSettings
 from hedgerow.models.settings import AnySettings
 from hedgerow.models.target import Target, WantedTask
@@ -49,6 +49,12 @@ class RowsJob(Job, kw_only=True):
     @property
     def named(self) -> Named:
         return self.roles.named
+
+    @property
+    def has_relative_weights(self) -> bool:
+        """Whether a penalty or a step size would otherwise depend on the weights' scale. In a
+        regression a weight counts as that many rows, and forests and k-means have no penalty."""
+        return bool(self.roles.weight) and self.settings.model in ("boosting", "svm", "mlp")
 
     def demands(self, columns: Sequence[str]) -> Demands:
         return Demands(
@@ -100,16 +106,25 @@ class SiteRows:
         content = (rows.hashes | np.uint64(1)) * (special + np.uint64(1))
         sides = [rows.trains, rows.validates]
         weights = [its for side in sides for its in weight_sums(coordinator, rows.weights[side])]
+        # A coordinating site's rows count towards the mean, though not towards the floor.
+        weights.append(
+            exact_sum(rows.weights[rows.trains], "weights")
+            if job.has_relative_weights
+            else weights[0]
+        )
         counts, checksum, weights = coordinator.hidden_total(
             (Integers((2,)), [side.sum() for side in sides]),
             (Residues((), 32), (content >> 32).sum()),
-            (Reals(4), weights),
+            (Reals(5), weights),
         )
-        require_sets(job.roles, floor, *effective_rows(weights[::2], weights[1::2]))
+        require_sets(job.roles, floor, *effective_rows(weights[:4:2], weights[1::2]))
         if counts[0] > MAX_ROWS:
             raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
         coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
-        return rows._with_totals(job, counts[0], *weights[:2])
+        rows = rows._with_totals(job, counts[0], *weights[:2])
+        if not job.has_relative_weights or not counts[0]:
+            return rows
+        return rows._rescaled(float(weights[4] / int(counts[0])))
 
     @classmethod
     def alone(cls, job: RowsJob, table: Table, floor: Floor, site_number: int = 0) -> "SiteRows":
@@ -143,6 +158,10 @@ class SiteRows:
             n_effective=float(effective_rows(weight, squares)),
             mean_weight=float(weight / n_rows) if is_weighted else None,
         )
+
+    def _rescaled(self, mean: float) -> "SiteRows":
+        mean_weight = self.mean_weight and self.mean_weight / mean
+        return replace(self, weights=self.weights / mean, mean_weight=mean_weight)
 
     def labels_and_weights(self, target: Target) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Of the training rows."""
@@ -193,6 +212,8 @@ def restored(
     """An interrupted run's state, if its progress can be used."""
     if hooks.is_from_version_1 and job.roles.validation_share:
         hooks.start_again("It held back other rows than the sites now do.")
+    elif hooks.is_from_version_1 and job.has_relative_weights:
+        hooks.start_again("Its weights were not scaled to a mean of 1.")
     elif hooks.is_from_version_1 and sites.floor.binds:
         hooks.start_again("Its bins and categories may have fewer rows than the sites' floor.")
     return hooks.restore(kind)

@@ -183,11 +183,19 @@ class Poisson(Loss, frozen=True, tag="poisson"):
 class MeanCount(Poisson, frozen=True, tag="mean_count"):
     """For forests, whose score is already the expected count."""
 
+    # For a sealed forest, whose leaves nobody can raise to the `least_rate`.
+    least: Annotated[float, msgspec.Meta(gt=0)] | msgspec.UnsetType = msgspec.UNSET
+
     def value(self, labels: Floats, scores: Floats) -> Floats:
-        return super().value(labels, np.log(np.maximum(scores, _RAREST)))
+        return super().value(labels, np.log(np.maximum(scores, self.least or _RAREST)))
 
     def predict(self, scores: Floats) -> Floats:
-        return np.maximum(scores[0], 0)
+        return np.maximum(scores[0], self.least or 0)
+
+
+def least_rate(mean: float) -> float:
+    """For a leaf with no events. A rate of 0 would call a later event impossible."""
+    return max(min(mean, 1.0) / 50, _RAREST)
 
 
 class Tweedie(Poisson, frozen=True, tag="tweedie"):

@@ -1,15 +1,17 @@
 """Metrics, as sums over rows or counts of cells, which can be added across sites."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.models.losses import FailureTime, Logistic, Loss, Poisson, Softmax
+from hedgerow.models.losses import FailureTime, Logistic, Loss, MeanCount, Poisson, Softmax
 from hedgerow.native import kernel
 
 Floats = NDArray[np.float64]
 RowMetric = Callable[[Floats, Floats], Floats]
+_HIGHEST_LOG_RATE = 58.0  # just above the largest label, 1e25
 LOWER_IS_BETTER = (
     "log_loss",
     "rmse",
@@ -50,7 +52,14 @@ def row_metrics(loss: Loss) -> dict[str, RowMetric]:
     }
     if isinstance(loss, Poisson):
         metrics["deviance"] = lambda labels, scores: 2 * loss.value(labels, scores)
+        if not isinstance(loss, MeanCount):
+            return {name: partial(_at_bounded_rates, of) for name, of in metrics.items()}
     return metrics
+
+
+def _at_bounded_rates(metric: RowMetric, labels: Floats, scores: Floats) -> Floats:
+    """One extreme cell would otherwise make a rate, and so the whole sum, overflow."""
+    return metric(labels, np.minimum(scores, _HIGHEST_LOG_RATE))
 
 
 def from_means(means: dict[str, float], label_variance: float) -> dict[str, float]:

@@ -16,7 +16,7 @@ from hedgerow.models.binning import MAX_CODES
 from hedgerow.models.local.members import Members
 from hedgerow.models.losses import AnyLoss, Logistic, Softmax
 from hedgerow.models.predictor import Predictor
-from hedgerow.models.settings import AnySettings, BoostingSettings
+from hedgerow.models.settings import AnySettings, BoostingSettings, Strategy
 from hedgerow.models.target import Target
 from hedgerow.models.tree import Number, Tree
 from hedgerow.privacy.budget import Guarantee
@@ -51,6 +51,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, dict=True, forbid_unknown
     trees: tuple[Tree, ...] = ()
     weights: tuple[Number, ...] = ()  # for each tree, if they are not all 1
     members: Members | None = None  # of a forest that sites grew apart
+    strategy: Strategy | msgspec.UnsetType = msgspec.UNSET  # if sites boosted on their own rows
     record: Record | None = None  # in the coordinator's copy only
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message
+from hedgerow.models.losses import MeanCount, least_rate
 from hedgerow.models.target import (
     Target,
     class_weights,
@@ -84,6 +85,8 @@ class Labels:
         loss, has_link = recipe.loss(target), recipe.moves_scores and target.task != "regression"
         values = loss.targets(labels).astype(float)
         base = np.average(values, axis=1, weights=self.weights)
+        if isinstance(loss, MeanCount):
+            loss = MeanCount(least_rate(float(base[0])))
         if has_link:
             base = loss.start(base)
         else:
@@ -157,6 +160,8 @@ def set_weights(
     """Each row's weight in the training set and in the validation set, which rest on the floor."""
     labels, held_back = target.labels(table), rows_held_back(job, table, coordinator)
     weights, floor = job.roles.weights(table), coordinator.floor
+    if job.settings.model == "boosting" and len(trained := weights[~held_back & (weights > 0)]):
+        weights = weights / trained.mean()  # or the penalties would depend on their scale
     weights = balanced(target, labels, weights, held_back, job.settings.class_weight or None)
     training, validation = weights * ~held_back, weights * held_back
     require_sets(job.roles, floor, effective(training), effective(validation))

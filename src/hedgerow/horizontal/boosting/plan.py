@@ -60,7 +60,9 @@ class Plan(Message):
 def draw_up_plan(job: BoostingJob, kinds: Mapping[str, Kind], sites: CoordinatorChannel) -> Plan:
     (coding, class_weights), settings = agree_on_coding(job, kinds, sites), job.settings
     if job.start:
-        model = msgspec.structs.replace(job.start, settings=settings, record=None)
+        model = msgspec.structs.replace(
+            job.start, settings=settings, strategy=msgspec.UNSET, record=None
+        )
     else:
         target = coding.target
         loss, offset, base = objective.agree_on_start(sites, target, settings, class_weights)

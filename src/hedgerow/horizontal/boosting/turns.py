@@ -44,9 +44,11 @@ def coordinate(job: TurnsJob, sites: CoordinatorChannel, hooks: Hooks) -> Model:
             "model. Resume with all the sites, or train again without it."
         )
     conductor = partial(TurnsConductor, job.strategy)
-    return boosting.lead(job.as_boosting(len(sites.names)), sites, hooks, conductor)
+    model = boosting.lead(job.as_boosting(len(sites.names)), sites, hooks, conductor)
+    return replace(model, strategy=job.strategy)
 
 
 def serve(job: TurnsJob, table: Table, coordinator: SiteChannel, vault: Vault) -> Model:
     player = partial(TurnsPlayer, job.strategy)
-    return boosting.follow(job.as_boosting(len(coordinator.names)), table, coordinator, player)
+    model = boosting.follow(job.as_boosting(len(coordinator.names)), table, coordinator, player)
+    return replace(model, strategy=job.strategy)

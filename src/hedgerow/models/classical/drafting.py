@@ -86,7 +86,8 @@ def draft_text(
     """`sums` are of the weights and of their squares: for each category, the rest and the blanks.
 
     Categories of fewer than `minimum` effective rows are pooled, as are single rows. A level that
-    is still so small counts as the usual one: the first that is `declared`, or the commonest.
+    is still so small counts as the usual one: the commonest or, as a `reference`, the first
+    that is `declared`, or else the first in alphabetical order, as in R.
     """
 
     def sizes(sums: NDArray[Any]) -> Floats:
@@ -102,8 +103,8 @@ def draft_text(
     if len(common) < 2:
         return feature, Term()
     codes = {fold(name): code for code, name in enumerate(categories)}
-    listed = (codes[name] for name in map(fold, declared) if reference and name in codes)
-    usual = next(listed, int(np.argmax(by_level)))
+    listed = (codes[name] for name in map(fold, declared) if name in codes)
+    usual = next(listed, common[0]) if reference else int(np.argmax(by_level))
     levels = tuple(level for level in common if level != usual or not reference)
     return feature, Term(levels=levels, usual=usual)
 

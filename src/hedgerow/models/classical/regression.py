@@ -9,7 +9,7 @@ from hedgerow.models.classical.baseline import Baseline
 from hedgerow.models.classical.linear import LinearHead
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.model import ClassicalModel
-from hedgerow.models.classical.summary import Summary, summarise
+from hedgerow.models.classical.summary import Summary, summarise, with_references
 from hedgerow.models.vertical.linear import LinearPart
 
 
@@ -19,7 +19,15 @@ def summary_of(model: object, level: float = 0.95) -> Summary:
     if not (isinstance(model, ClassicalModel) and isinstance(model.head, LinearHead)):
         raise SettingError("Only a regression (--model linear) has a table of coefficients.")
     assert model.target
-    return summarise(model.design, model.head, model.target, model.notes, level)
+    design, head, notes = model.design, model.head, model.notes
+    if privacy := model.record and model.record.privacy:
+        notes = (
+            *notes,
+            f"Private, at {privacy}: noisy, and with no standard errors.",
+        )
+        # Every category has a column, which leaves only their differences meaningful.
+        design, head = with_references(design, head)
+    return summarise(design, head, model.target, notes, level, against_first=bool(privacy))
 
 
 def baseline_of(model: object) -> Baseline:

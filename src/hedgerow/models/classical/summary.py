@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from hedgerow.errors import SettingError
 from hedgerow.models.classical.design import Design, column_name
@@ -81,7 +82,9 @@ def summarise(
     notes: tuple[str, ...] = (),
     level: float = 0.95,
     with_intercept: bool = True,
+    against_first: bool = False,
 ) -> Summary:
+    """Of several classes, the first is the reference if there are errors, or `against_first`."""
     if not 0 < level < 1:
         raise SettingError("The level of an interval must lie between 0 and 1, such as 0.95.")
     names, inference = ["(intercept)", *design.names], head.inference
@@ -89,17 +92,36 @@ def summarise(
     order = sorted(range(1, len(names)), key=lambda at: features[design.columns[at - 1][0]])
     order = [0, *order] if with_intercept and not target.event else order
     outcomes: list[Any] = list(target.classes) if target.task == "multiclass" else [None]
-    remarks = [*_references(design, target, bool(inference)), *notes]
+    rows, against_first = head.in_own_units(design), against_first or bool(inference)
+    if against_first and len(rows) > 1:
+        rows = rows - rows[0]
+    remarks = [*_references(design, target, against_first), *notes]
     estimates = []
-    for output, (outcome, row) in enumerate(zip(outcomes, head.in_own_units(design), strict=True)):
+    for output, (outcome, row) in enumerate(zip(outcomes, rows, strict=True)):
         errors = inference.errors[output] if inference else [None] * len(names)
-        if outcome is None or output or not inference:  # else it is the reference class
+        if outcome is None or output or not against_first:  # else it is the reference class
             estimates += [Estimate(names[at], outcome, float(row[at]), errors[at]) for at in order]
     if inference:
         estimates = [_tested(its, inference.degrees_of_freedom, level) for its in estimates]
     elif not any("standard errors" in note for note in notes):
         remarks.append("Standard errors come only with an unpenalised fit by Newton's method.")
     return Summary(estimates, level, _RATIOS.get(target.task), remarks)
+
+
+def with_references(design: Design, head: LinearHead) -> tuple[Design, LinearHead]:
+    """For display: text with no reference level gets its first, and the others become contrasts."""
+    intercepts, slopes = np.array(head.intercepts), np.array(head.coefficients)
+    terms, is_kept = list(design.terms), np.ones(design.width, bool)
+    for at, (feature, term) in enumerate(zip(design.features, design.terms, strict=True)):
+        if feature.kind == "text" and term.usual is None and len(term.levels) > 1:
+            first = design.columns.index((feature, term.levels[0]))
+            intercepts += slopes[:, first]
+            slopes[:, first : first + len(term.levels)] -= slopes[:, [first]]
+            terms[at] = replace(term, levels=term.levels[1:], usual=term.levels[0])
+            is_kept[first] = False
+    coefficients = tuple(map(tuple, slopes[:, is_kept].tolist()))
+    head = replace(head, intercepts=tuple(intercepts.tolist()), coefficients=coefficients)
+    return Design(design.features, tuple(terms)), head
 
 
 def _tested(estimate: Estimate, degrees: int | None, level: float) -> Estimate:
@@ -110,7 +132,7 @@ def _tested(estimate: Estimate, degrees: int | None, level: float) -> Estimate:
     statistic, share = estimate.coefficient / error, (1 + level) / 2
     tail = stdtr(degrees, -abs(statistic)) if degrees else ndtr(-abs(statistic))
     reach = error * float(stdtrit(degrees, share) if degrees else ndtri(share))
-    return msgspec.structs.replace(
+    return replace(
         estimate,
         statistic=statistic,
         p_value=2 * float(tail),

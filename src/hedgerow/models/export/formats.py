@@ -1,11 +1,17 @@
 """A model in another library's format."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
 from hedgerow.errors import SettingError
+from hedgerow.files import PathLike
 from hedgerow.models.export.xgboost_format import to_xgboost
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.model import Model
+
+
+def format_for(path: PathLike, format: str | None) -> str | None:
+    return format or ("onnx" if Path(path).suffix.lower() == ".onnx" else None)
 
 
 def exported(model: AnyModel, format: str | None = None) -> bytes:

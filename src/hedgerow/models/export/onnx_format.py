@@ -210,7 +210,7 @@ def _link(graph: _Graph, loss: losses.Loss, scores: str) -> str:
         case losses.Softmax():
             return graph.add("Softmax", scores, axis=1)
         case losses.MeanCount():
-            return clipped(0)
+            return clipped(loss.least or 0)
         case losses.Poisson():
             return graph.add("Exp", scores)
     return scores

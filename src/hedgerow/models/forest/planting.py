@@ -104,7 +104,9 @@ def _leaf_values(plot: Plot, sums: Indices, class_weights: Sequence[float]) -> F
     """A leaf with no weight takes the mean label, or equal shares."""
     if not plot.n_classes:
         means = plot.scale.mean + plot.scale.spread * sums[:, 1] / np.maximum(sums[:, 0], 1)
-        return np.maximum(means, 0) if plot.target.task == "poisson" else means
+        if plot.target.task == "poisson":
+            return np.maximum(means, losses.least_rate(plot.scale.mean))
+        return means
     shares = sums * np.array(class_weights or [1.0])
     shares[~shares.any(axis=1)] = 1
     shares /= shares.sum(axis=1, keepdims=True)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.models.forest.planting import forest_loss
+from hedgerow.models.losses import least_rate
 from hedgerow.models.model import Model
 from hedgerow.models.private.axes import Axis, Floats, filled
 from hedgerow.models.private.source import Noisy
@@ -130,6 +131,11 @@ def as_model(
     trees = []
     for cells, means, rows in grown:
         values = coding.values(means) - offset
+        if target.task == "poisson":
+            weights = np.maximum(rows, 1e-9)
+            values = np.maximum(
+                values, least_rate(float(np.average(values[:, -1], weights=weights)))
+            )
         if loss.n_outputs == 1:
             trees.append(filled(cells, values[:, -1], rows))
         else:

@@ -18,7 +18,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, Token, require
 from hedgerow.models.model import Record
-from hedgerow.models.stopping import Judge
+from hedgerow.models.stopping import FEW_TREES, Judge
 from hedgerow.models.vertical.sealed import Outline, Overview, Owners, Part, part_name, round_size
 from hedgerow.vertical import cast as casting
 from hedgerow.vertical.checkpoints import (
@@ -101,11 +101,14 @@ def coordinate(job: SealedJob, sites: CoordinatorChannel, hooks: Hooks) -> Overv
     judge = state.judge
     if told.problem.validates and not recipe.has_stalled(judge):
         judge = judge.after(done, conductor.run(done, grows=False)[1])
-    kept = state.trees[: judge.best(done) * size]
+    best = judge.best(done, FEW_TREES)
+    kept = state.trees[: best * size]
     finish = Finish(secrets.token_hex(8), len(kept))
     sites.broadcast(finish)
     conductor.dealer.deal(words([leaf for tree in kept for leaf in tree.leaves]))
-    metrics = {"rows": told.validation_rows, "loss": min(judge.losses)} if judge.losses else {}
+    metrics = {}
+    if judge.losses:
+        metrics = {"rows": told.validation_rows, "loss": judge.losses[best - judge.first]}
     return Overview(
         outline=_outline(job, sites.names, cast, told.problem, finish, [t.owners for t in kept]),
         task=told.problem.task,

@@ -15,7 +15,7 @@ from hedgerow.models.candidates import Layout
 from hedgerow.models.forest.plot import criterion_of
 from hedgerow.models.grower import Rules
 from hedgerow.models.settings import AnySettings, BoostingSettings, ForestSettings
-from hedgerow.models.stopping import Judge
+from hedgerow.models.stopping import FEW_TREES, Judge
 from hedgerow.models.target import Target, Task
 from hedgerow.vertical.columns import Reach
 from hedgerow.vertical.sealed.drawing import Draw
@@ -68,7 +68,7 @@ class Boosting:
         return Judge(1, losses_so_far)
 
     def has_stalled(self, judge: Judge) -> bool:
-        return judge.has_stalled(self._settings.n_iter_no_change)
+        return judge.has_stalled(self._settings.n_iter_no_change, FEW_TREES)
 
 
 class Forest:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hedgerow.data.table import Table
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Vault
+from hedgerow.models.stopping import FEW_TREES
 from hedgerow.models.vertical.sealed import Outline, Part
 from hedgerow.vertical.columns import OwnColumns
 from hedgerow.vertical.forest import Forest
@@ -22,7 +23,6 @@ from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
 
 Indices = NDArray[np.int64]
 _BATCH_WORDS = 1 << 21  # nodes times rows, in hand at a time
-FEW_TREES = 10  # in a smaller model, rows with equal scores are likely to share their leaves
 
 
 class ScoringJob(JointScoringJob, kw_only=True):

@@ -8,12 +8,12 @@ from hedgerow.data.table import Table
 from hedgerow.errors import PolicyError, SettingError
 from hedgerow.federation.job import Demands
 from hedgerow.models.settings import BoostingSettings, checked
+from hedgerow.models.stopping import FEW_TREES
 from hedgerow.models.vertical.two_party import Buckets, SecureBoost, TwoPartyOutline, TwoPartyPart
 from hedgerow.privacy.local import ledger_cost
 from hedgerow.vertical.cast import holds_label
 from hedgerow.vertical.job import MAX_DEPTH, VerticalJob
 from hedgerow.vertical.results import JointScoringJob, shows_columns
-from hedgerow.vertical.sealed.scoring import FEW_TREES
 
 USUAL_BUCKETS = 16  # the more there are, the more of them randomised response gets wrong
 _PROTOCOLS: dict[str, Any] = {kind.name: kind for kind in (SecureBoost, Buckets)}

@@ -9,6 +9,7 @@ from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.federation.job import Vault
 from hedgerow.models.model import Record
+from hedgerow.models.stopping import FEW_TREES
 from hedgerow.models.vertical.sealed import round_size
 from hedgerow.models.vertical.two_party import SecureBoost, TwoPartyOverview
 from hedgerow.vertical.cast import Cast
@@ -44,21 +45,21 @@ def lead(
     )
 
     size = round_size(settings, n_outputs)
-    done = len(state.trees) // size
-    while done < settings.n_estimators and not state.judge.has_stalled(settings.n_iter_no_change):
+    done, patience = len(state.trees) // size, settings.n_iter_no_change
+    while done < settings.n_estimators and not state.judge.has_stalled(patience, FEW_TREES):
         line.coordinator.send(Headway(done, settings.n_estimators))
         trees, splits = zip(*booster.round(range(done * size, (done + 1) * size)), strict=True)
         done += 1
         loss, metrics = objective.validate()
         judge = state.judge.after(done, loss)
         state = replace(state, trees=state.trees + trees, splits=state.splits + splits, judge=judge)
-        if judge.best(done) == done:
+        if judge.best(done, FEW_TREES) == done:
             state = replace(state, metrics=metrics)
         if is_encrypted:  # on buckets, starting again is as quick as resuming
             keeper.keep(replace(state, totals=objective.totals[:, own_order].tobytes()))
     line.coordinator.send(Headway(done, done))
 
-    kept = state.trees[: state.judge.best(done) * size]
+    kept = state.trees[: state.judge.best(done, FEW_TREES) * size]
     finish = messages.Finish(secrets.token_hex(8), n_outputs, [tree.owners for tree in kept])
     booster.finish(finish)
     outline, told = keeper.finish(finish, state, table, objective.label), objective.told

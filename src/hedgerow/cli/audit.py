@@ -9,6 +9,7 @@ from hedgerow.cli.display import cell, count, note, print_json, print_table
 from hedgerow.cli.groups import with_groups
 from hedgerow.cli.request import Request
 from hedgerow.errors import SettingError
+from hedgerow.outputs import REPORT
 
 if TYPE_CHECKING:
     from hedgerow.studies.audit.result import Audit
@@ -34,7 +35,7 @@ def audit(
     job = replace(request, subset=None).job(own)
     if report:
         options.check_output(
-            report, [*files, study, policy, request.privacy.schema], option="--report"
+            report, [*files, study, policy, request.privacy.schema], REPORT, "--report"
         )
 
     from hedgerow.studies.audit.deployment import open_tables

@@ -1,5 +1,7 @@
 """The audit of the default settings, on 10,000 rows of Adult, or for Cox on flchain."""
 
+import time
+
 import hedgerow as hr
 from benchmarks.accuracy import datasets
 
@@ -35,7 +37,7 @@ def other_jobs(setting):
 
 
 def speed(setting):
-    return [{"Job": name, "Seconds": f"{_audit(name, setting).seconds:.0f}"} for name in JOBS]
+    return [{"Job": n, "Processor seconds": f"{_audit(n, setting)[1]:.0f}"} for n in JOBS]
 
 
 def _rows(setting, sources):
@@ -52,7 +54,7 @@ def _rows(setting, sources):
             "Outcome": finding.outcome,
         }
         for name in JOBS
-        for finding in _audit(name, setting).findings
+        for finding in _audit(name, setting)[0].findings
         if finding.source in sources
     ]
 
@@ -64,5 +66,6 @@ def _audit(name, setting):
         _, spec, _, train, _ = next(data for data in datasets(setting) if data[0] == wanted)
         table, label = train.head(ROWS), None if "drop" in options else spec["label"]
         table = table.assign(person=range(len(table))) if "id" in options else table
-        _RESULTS[name] = hr.audit(estimator, table, label, **options)
+        began = time.process_time()
+        _RESULTS[name] = hr.audit(estimator, table, label, **options), time.process_time() - began
     return _RESULTS[name]

@@ -136,7 +136,7 @@ def test_two_columns_sort_into_a_histogram():
     frame = pd.DataFrame({"rare": rng.random(8000) < 0.08, "x": rng.normal(size=8000)})
     frame["y"] = rng.random(8000) < np.where(frame.rare, 0.5, 0.05)
     its = finding(hr.audit(hr.TreeClassifier(max_depth=1), frame, "y"), "two columns")
-    assert its.result == its.control > its.guess + 0.15
+    assert its.result == 1 > its.guess + 0.15
 
 
 def test_the_sites_keep_the_users_study_and_policy():

@@ -41,7 +41,7 @@ CATEGORIES = from_messages("Labels from the categories' totals")
 _UNMATCHED = "It could match no sum to a candidate, as when rows are drawn in secret."
 _ROUNDING_KNOWN = "sums whose rounding it knows, as it would if it were also a site"
 _MOST_ROUNDS = 30
-_MOST_TRIES = 600  # nodes
+_MOST_TRIES = 1000  # nodes
 _ENOUGH = 3  # equations for each row, after which its larger nodes are not worth their cost
 
 
@@ -253,7 +253,7 @@ def _coarse_terms(
 def _equations(nodes: Iterable[Node], labels: Labels, plan: Any, match: Match) -> list[Equations]:
     """Small nodes give the most equations for their cost, and come first."""
     bins = bin_rows(list(labels.sample.cells(labels.model)), plan.bins)
-    known, seen, room, tries = np.zeros(labels.prior.shape), [], MOST_TERMS // 2, _MOST_TRIES
+    known, seen, room, tries = np.zeros(labels.prior.shape), [], MOST_TERMS, _MOST_TRIES
     for node in sorted((its for its in nodes if its.bags), key=lambda its: len(its.rows)):
         rows = node.rows
         if np.mean(known[node.output, rows] >= _ENOUGH) > 0.9:

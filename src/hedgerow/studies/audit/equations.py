@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+from sklearn.utils.extmath import randomized_svd
 
 Floats = NDArray[np.float64]
 MOST_TERMS = 5_000_000  # in one system; it bounds the time and the memory
-_WORK = 2e9  # terms times steps
+_WORK = 4e9  # terms times steps
 _FEWEST_STEPS, _MOST_STEPS = 200, 4000
 _SOLVED = 1e-3
+_LEAST_LEFT = 1e-5
+_STRONG, _MOST_SHRINKING = 60, 10
+_MARGIN = 1.6  # on the greatest eigenvalue that is left, which is only estimated
 _DIVISIONS = 6
 SMALL_GROUPS = "exact sums over groups of three rows"
 
@@ -57,6 +61,20 @@ def by_group(groups: NDArray[Any], terms: NDArray[Any], n_groups: int) -> Any:
     )
 
 
+def apart(systems: Sequence[Equations]) -> list[Equations]:
+    """Systems of one size have an equation for each leaf, and a leaf's are much alike. Taking the
+    earlier ones out of each makes them quicker to solve."""
+    done: list[Equations] = []
+    for terms, totals in systems:
+        for earlier in (its for its in done if its.terms.shape == terms.shape):
+            shares = (terms * earlier.terms).sum(axis=1)
+            terms = terms - sparse.diags_array(shares) @ earlier.terms
+            totals = totals - shares * earlier.totals
+        is_left = terms.power(2).sum(axis=1) > _LEAST_LEFT
+        done.append(Equations.normalised(sparse.diags_array(is_left * 1.0) @ terms, totals))
+    return done
+
+
 def small_groups(unknowns: Floats) -> Equations:
     """Exact sums over random groups of three rows, as a control."""
     rng, n_groups = np.random.default_rng(0), -(-len(unknowns) // 3)
@@ -75,15 +93,18 @@ def solve(equations: Equations, start: Floats, spreads: Any = 1.0) -> Iterator[F
         return
     back = terms.T.tocsr()
     rates = (spreads / (back.power(2).sum(axis=1) + 1e-3)).astype(np.float32)
-    probe = np.random.default_rng(0).random(len(start), np.float32)
-    for _ in range(20):  # the greatest eigenvalue limits the steps
-        probe = rates * (back @ (terms @ (probe / np.linalg.norm(probe))))
-    rates /= 1.1 * np.linalg.norm(probe)
+    # A few strong directions, which all trees share, would otherwise keep every step short.
+    scaled = terms @ sparse.diags_array(np.sqrt(rates))
+    strong, sizes, _ = randomized_svd(scaled, min(_STRONG, *terms.shape), n_iter=3, random_state=0)
+    least = max(sizes[-1], sizes[0] / _MOST_SHRINKING)
+    shrinking = 1 - (least / sizes.clip(least)) ** 2
+    rates /= _MARGIN * least**2
     point = ahead = start.astype(np.float32)
     n_steps = int(np.clip(_WORK / terms.nnz, _FEWEST_STEPS, _MOST_STEPS))
     for step in range(1, n_steps + 1):
         misses = terms @ ahead - totals
-        moved = np.clip(ahead - rates * (back @ misses), 0, 1)
+        slopes = back @ (misses - strong @ (shrinking * (misses @ strong)))
+        moved = np.clip(ahead - rates * slopes, 0, 1)
         point, ahead = moved, moved + np.float32((step - 1) / (step + 2)) * (moved - point)
         is_last = step == n_steps or np.abs(misses).max() < _SOLVED
         if is_last or not step & (step - 1):

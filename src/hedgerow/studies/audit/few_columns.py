@@ -18,33 +18,43 @@ from hedgerow.studies.audit.bags import forest_bags
 from hedgerow.studies.audit.deployment import Deployment, watch
 from hedgerow.studies.audit.probing import numbers
 from hedgerow.studies.audit.result import Finding
-from hedgerow.studies.audit.sample import Floats, Sample
+from hedgerow.studies.audit.sample import Flags, Floats, Sample
 from hedgerow.studies.dividing import only
 
 FEW_COLUMNS = scoring.Inference(
     "Labels from a tree on two columns",
     "options",
     scoring.LABELS,
-    "gets {} of the labels right in the smallest cells, knowing only a person's two values",
+    "gets {} of the labels of people alone in a cell, knowing only their two values",
     "a plain table of counts",
-    "that tree's predictions",
+    "the tree's predictions",
 )
 _MOST_CATEGORIES = 20
 _MOST_JOBS = 6
-_SMALL_CELL = 3  # rows
 
 
 def sort_nodes(whole: Sample, model: Any, deployment: Deployment) -> Finding:
     sample, secret = whole.only(whole.inside), whole.secret(model)[whole.inside]
     found = [_read(sample, secret, its, deployment) for its in _pairs(sample, model, secret)]
-    if not any(found):
-        raise scoring.NothingToTryError("no cell of two columns is small")
-    return max(
-        filter(None, found), key=lambda f: (f.gains, f.outcome == "fails", f.result - f.guess)
+    read, predicted, is_alone = (np.concatenate(its) for its in zip(*found, strict=True))
+    is_read, truth = is_alone & ~np.isnan(read), np.tile(secret, len(found))
+    # The observer can tell whom it has read. If that is nobody, it has only the predictions.
+    if (marked := is_read if is_read.sum() > 1 else is_alone).sum() < 2:
+        raise scoring.NothingToTryError("nobody is alone in a cell of two columns")
+    result, guess = (
+        scoring.mean(((its > 0.5) == truth)[marked])
+        for its in (np.where(is_read, read, predicted), predicted)
     )
+    people = is_read.reshape(len(found), -1).any(axis=0).sum()
+    remark = f"With {len(found)} such jobs it read {people:,} of the {len(secret):,} rows."
+    return FEW_COLUMNS.finding("the coordinator", result, guess, scoring.exactly(1), remark)
 
 
-def _read(sample: Sample, secret: Any, names: list[str], deployment: Deployment) -> Finding | None:
+def _read(
+    sample: Sample, secret: Any, names: list[str], deployment: Deployment
+) -> tuple[Floats, Floats, Flags]:
+    """For each row: its cell's share of the second class if that was read, the tree's prediction,
+    and whether the row is alone in its cell."""
     label = sample.roles.label
     tables = {
         site: only(table, names).with_column(label, numbers(secret[sample.site_of_row == number]))
@@ -63,7 +73,7 @@ def _read(sample: Sample, secret: Any, names: list[str], deployment: Deployment)
     coarse, fine = plan.bins[first], plan.bins[1 - first]
 
     predicted = small.scores(grown)[0]
-    read, left = predicted.copy(), tree.left_children()
+    read, left = np.full(len(secret), np.nan), tree.left_children()
     boxes = {0: (set(range(coarse.n_codes)) - set(coarse.merged), 0, fine.n_codes)}
     for node, feature in enumerate(tree.feature):
         if node not in boxes:
@@ -71,8 +81,7 @@ def _read(sample: Sample, secret: Any, names: list[str], deployment: Deployment)
         codes, low, high = boxes[node]
         if len(codes) == 1 and node in lines:
             rows = (binned[0] == min(codes)) & (low <= binned[1]) & (binned[1] < high)
-            shares = _shares(lines[node][0], high - low)[binned[1, rows] - low]
-            read[rows] = shares + predicted[rows] / 100
+            read[rows] = _shares(lines[node][0], high - low)[binned[1, rows] - low]
         elif feature == first:
             goes_left = set(tree.left_categories.get(node, ()))
             boxes[left[node]] = codes & goes_left, low, high
@@ -82,15 +91,7 @@ def _read(sample: Sample, secret: Any, names: list[str], deployment: Deployment)
             boxes[left[node]], boxes[left[node] + 1] = (codes, low, cut), (codes, cut, high)
 
     cells = np.unique(binned, axis=1, return_inverse=True)[1]
-    plain = (np.bincount(cells, secret) / np.bincount(cells))[cells] + predicted / 100
-    if (is_exposed := np.bincount(cells)[cells] <= _SMALL_CELL).sum() < 2:
-        return None
-    result, guess, control = (
-        scoring.mean(((its > bar) == secret)[is_exposed])
-        for its, bar in ((read, 0.505), (predicted, 0.5), (plain, 0.505))
-    )
-    remark = f"The job kept only {names[0]!r} and {names[1]!r}."
-    return FEW_COLUMNS.finding("the coordinator", result, guess, control, remark)
+    return read, predicted, np.bincount(cells)[cells] == 1
 
 
 def _shares(bag: Any, n_bins: int) -> Floats:

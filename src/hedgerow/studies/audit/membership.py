@@ -14,7 +14,7 @@ from hedgerow.models import metrics
 from hedgerow.studies.audit import scoring
 from hedgerow.studies.audit.bags import boosted_rounds, in_batch_order
 from hedgerow.studies.audit.balances import Balances, Leaves
-from hedgerow.studies.audit.equations import SMALL_GROUPS, Equations, small_groups, solve
+from hedgerow.studies.audit.equations import SMALL_GROUPS, Equations, apart, small_groups, solve
 from hedgerow.studies.audit.result import Finding
 from hedgerow.studies.audit.sample import Flags, Floats, Sample
 
@@ -52,9 +52,12 @@ class Membership:
     def from_sums(self, view: View) -> Finding:
         """The coordinator of boosting also has each leaf's precise sum of Hessians."""
         leaves, size = cast(Leaves, self._balances), self.model.round_size
-        totals, terms = np.full(len(leaves.values), np.nan), np.zeros(leaves.leaves.shape)
+        totals, terms = np.zeros(len(leaves.values)), np.zeros(leaves.leaves.shape)
         firsts = np.cumsum(leaves.router.sizes) - leaves.router.sizes
+        is_seen = np.zeros(len(leaves.trees), bool)
         for number, seen in enumerate(boosted_rounds(view)[: len(leaves.trees) // size]):
+            if not seen.closing:
+                break
             trees = leaves.trees[number * size :][:size]
             ranks = [np.cumsum(np.array(tree.feature) < 0) - 1 for tree in trees]
             places = [
@@ -62,14 +65,12 @@ class Membership:
                 for tree, node in in_batch_order(trees)
                 if trees[tree].feature[node] < 0
             ]
-            totals[places] = seen.closing[0][:, 1] * seen.order.units[1] if seen.closing else np.nan
+            totals[places] = seen.closing[0][:, 1] * seen.order.units[1]
+            is_seen[number * size :][:size] = True
         for output in self._outputs:
             for tree, _, hessians in leaves.derivatives(self._labels, output):
-                terms[tree] = hessians
-        is_seen = np.flatnonzero(~np.isnan(totals))
-        sums = Equations.normalised(
-            leaves.by_leaf(terms)[is_seen], totals[is_seen] / self.model.settings.subsample
-        )
+                terms[tree] = hessians * is_seen[tree]
+        sums = Equations.normalised(leaves.by_leaf(terms), totals / self.model.settings.subsample)
         best = max(self._solved([*self._equations, sums]), key=self._mark)
         return self._finding(FROM_SUMS, "the coordinator", best, self._from_model)
 
@@ -125,7 +126,7 @@ class Membership:
             np.ones((1, n_rows)), np.array([share * n_rows]), np.arange(n_rows), n_rows
         )
         earlier = np.zeros(n_rows)
-        for found in solve(Equations.stacked([*systems, everyone]), np.full(n_rows, share)):
+        for found in solve(Equations.stacked([*apart(systems), everyone]), np.full(n_rows, share)):
             earlier = earlier / 2 + found
             yield found + earlier / 100
 

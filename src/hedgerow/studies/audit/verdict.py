@@ -91,7 +91,7 @@ def _of_options(findings: Sequence[Finding]) -> str:
     count = f"Of {len(findings)} attempts with other jobs, the sites refused {refused}"
     if gains := [its for its in findings if its.gains]:
         return f"{count}. Some got through: {_listed(gains)}."
-    return f"{count}{', and the rest got nothing' * (refused < len(findings))}."
+    return f"{count}{', and no other clearly beat guessing' * (refused < len(findings))}."
 
 
 def _of_inventing(findings: Sequence[Finding]) -> str:

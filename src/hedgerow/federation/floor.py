@@ -5,6 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from hedgerow.errors import PolicyError
+
 USUAL_FLOOR = 20
 
 
@@ -16,6 +18,15 @@ class Floor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     rows: Annotated[int, msgspec.Meta(ge=1, le=1 << 30)] = USUAL_FLOOR
     binds: bool = False
+
+    def refuse_higher(self, asked: int) -> None:
+        """For a job whose `min_samples_leaf` only says where columns' levels are merged. Two fits
+        that merged them differently would differ by the few rows of a rare level."""
+        if self.binds and asked > (most := max(self.rows, USUAL_FLOOR)):
+            raise PolicyError(
+                f"Columns are encoded at the sites' floor, which a job cannot raise. Set "
+                f"min_samples_leaf (--min-leaf) to {most}, or ask the sites for min_leaf = {asked}."
+            )
 
     @classmethod
     def strictest(cls, floors: Iterable["Floor"]) -> "Floor":

@@ -24,12 +24,14 @@ class Counting:
 
     @classmethod
     def of(cls, job: ClassicalJob, rows: SiteRows, coordinator: SiteChannel) -> "Counting":
-        """A job may ask for more than the usual floor. One that does not bind yields to a small
-        table."""
+        """A floor that does not bind yields to a job that asks for more, and to a small table."""
         floor, asked = coordinator.floor, job.settings.min_samples_leaf
-        fewest = max(floor.rows, asked if asked > USUAL_FLOOR else 1)
-        fewest = fewest if floor.binds else crowd(fewest, rows.n_trained)
-        return cls(coordinator, rows, Floor(fewest, floor.binds))
+        if job.settings.model not in ("kmeans", "mlp"):  # there it also bounds clusters and units
+            floor.refuse_higher(asked)
+        if not floor.binds:
+            fewest = max(floor.rows, asked if asked > USUAL_FLOOR else 1)
+            floor = Floor(crowd(fewest, rows.n_trained))
+        return cls(coordinator, rows, floor)
 
     def through(self, lane: SiteChannel) -> "Counting":
         return Counting(lane, self.rows, self.floor)

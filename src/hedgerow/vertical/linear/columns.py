@@ -142,7 +142,7 @@ def _require_named(job: VerticalLinearJob, design: Design, minimum: int) -> None
         raise DataError(
             f"The job names {lost[0]!r} as categorical, but it follows from other columns, or no "
             f"two of its categories have {minimum} training rows each. Drop it, or lower "
-            "min_samples_leaf (--min-leaf) if the sites' policies allow."
+            "min_samples_leaf (--min-leaf) and any policies' min_leaf."
         )
 
 

@@ -49,7 +49,7 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
 
     def minimum(self, floor: Floor) -> int:
         """The rows that a column must rest on."""
-        return max(floor.rows, self.settings.min_samples_leaf)
+        return floor.rows if floor.binds else max(floor.rows, self.settings.min_samples_leaf)
 
     def has_offset_column(self, task: str) -> bool:
         """Under squared loss, the label holder just takes offsets off its labels."""

@@ -44,6 +44,7 @@ from hedgerow.vertical.shares import Shareholder
 def serve(
     job: VerticalLinearJob, table: Table, coordinator: SiteChannel, vault: Vault
 ) -> LinearOutline:
+    coordinator.floor.refuse_higher(job.settings.min_samples_leaf)
     holder = casting.take_part(job, table, coordinator).label_holder
     names = list(casting.feature_kinds(job, table, coordinator.name))
     ids, floor = canonical_ids(table, job.id_columns), coordinator.floor
@@ -68,10 +69,12 @@ def serve(
     contributor = Contributor(party, columns, labels, 0, plan.weighed(job))
     if job.hides_rows and limits_size(floor):
         hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
+    tokens = None
     if limits_size(floor):
-        quota.count_columns(party, plan, table, basis.design, labels, vault)
+        tokens = quota.count_columns(job, party, plan, table, basis.design, labels, vault)
         earlier.remember(vault, basis.design)
-    end = _follow(job, coordinator, contributor, basis, plan)
+    with quota.one_weighting(job, labels, tokens, vault):
+        end = _follow(job, coordinator, contributor, basis, plan)
     if job.roles.validation is not None:
         judge = Contributor(party, columns, labels, 1, plan.weighed(job))
         if plan.task != "regression":

@@ -1,0 +1,112 @@
+"""What a party gains by repeating a vertical job with other settings, and what stops it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import brentq, least_squares
+from scipy.special import expit
+
+import hedgerow as hr
+from hedgerow.data.read import read_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+N = 600
+RNG = np.random.default_rng(0)
+CELLS = pd.DataFrame({name: RNG.choice(list("abc"), N) for name in ("job", "town")})
+Y = (RNG.random(N) < 0.15 + 0.3 * (CELLS.job == "a") + 0.3 * (CELLS.town == "b")).to_numpy() * 1
+
+
+def federation(policy, partner=CELLS, y=Y):
+    by_site = {"bank": pd.DataFrame({"y": y}), "telco": partner}
+    by_site = {site: its.assign(id=range(N)) for site, its in by_site.items()}
+    return hr.simulate(by_site, id="id", policy=policy)
+
+
+def positives_by_cell(fits):
+    """The partner's estimate, from each fit's score equations, and the truth."""
+    columns = fits[0][2].design.matrix(read_table(CELLS))
+    cells, cell_of, sizes = np.unique(columns, axis=0, return_inverse=True, return_counts=True)
+    terms = [cells @ part.head.coefficients[0] for _, _, part in fits]
+    design = np.column_stack([np.ones(len(cells)), cells]).T
+
+    def solve(intercepts):
+        left, right = [], []
+        for (weight, ridge, part), term, intercept in zip(fits, terms, intercepts, strict=True):
+            p = expit(term + intercept)
+            left.append(design * (weight * (1 - p) + p))
+            right.append(design @ (sizes * p) + ridge * np.r_[0, part.head.coefficients[0]])
+        left, right = np.vstack(left), np.concatenate(right)
+        counts = np.linalg.lstsq(left, right, 1e-9)[0]
+        return counts, left @ counts - right
+
+    def start(weight, term):
+        share = weight * Y.mean() / (weight * Y.mean() + 1 - Y.mean())
+        return brentq(lambda b: sizes @ expit(term + b) - share * N, -20, 20)
+
+    starts = [start(fit[0], term) for fit, term in zip(fits, terms, strict=True)]
+    intercepts = least_squares(lambda b: solve(b)[1], starts, xtol=1e-14, ftol=1e-14).x
+    return np.rint(solve(intercepts)[0]), np.bincount(cell_of.ravel(), Y)
+
+
+@pytest.mark.parametrize(
+    "jobs",
+    [[(1, 1), (3, 1), (0.3, 5), (8, 20)], [(4, 1), (4, 10), (4, 30), (4, 100)]],
+    ids=["class weights", "penalties under one class weighting"],
+)
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_class_weights_do_not_show_the_positives_of_each_cell(jobs, is_safe):
+    sites, fits = federation(hr.Policy(min_rows_per_parameter=10 * is_safe)), []
+    for weight, ridge in jobs:
+        model = hr.LogisticRegression(
+            C=1 / ridge, class_weight={1: weight} if weight != 1 else None
+        )
+        if is_safe and fits:
+            with pytest.raises(hr.PolicyError, match="must be the only one on its label"):
+                model.fit(sites, "y")
+        else:
+            fits.append((weight, ridge, model.fit(sites, "y").model_.parts["telco"]))
+    estimate, truth = positives_by_cell(fits)
+    assert (estimate == truth).mean() < 0.5 if is_safe else (estimate == truth).all()
+
+
+def test_a_fit_with_class_weights_can_be_repeated():
+    sites = federation(hr.Policy())
+    first, second = (hr.LogisticRegression(class_weight="balanced").fit(sites, "y") for _ in "12")
+    np.testing.assert_allclose(first.open().coef_, second.open().coef_, atol=1e-4)
+
+
+def test_columns_count_again_under_each_penalty():
+    sites = federation(hr.Policy(min_rows_per_parameter=N / 9))  # two fits of four columns
+    for penalty in (1, 2, 1):
+        hr.LogisticRegression(C=penalty).fit(sites, "y")
+    with pytest.raises(hr.PolicyError, match="too many parameters"):
+        hr.LogisticRegression(C=3).fit(sites, "y")
+
+
+LEVELS = pd.DataFrame({"level": np.repeat(list("abcd"), [1, 25, 200, N - 226])})
+AMOUNTS = RNG.normal(size=N)
+
+
+@pytest.mark.parametrize("is_vertical", [True, False], ids=["vertical", "horizontal"])
+def test_a_job_cannot_move_the_threshold_for_merging_levels(is_vertical):
+    """Row 0 joins one level at 20 and another at 26, so two fits differ by that row."""
+
+    def columns(policy, minimum):
+        model = hr.LinearRegression(min_samples_leaf=minimum)
+        if is_vertical:
+            design = (
+                model.fit(federation(policy, LEVELS, AMOUNTS), "y").model_.parts["telco"].design
+            )
+        else:
+            parts = [LEVELS.assign(y=AMOUNTS)[k::3] for k in range(3)]
+            design = model.fit(hr.simulate(parts, policy=policy), "y").model_.design
+        return design.matrix(read_table(LEVELS))
+
+    def leverage(*designs):
+        both = np.column_stack([np.ones(N), *designs])
+        return both[0] @ np.linalg.pinv(both, 1e-9)[:, 0]
+
+    assert leverage(columns(None, 20), columns(None, 26)) > 0.999
+    assert leverage(columns(hr.Policy(), 20)) < 0.05
+    with pytest.raises(hr.PolicyError, match="which a job cannot raise"):
+        columns(hr.Policy(), 26)

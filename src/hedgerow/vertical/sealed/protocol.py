@@ -155,6 +155,8 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     require(not job.outline or job.outline.n_outputs == n_outputs, "the outputs were changed")
     require(not labels or problem == labels.magnitudes.problem, "the problem was changed")
     require(resume.n_trees <= len(state.trees) and not resume.n_trees % size, "no such trees")
+    if resume.n_trees < len(state.trees):  # trees that are served again may have other labels
+        vault.releases.starts_afresh()
     del state.trees[resume.n_trees :], state.splits[resume.n_trees :]
     vault.put(checkpoint, state)  # or a later attempt could take a dropped tree for its successor
     playing = RegrowingPlayer if job.revocation else Player

@@ -19,7 +19,6 @@ from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
 from hedgerow.errors import DataError
 
 _SUBSET = "\0"  # starts no name in a table or a study, so that no job can reach these columns
-_TRUTHS = {"no": 0, "false": 0, "yes": 1, "true": 1}
 
 
 def read_study(
@@ -33,6 +32,7 @@ def read_study(
     else:
         table = read(without(texts, replaced), marks)
     study.check_columns(table.names)
+    table = table.knowing(id_kinds=study.ids) if study.ids else table
     derived: dict[str, Column | Unreadable] = {}
     for key, name, expression in study.expressions:
         try:
@@ -98,9 +98,6 @@ def as_listed(domain: Domain, column: Column) -> Column:
 def _codes(domain: Domain, column: Column) -> NDArray[np.int32]:
     """1.0 is the category 1, and true is the category "yes"."""
     codes = np.nan_to_num(look_up(column, domain.names, -1), nan=-1).astype(np.int32)
-    truths = tuple(_TRUTHS.get(fold(name)) for name in domain.names)
-    if truths in ((0, 1), (1, 0)):
-        domain = Domain(categories=tuple(map(bool, truths)))
     if ((codes < 0) & ~column.missing()).any():
         codes = np.where(codes < 0, domain.fit_label(column).values, codes)
     return codes

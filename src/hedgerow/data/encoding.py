@@ -1,13 +1,14 @@
 """How a model sees a column: as float32, with categories numbered and NaN for missing."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.table import Column, Kind, Table, fold
+from hedgerow.data.table import Column, Kind, Table
+from hedgerow.data.values import places_of, truth
 from hedgerow.errors import DataError
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -21,6 +22,20 @@ KIND_WORDS: dict[Kind, str] = {
 }
 
 
+class Usual(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a column was like in training, so coarsely that each figure rests on the floor."""
+
+    blanks: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # at least this share
+    sizes: tuple[float, float] | None = None  # powers of two around nearly all numbers but zeros
+    signs: tuple[Literal[-1, 0, 1], ...] = ()
+    has_few_values: bool = False  # of text: nearly all its rows have a common value
+    day_first: bool | None = None
+
+    @property
+    def is_flag(self) -> bool:
+        return self.sizes == (1, 2) and self.signs == (0, 1)
+
+
 class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A category's code is its place in `categories`. Any other text has the next code if the
     feature `pools_rare` categories, and otherwise counts as missing."""
@@ -29,18 +44,36 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     kind: Kind
     categories: tuple[str, ...] = ()
     pools_rare: bool = False
+    groups: tuple[Annotated[int, msgspec.Meta(ge=0, le=254)], ...] = ()  # if categories share codes
+    usual: Usual | msgspec.UnsetType = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        if len(self.groups) not in (0, len(self.categories)):
+            raise ValueError("Each category needs a group")
+
+    @property
+    def codes(self) -> Sequence[int]:
+        """Each category's."""
+        return self.groups or range(len(self.categories))
+
+    @property
+    def n_named(self) -> int:
+        return max(self.groups) + 1 if self.groups else len(self.categories)
 
     @property
     def n_codes(self) -> int:
-        return len(self.categories) + self.pools_rare
+        return self.n_named + self.pools_rare
 
     def encode(self, column: Column) -> NDArray[Any]:
         """Floats, often the column's own array. `as_float32` finishes the job."""
         if self.kind == "text":
-            other = len(self.categories) if self.pools_rare else np.nan
-            return look_up(column, self.categories, other).astype(np.float32)
+            other = self.n_named if self.pools_rare else np.nan
+            return look_up(column, self.categories, other, self.codes).astype(np.float32)
         if self.kind == "empty":
             return np.full(len(column.values), np.nan, np.float32)
+        is_flag = self.kind == "boolean" or (self.usual and self.usual.is_flag)
+        if is_flag and column.kind == "text" and None not in map(truth, column.levels):
+            return truths(column)
         if not are_compatible(self.kind, column.kind):
             raise DataError(
                 f"Column {self.name!r} holds {KIND_WORDS[column.kind]}, but the model was "
@@ -64,14 +97,19 @@ def finite(values: NDArray[Any]) -> NDArray[np.float32]:
     return np.clip(as_float32(values), -LARGEST, LARGEST)
 
 
-def look_up(column: Column, names: Sequence[str], other: float) -> NDArray[np.float64]:
-    """Each value's place in `names`, whatever its letter case; NaN where it is missing.
-    A whole number that is listed matches with ".0" after it, too."""
+def look_up(
+    column: Column, names: Sequence[str], other: float, codes: Sequence[int] | None = None
+) -> NDArray[np.float64]:
+    """Each value's place in `names` or its code, however it is spelt; NaN where it is missing."""
     text = column.as_text()
-    places = {fold(name): place for place, name in enumerate(names)}
-    places = {f"{n}.0": at for n, at in places.items() if n.lstrip("-").isdecimal()} | places
-    by_level = np.array([*(places.get(fold(level), other) for level in text.levels), np.nan])
-    return by_level[text.values] if text.levels else np.full(len(text.values), np.nan)
+    by_place = np.array([*(range(len(names)) if codes is None else codes), other], np.float64)
+    return np.append(by_place[places_of(text.levels, names)], np.nan)[text.values]
+
+
+def truths(column: Column) -> NDArray[np.float64]:
+    """1 for yes, Y, true and 1, and 0 for their opposites. Anything else is NaN."""
+    text = column.as_text()
+    return np.array([*map(truth, text.levels), None], np.float64)[text.values]
 
 
 def encode_table(features: Sequence[Feature], table: Table) -> list[NDArray[Any]]:

@@ -7,6 +7,7 @@ surely mean the same id are merged:
 - A whole number loses a fraction of zeros: "7.0" and the number 7 are "7". No id goes through a
   float, so digits are never rounded.
 - Nothing else changes. "007" is not "7", "+7" is not "7", "ab" is not "AB", "1.10" is not "1.1".
+  A study may say more, by declaring an `IdKind`.
 - An empty cell is blank, and so are the words that programs write for one, such as "NULL" and
   "nan". A key with any blank part is blank, and a blank matches nothing.
 - Ids that seem to have lost digits are refused: "1.23457E+15", and whole numbers that are stored
@@ -15,17 +16,20 @@ surely mean the same id are merged:
 - The parts of a composite key are joined by the unit separator, U+001F, which no part may contain.
 """
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.table import Column, Table
+from hedgerow.data.table import Column, Table, fold
+from hedgerow.data.values import canonical
 from hedgerow.errors import DataError, SettingError
 from hedgerow.native import kernel
 
@@ -39,6 +43,53 @@ BLANK_WORDS = frozenset(
 
 _SEPARATOR = ord(SEPARATOR)
 _ZERO, _NINE, _POINT, _COMMA, _PLUS, _MINUS, _LOWER_E, _UPPER_E = b"09.,+-eE"
+_PADDING = re.compile(r"^(?:\+(?=[0-9]))?([^0-9]*)0+(?=[0-9])|^\+(?=[0-9])")
+
+
+class IdKind(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a study says that an id column holds."""
+
+    kind: Literal["phone", "email", "code"]
+    region: str | None = None  # of phone numbers that have no country code, such as "GB"
+
+    def __post_init__(self) -> None:
+        if self.region is not None:
+            import phonenumbers
+
+            if self.kind != "phone" or self.region.upper() not in phonenumbers.SUPPORTED_REGIONS:
+                raise ValueError('A region is for phone numbers, and is a code such as "GB"')
+
+    def forms(self, texts: Sequence[str]) -> list[str]:
+        """Each id in the one form of its kind. What is not of the kind stays as it is."""
+        form = {"phone": self._phone, "email": _address, "code": _code}[self.kind]
+        return [text if text.strip() in BLANK_WORDS else form(text) for text in texts]
+
+    def _phone(self, text: str) -> str:
+        """E.164. A column that was read as numbers has lost its "+" or its leading zeros."""
+        import phonenumbers  # which is slow to load
+
+        plain, possible = canonical(text), []
+        region = self.region and self.region.upper()
+        for written in (plain, "+" + plain.removeprefix("00"), "0" + plain):
+            try:
+                number = phonenumbers.parse(written, region)
+            except phonenumbers.NumberParseException:
+                continue
+            form = phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.E164)
+            form += f";ext={number.extension}" if number.extension else ""
+            if phonenumbers.is_valid_number(number):
+                return form
+            possible += [form] * phonenumbers.is_possible_number(number)
+        return possible[0] if possible else text
+
+
+def _address(text: str) -> str:
+    return fold(text).removeprefix("mailto:")
+
+
+def _code(text: str) -> str:
+    """ "000042" is "42", and "AB007" is "ab7"."""
+    return _PADDING.sub(lambda match: match[1] or "", canonical(text))
 
 
 @dataclass(frozen=True)
@@ -95,7 +146,7 @@ def canonical_ids(table: Table, names: Sequence[str]) -> Ids:
     """The id of each row, made of the named columns in the order given."""
     if not names:
         raise SettingError("Name at least one id column.")
-    parts = [_canonical_part(table[name], name) for name in names]
+    parts = [_canonical_part(table[n], n, table.known.id_kinds.get(fold(n))) for n in names]
     present = np.logical_and.reduce([part.lengths > 0 for part in parts])
     lengths = (sum(part.lengths + 1 for part in parts) - 1) * present
     offsets = np.concatenate([[0], np.cumsum(lengths)])
@@ -111,13 +162,16 @@ def _decode(raw: bytes) -> str:
     return raw.decode(errors="surrogatepass")
 
 
-def _canonical_part(column: Column, name: str) -> _Part:
+def _canonical_part(column: Column, name: str, kind: IdKind | None) -> _Part:
     if column.kind == "number":
         exact_below = 2.0 ** (np.finfo(column.values.dtype).nmant + 1)
         too_large = column.values[np.abs(column.values) >= exact_below]
         if len(too_large):
             raise _rounded(name, len(too_large), str(too_large[0]))
     column = column.as_text()
+    if kind:
+        _canonical_part(column, name, None)  # which refuses ids that have lost digits
+        column = Column("text", column.values, tuple(kind.forms(column.levels)))
     # One buffer for all levels spares a Python call for each. The empty level at the end is the one
     # that the code for missing, -1, picks.
     joined = SEPARATOR.join([*map(str.strip, column.levels), "", ""])

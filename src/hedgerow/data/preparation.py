@@ -1,7 +1,7 @@
 """A site's own changes to its table: columns renamed, then values recoded, then rows filtered."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -9,18 +9,21 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import KIND_WORDS, look_up
+from hedgerow.data.encoding import KIND_WORDS
+from hedgerow.data.ids import IdKind
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.reading.infer import infer
 from hedgerow.data.schema import dates_of
-from hedgerow.data.spellings import Mark, Marks
+from hedgerow.data.spellings import MISSING, PLACEHOLDERS, Mark, Marks, date_alone, number_alone
 from hedgerow.data.table import Column, Table, Unreadable, fold, spelt
 from hedgerow.data.text import text_column
+from hedgerow.data.values import are_flags, canonical, is_numeral, truth, unpadded
 from hedgerow.errors import DataError
 
 log = logging.getLogger(__name__)
 Value = str | int | float | bool
+_BOOLEANS = ("true", "false")
 
 
 class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,25 +40,55 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def has_dates(self) -> bool:
         return isinstance(self.min, date) or isinstance(self.max, date)
 
-    def holds_for_each(self, name: str, text: Column, numbers: Column) -> NDArray[np.bool_]:
-        """A cell that is not of the bounds' kind is missing. A listed number matches by value."""
-
-        def is_among(values: list[Value]) -> NDArray[np.bool_]:
-            listed = [value for value in values if not isinstance(value, str)]
-            return _is_among(text, values) | np.isin(numbers.values, listed)
-
-        passes = ~is_among(self.none_of) & (self.one_of is None or is_among(self.one_of))
+    def holds_for_each(
+        self, name: str, text: Column, numbers: Column, id_kind: IdKind | None = None
+    ) -> NDArray[np.bool_]:
+        """A cell that is not of the bounds' kind is missing, and no cell affects another."""
         typed = Column("date", dates_of(text, self.day_first)) if self.has_dates else numbers
         if (self.min, self.max) != (None, None) and (typed.missing() & ~text.missing()).any():
             log.warning("`keep` leaves out rows whose %r cannot be read on its own.", name)
-        return passes & Condition(self.min, self.max).holds(name, typed)
+        return self._is_listed(text, numbers, None, id_kind) & self._is_within(name, typed)
 
-    def holds(self, name: str, column: Column) -> NDArray[np.bool_]:
-        passes = np.ones(len(column.values), bool)
+    def holds(
+        self, name: str, text: Column, typed: Column | Unreadable, id_kind: IdKind | None = None
+    ) -> NDArray[np.bool_]:
+        """`text` is the column as it is written, and `typed` as it is otherwise read."""
+        if isinstance(typed, Unreadable):
+            if (self.min, self.max) != (None, None):
+                raise typed.error(f"Column {name!r}")
+            typed = text
+        for listed in (self.one_of, self.none_of) if id_kind is None else ():
+            _require_fit("keep", name, list(map(spelt, listed or ())), text, typed)
+        has_flags = _has_flags(text)
+        return self._is_listed(text, typed, has_flags, id_kind) & self._is_within(name, typed)
+
+    def _is_listed(
+        self, text: Column, typed: Column, has_flags: bool | None, id_kind: IdKind | None
+    ) -> NDArray[np.bool_]:
+        def is_among(values: list[Value], *, is_strict: bool) -> NDArray[np.bool_]:
+            names, written = list(map(spelt, values)), text.as_text()
+            levels: Sequence[str] = written.levels
+            if id_kind:
+                names, levels = id_kind.forms(names), id_kind.forms(levels)
+            found = _places(levels, names, has_flags, is_strict=is_strict)[written.values] >= 0
+            if typed.kind == "number":  # which may be written as 1,500
+                numbers = [v for v in values if not isinstance(v, str) and abs(v) < 2**53]
+                found |= np.isin(typed.values, np.array(numbers, typed.values.dtype))
+            elif typed.kind == "date":
+                days = [date_alone(name, self.day_first) for name in names]
+                found |= np.isin(typed.values, np.array(days, np.float64))
+            return found
+
+        # Someone who has opted out is left out under any spelling of their id.
+        passes = np.ones(text.n_rows, bool)
         if self.none_of:
-            passes &= ~_is_among(column, self.none_of)
+            passes &= ~is_among(self.none_of, is_strict=False)
         if self.one_of is not None:
-            passes &= _is_among(column, self.one_of)
+            passes &= is_among(self.one_of, is_strict=has_flags is not None)
+        return passes
+
+    def _is_within(self, name: str, column: Column) -> NDArray[np.bool_]:
+        passes = np.ones(len(column.values), bool)
         for bound, compare in ((self.min, np.greater_equal), (self.max, np.less_equal)):
             if bound is None:
                 continue
@@ -73,6 +106,7 @@ class Preparation:
     rename: Mapping[str, str] = field(default_factory=dict)
     recode: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
     keep: Mapping[str, Condition] = field(default_factory=dict)
+    id_kinds: Mapping[str, IdKind] = field(default_factory=dict)  # the study's, by folded name
 
     def read(self, source: object, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """As `read_table`. `as_text`, `marks`, `recode` and `keep` all go by the new names."""
@@ -84,7 +118,12 @@ class Preparation:
         # A job must not change which rows are kept by choosing how a column is read.
         is_affected = set(map(fold, as_text)) & set(map(fold, self.keep))
         plain = self._prepared(source, ()) if is_affected else table
-        passes = [condition.holds(name, plain[name]) for name, condition in self.keep.items()]
+        listed = [name for name, its in self.keep.items() if its.one_of or its.none_of]
+        written = self._prepared(source, listed) if listed else plain
+        passes = [
+            its.holds(name, written[name], plain.stored(name), self.id_kinds.get(fold(name)))
+            for name, its in self.keep.items()
+        ]
         return table.take(np.all(passes, axis=0))
 
     def _read_cell_by_cell(self, source: object, as_text: Collection[str], marks: Marks) -> Table:
@@ -97,9 +136,10 @@ class Preparation:
 
         def recoded(table: Table, texts: Collection[str], numbers: Marks) -> Table:
             for name, mapping in self.recode.items():
-                column = new = _recoded_text(written[name], mapping)
+                column = new = _recoded_text(written[name], mapping, None)
                 if fold(name) in numbers and fold(name) not in map(fold, texts):
-                    is_listed = _is_listed(written[name], mapping)
+                    text = written[name].as_text()
+                    is_listed = _places(text.levels, list(mapping), None)[text.values] >= 0
                     values = np.where(is_listed, numbers_of(new, None), table[name].values)
                     column = Column("number", values)
                 table = table.with_column(name, column)
@@ -115,7 +155,10 @@ class Preparation:
         # A job must not change which rows are kept by choosing how a column is read.
         own = {fold(name): condition.decimal for name, condition in self.keep.items()}
         texts, numbers = recoded(written, (), {}), recoded(read((), own), (), own)
-        passes = [its.holds_for_each(n, texts[n], numbers[n]) for n, its in self.keep.items()]
+        passes = [
+            its.holds_for_each(n, texts[n], numbers[n], self.id_kinds.get(fold(n)))
+            for n, its in self.keep.items()
+        ]
         return table.take(np.all(passes, axis=0))
 
     def _prepared(self, source: object, as_text: Collection[str]) -> Table:
@@ -123,11 +166,14 @@ class Preparation:
         texts = [old_names.get(fold(name), name) for name in (*as_text, *self.recode)]
         table = self._renamed(read_table(source, as_text=texts))
         for name, mapping in self.recode.items():
+            _check_recode(name, mapping, table[name])
             stays_text = fold(name) in map(fold, as_text)
             table = table.with_column(name, _recoded(table[name], mapping, stays_text))
         return table
 
     def _renamed(self, table: Table) -> Table:
+        if not self.rename:
+            return table
         for old in self.rename:
             if old not in table:
                 raise DataError(f"There is no column {old!r} to rename.")
@@ -138,22 +184,87 @@ class Preparation:
         return Table(columns, table.n_rows)
 
 
-def _is_among(column: Column, values: list[Value]) -> NDArray[np.bool_]:
-    return look_up(column, [spelt(value) for value in values], -1) >= 0
+def _has_flags(column: Column) -> bool:
+    """A column with one value, such as "no" or "Y", may hold flags too."""
+    levels = column.as_text().levels
+    return are_flags(levels) or all(truth(its) is not None and fold(its) != "f" for its in levels)
+
+
+def _places(
+    levels: Sequence[str], names: Sequence[str], has_flags: bool | None, *, is_strict: bool = False
+) -> NDArray[np.intp]:
+    """Each level's place among a rule's values, or -1; and then -1 for a missing value.
+
+    If `is_strict`, a value that the column has as it is listed matches no other zeros. With no
+    knowledge of whether it `has_flags`, only T and F are taken for something else.
+    """
+    exact = {fold(name): place for place, name in enumerate(names)}
+    alike = {canonical(name): place for name, place in exact.items()}
+    present = set(map(canonical, levels)) if is_strict else set()
+    loose = {unpadded(name): place for name, place in alike.items() if name not in present}
+    flags = {name: place for name, place in alike.items() if truth(name) is not None}
+
+    def place_of(level: str) -> int:
+        word = canonical(level)
+        place = exact.get(fold(level), alike.get(word, loose.get(unpadded(word), -1)))
+        if place >= 0 or has_flags is False or truth(word) is None:
+            return place
+        for name, place in flags.items():
+            pair = {name, word}
+            is_letter = has_flags is None and pair & {"t", "f"} and not pair & {"true", "false"}
+            if truth(name) == truth(word) and not is_letter:
+                return place
+        return -1
+
+    return np.array([*map(place_of, levels), -1], np.intp)
+
+
+def _require_fit(rule: str, name: str, listed: Sequence[str], text: Column, typed: Column) -> None:
+    """Refuse a rule that could match no cell of such a column. Its values may all be absent."""
+    levels = text.as_text().levels
+    if not listed or not levels or _places(levels, listed, _has_flags(text)).max() >= 0:
+        return
+    holds = KIND_WORDS[typed.kind]
+    if _has_flags(text) and any(truth(value) is not None for value in listed):
+        return
+    if typed.kind == "number":
+        fits = [
+            number_alone(value, None) is not None and value not in _BOOLEANS for value in listed
+        ]
+    elif typed.kind == "date":
+        fits = [(date_alone(its, True) or date_alone(its, False)) is not None for its in listed]
+    elif typed.kind == "boolean" or (are_flags(levels) and None not in map(truth, levels)):
+        fits, holds = [False], "flags, such as yes and no"
+    else:
+        has_numerals = any(map(is_numeral, levels))
+        fits = [has_numerals if is_numeral(its) else its not in _BOOLEANS for its in listed]
+    if not any(fits):
+        raise DataError(
+            f"Column {name!r} holds {holds}, so nothing that `{rule}` lists for it can match. "
+            "Write the rule's values as the table has them.",
+            private=f"It lists {listed[0][:60]!r}, and the table has {levels[0][:60]!r}.",
+        )
+
+
+def _check_recode(name: str, mapping: Mapping[str, Value], column: Column) -> None:
+    text = column.as_text()
+    if _places(text.levels, list(mapping), _has_flags(text)).max() >= 0:
+        return
+    listed = [old for old in mapping if old not in MISSING and fold(old) not in PLACEHOLDERS]
+    if isinstance(typed := infer(text, "."), Column):
+        _require_fit("recode", name, listed, text, typed)
+    log.warning("`recode` matches no value of column %r.", name)
 
 
 def _recoded(column: Column, mapping: Mapping[str, Value], stays_text: bool) -> Column | Unreadable:
     """The column as it would be read if the file held the new values; "" is missing."""
-    recoded = _recoded_text(column, mapping)
+    recoded = _recoded_text(column, mapping, _has_flags(column))
     return recoded if stays_text else infer(recoded, ".")
 
 
-def _recoded_text(column: Column, mapping: Mapping[str, Value]) -> Column:
-    text, new = column.as_text(), {fold(old): spelt(value) for old, value in mapping.items()}
-    levels = text_column([*(new.get(fold(level), level) for level in text.levels), ""])
-    return levels.take(text.values)  # a missing value's -1 takes the blank at the end
-
-
-def _is_listed(text: Column, mapping: Mapping[str, Value]) -> NDArray[np.bool_]:
-    listed = set(map(fold, mapping))
-    return np.array([*(fold(level) in listed for level in text.levels), False])[text.values]
+def _recoded_text(column: Column, mapping: Mapping[str, Value], has_flags: bool | None) -> Column:
+    text, new = column.as_text(), list(map(spelt, mapping.values()))
+    places = _places(text.levels, list(mapping), has_flags, is_strict=has_flags is not None)
+    pairs = zip(text.levels, places.tolist(), strict=False)
+    levels = text_column([*(level if place < 0 else new[place] for level, place in pairs), ""])
+    return levels.take(text.values).as_text()  # a missing value's -1 takes the blank at the end

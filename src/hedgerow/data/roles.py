@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hedgerow.data.encoding import KIND_WORDS
 from hedgerow.data.fingerprint import fingerprints
 from hedgerow.data.table import Table, fold
+from hedgerow.data.values import truth
 from hedgerow.errors import DataError
 
 NO_LABEL = ""
@@ -41,6 +42,7 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     categorical: tuple[str, ...] = ()  # features to read as text, even if they look like numbers
     offset: str | msgspec.UnsetType = msgspec.UNSET  # added to a linear model's score
     entry: str | msgspec.UnsetType = msgspec.UNSET  # for survival, when a row came under study
+    positive: str | msgspec.UnsetType = msgspec.UNSET  # which of the label's two classes
 
     @property
     def named(self) -> Named:
@@ -120,8 +122,7 @@ def numbers(table: Table, name: str, role: str) -> NDArray[np.float64]:
 def flags(table: Table, name: str, role: str) -> NDArray[np.bool_]:
     require_complete(table, name, role)
     text = table[name].as_text()
-    meanings = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-    by_level = [meanings.get(fold(level)) for level in text.levels]
+    by_level = list(map(truth, text.levels))
     if any(by_level[level] is None for level in np.unique(text.values)):
         raise DataError(f"The {role} column {name!r} must hold only true/false, yes/no or 1/0.")
     return np.array(by_level, bool)[text.values.astype(np.intp)]

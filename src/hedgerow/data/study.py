@@ -13,6 +13,7 @@ from typing import Any, get_args
 import msgspec
 
 from hedgerow.data.expressions import Expression, parse
+from hedgerow.data.ids import IdKind
 from hedgerow.data.roles import Named, Role, without
 from hedgerow.data.schema import Domain, Schema
 from hedgerow.data.table import Table, fold
@@ -22,7 +23,7 @@ from hedgerow.files import PathLike
 VERSION = 1
 ROLES: tuple[Role, ...] = get_args(Role)
 Names = str | Sequence[str]
-_LISTS = (*ROLES, "also_features")
+_LISTS = (*ROLES, "also_features", "unchecked")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +41,17 @@ class Study:
     validation: Names = ()
     groups: Names = ()
     also_features: Names = ()  # although a label, an event, an id or a person is derived from them
+    unchecked: Names = ()  # columns that are warned of, not refused, if they look wrong
     private: bool = False  # whether every job must be differentially private
     columns: Mapping[str, Any] = field(default_factory=dict)
+    ids: Mapping[str, Any] = field(default_factory=dict)  # what id and person columns hold
     derive: Mapping[str, str] = field(default_factory=dict)
     subsets: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         try:
             vars(self).update({key: _names(key, getattr(self, key)) for key in _LISTS})
-            vars(self).update(columns=_domains(self.columns))
+            vars(self).update(columns=_domains(self.columns), ids=_id_kinds(self.ids))
             self._check()
         except ValueError as error:
             raise SettingError(f"The study cannot be used: {error}.") from None
@@ -120,6 +123,7 @@ class Study:
         parts["id"] = list(map(fold, self.id))
         parts["private"] = self.private
         parts["columns"] = sorted((fold(name), its) for name, its in self.columns.items())
+        parts["ids"] = sorted((fold(name), its) for name, its in self.ids.items())
         parts["derive"] = [(fold(n), parse(text).canonical) for n, text in self.derive.items()]
         parts["subsets"] = sorted((n, parse(text).canonical) for n, text in self.subsets.items())
         encode = msgspec.json.encode
@@ -136,6 +140,7 @@ class Study:
         has = set(map(fold, known)).__contains__
         kept |= {key: [name for name in self.names(key) if has(fold(name))] for key in _LISTS}
         kept["columns"] = {name: its for name, its in self.columns.items() if has(fold(name))}
+        kept["ids"] = {name: its for name, its in self.ids.items() if has(fold(name))}
         return replace(self, **kept)
 
     def check_columns(self, columns: Sequence[str], holder: str = "the table has no") -> None:
@@ -156,6 +161,7 @@ class Study:
         for key in _LISTS:
             require(self.names(key), f"`{key}`")
         require(self.columns, "[columns]")
+        require(self.ids, "[ids]")
 
     def _check(self) -> None:
         if self.version != VERSION:
@@ -271,6 +277,19 @@ def _domains(columns: object) -> dict[str, Domain]:
         return Schema.of({"columns": filled}).columns
     except SettingError as error:
         raise ValueError(str(error).partition(": ")[2].rstrip(".")) from None
+
+
+def _id_kinds(ids: object) -> dict[str, IdKind]:
+    if not isinstance(ids, Mapping):
+        raise ValueError('[ids] must be a table of COLUMN = "phone", "email" or "code"')
+    kinds = {}
+    for name, entry in ids.items():
+        try:
+            plain = {"kind": entry} if isinstance(entry, str) else msgspec.to_builtins(entry)
+            kinds[str(name)] = msgspec.convert(plain, IdKind)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f'[ids] {name} must be "phone", "email" or "code": {error}') from None
+    return kinds
 
 
 def _check_expressions(key: str, table: object) -> None:

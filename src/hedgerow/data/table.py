@@ -3,7 +3,7 @@
 import difflib
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,6 +13,8 @@ from hedgerow.errors import DataError
 
 if TYPE_CHECKING:
     from hedgerow.data.batches import Store
+    from hedgerow.data.encoding import Usual
+    from hedgerow.data.ids import IdKind
 
 Kind = Literal["number", "boolean", "date", "text", "empty"]
 Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
@@ -38,6 +40,7 @@ class Column:
     kind: Kind
     values: NDArray[Any]
     levels: tuple[str, ...] = ()
+    day_first: bool | None = None  # of dates that were written as 31/01/2024 or as 01/31/2024
 
     @staticmethod
     def of(kind: Kind, values: NDArray[Any], levels: tuple[str, ...] = ()) -> "Column":
@@ -59,7 +62,8 @@ class Column:
         """The chosen rows, with no trace of the levels that only other rows have."""
         values = self.values[rows]
         if self.kind != "text":
-            return Column.of(self.kind, values)
+            taken = Column.of(self.kind, values)
+            return taken if self.day_first is None else replace(taken, day_first=self.day_first)
         used = np.zeros(len(self.levels) + 1, np.bool_)
         used[values] = True
         kept = np.flatnonzero(used[:-1])
@@ -141,6 +145,15 @@ class Unreadable:
         return DataError(f"{subject} {self.problem}", private=self.private)
 
 
+@dataclass(frozen=True)
+class Known:
+    """What a site knows of its columns besides their cells, by their folded names."""
+
+    levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # as its study lists them
+    id_kinds: Mapping[str, "IdKind"] = field(default_factory=dict)
+    usual: Mapping[str, "Usual"] = field(default_factory=dict)  # for a vertical model to store
+
+
 class Table:
     """Named columns of one length. Names are looked up without regard to case or outer space."""
 
@@ -162,7 +175,7 @@ class Table:
         self.n_rows = lengths.pop() if lengths else 0
         self._columns = dict(columns)
         self._units: NDArray[np.uint64] | None = None
-        self._declared: Mapping[str, tuple[str, ...]] = {}
+        self.known = Known()
         self._spellings = {fold(name): name for name in columns}
         if len(self._spellings) < len(columns):
             name = next(name for name in columns if self._spellings[fold(name)] != name)
@@ -196,11 +209,16 @@ class Table:
 
     def declared_levels(self, name: str) -> tuple[str, ...]:
         """The categories that the site's study lists for a column, if any, in its order."""
-        return self._declared.get(fold(name), ())
+        return self.known.levels.get(fold(name), ())
 
     def with_declared_levels(self, levels: Mapping[str, tuple[str, ...]]) -> "Table":
+        return self.knowing(levels=levels)
+
+    def knowing(self, **facts: Mapping[str, Any]) -> "Table":
+        """With these fields of `Known`."""
         table = self._like(self._columns, self.n_rows)
-        table._declared = {fold(name): its for name, its in levels.items()}
+        folded = {key: {fold(n): its for n, its in fact.items()} for key, fact in facts.items()}
+        table.known = replace(self.known, **folded)
         return table
 
     def stored(self, name: str) -> Column | Unreadable:
@@ -240,7 +258,7 @@ class Table:
 
     def _like(self, columns: Mapping[str, Column | Unreadable], n_rows: int | None) -> "Table":
         table = Table(columns, n_rows)
-        table._units, table._declared = self._units, self._declared
+        table._units, table.known = self._units, self.known
         return table
 
     def _absence(self, name: str) -> DataError:

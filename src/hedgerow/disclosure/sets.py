@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.deriving import subset_rows
-from hedgerow.data.encoding import look_up
+from hedgerow.data.encoding import truths
 from hedgerow.data.roles import Named
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Table, fold
@@ -88,7 +88,7 @@ def _holds(table: Table, condition: Condition) -> NDArray[np.bool_]:
         return np.full(table.n_rows, wanted == (kind == "weight"))
     if kind == "weight":
         return (column.values > 0) == wanted
-    return (look_up(column, ["1", "true", "yes"], -1) >= 0) == wanted
+    return (truths(column) == 1) == wanted
 
 
 def _subject(rows: Rows) -> tuple[str, str]:

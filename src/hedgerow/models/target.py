@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import flags, numbers, require_complete
 from hedgerow.data.table import Kind, Table, fold, spelt
+from hedgerow.data.values import is_numeral, places_of
 from hedgerow.errors import DataError, SettingError
 
 Task = Literal["binary", "multiclass", "regression", "poisson", "survival"]
@@ -136,15 +137,31 @@ def classes_from(kind: Kind, names: Sequence[str]) -> tuple[Class, ...]:
     if kind == "boolean":
         return tuple(name == "true" for name in sorted(names))
     if kind != "number":
-        return tuple(sorted(names))
+        are_codes = all(map(is_numeral, names))
+        return tuple(sorted(sorted(names), key=float) if are_codes else sorted(names))
     values = sorted(map(float, names))
     return tuple(map(int, values) if all(value.is_integer() for value in values) else values)
 
 
-def in_declared_order(classes: Sequence[Class], declared: Sequence[str]) -> tuple[Class, ...]:
-    """As a study lists them, so that the second of two is the positive class. Others come last."""
-    places = {fold(name): place for place, name in enumerate(declared)}
-    return tuple(sorted(classes, key=lambda name: places.get(fold(spelt(name)), len(places))))
+def in_declared_order(
+    classes: Sequence[Class], declared: Sequence[str], positive: str | None = None
+) -> tuple[Class, ...]:
+    """As a study lists them, and any others last. The second of two is the `positive` class."""
+    places = dict(zip(classes, places_of(list(map(spelt, classes)), declared), strict=True))
+    ordered = tuple(sorted(classes, key=lambda its: places[its] % (len(declared) + 1)))
+    if positive is None:
+        return ordered
+    if len(classes) != 2:
+        raise SettingError(
+            f"A positive class is for a label with two classes, and this has {len(classes)}."
+        )
+    (place,) = places_of([positive], list(map(spelt, ordered)))
+    if place < 0:
+        raise SettingError(
+            f"The positive class {positive!r} is not a class of the label.",
+            private=f"Those are {ordered[0]!r} and {ordered[1]!r}.",
+        )
+    return ordered[1 - place], ordered[place]
 
 
 def class_weights(
@@ -159,15 +176,16 @@ def class_weights(
         totals = np.array(totals, float)
         shares = totals * np.count_nonzero(totals) / (totals.sum() or 1)
         return tuple(np.divide(1, shares, where=shares > 0, out=np.ones_like(shares)).tolist())
-    aliases = {"0": "false", "1": "true"} if isinstance(target.classes[0], bool) else {}
-    weights = {aliases.get(name, fold(name)): weight for name, weight in wanted.items()}
-    names = [fold(spelt(name)) for name in target.classes]
-    if unknown := set(weights) - set(names):
+    places = dict(
+        zip(wanted, places_of(list(wanted), list(map(spelt, target.classes))), strict=True)
+    )
+    if unknown := [name for name, place in places.items() if place < 0]:
         raise SettingError(
             f"class_weight names {min(unknown)!r}, which is not a class.",
             private=f"They are {list(target.classes)}.",
         )
-    return tuple(weights.get(name, 1.0) for name in names)
+    weights = {place: wanted[name] for name, place in places.items()}
+    return tuple(weights.get(place, 1.0) for place in range(len(target.classes)))
 
 
 def is_far_from_zero(target: Target, mean: float, deviation: float) -> bool:

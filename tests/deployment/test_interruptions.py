@@ -1,5 +1,7 @@
 """Sites that leave or never come, and jobs that are taken up again."""
 
+import json
+
 import pytest
 
 import hedgerow as hr
@@ -198,4 +200,38 @@ def test_resuming_after_one_cell_has_changed_is_refused(checkpoint, column):
 def test_a_damaged_checkpoint_is_refused(checkpoint):
     checkpoint.write_bytes(checkpoint.read_bytes()[:-50])
     with pytest.raises(hr.DataError, match="damaged"):
+        fit(hr.simulate(tables()), 6, checkpoint=checkpoint, resume=True)
+
+
+def test_resuming_with_one_more_site_is_refused(checkpoint):
+    with pytest.raises(hr.SettingError, match="other settings or sites"):
+        fit(hr.simulate(tables([*NAMES, "bath"])), 6, checkpoint=checkpoint, resume=True)
+
+
+def test_forgetting_to_resume_loses_nothing(checkpoint):
+    sites, before, done = hr.simulate(tables()), checkpoint.read_bytes(), []
+    with pytest.raises(hr.SettingError, match="--resume"):
+        fit(sites, 6, checkpoint=checkpoint)
+    assert checkpoint.read_bytes() == before
+    fit(sites, 2, checkpoint=checkpoint)
+    fit(sites, 6, checkpoint=checkpoint, resume=True, progress=lambda n, _: done.append(n))
+    assert done == [3, 4, 5, 6]
+    assert not list(checkpoint.parent.iterdir())
+
+
+def test_a_checkpoint_replaces_no_other_file(tmp_path):
+    (table := tmp_path / "table.csv").write_text("age\n1\n")
+    with pytest.raises(hr.SettingError, match="not replaced"):
+        fit(hr.simulate(tables()), checkpoint=table)
+    assert table.read_text() == "age\n1\n"
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_bad_feature_number_in_a_checkpoint_is_refused(checkpoint, has_checksum):
+    content = json.loads(checkpoint.read_text())
+    content["checkpoint"]["state"]["trees"][0]["feature"][0] = 99
+    if not has_checksum:
+        del content["checkpoint"]["checksum"]
+    checkpoint.write_text(json.dumps(content))
+    with pytest.raises(hr.DataError, match="checkpoint is damaged"):
         fit(hr.simulate(tables()), 6, checkpoint=checkpoint, resume=True)

@@ -228,3 +228,15 @@ def test_a_stored_ledger_opens_and_a_later_one_is_refused(tmp_path):
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(hr.DataError, match="Upgrade Hedgerow"):
         Ledger(path).spent()
+
+
+def test_only_its_owner_is_told_that_a_table_changed_under_a_resumed_job(
+    tmp_path, monkeypatch, caplog
+):
+    interrupted(monkeypatch, tmp_path)
+    york = TABLES["york"].copy()
+    york["y"] = york["y"].to_numpy()[::-1]
+    _, model = resume(tmp_path, tables=TABLES | {"york": york})
+    told = [its.message for its in caplog.records if "has changed" in its.message]
+    assert len(told) == 1 and "'york'" in told[0]
+    assert not any("changed" in note for note in model.notes_)

@@ -161,6 +161,22 @@ def test_other_logs_expose_a_truncated_one(tmp_path):
     assert "'york' does not say how it ended" in compare([leeds, york[:2]])[0]
 
 
+@pytest.mark.parametrize("victim", range(3))
+def test_a_party_killed_as_a_job_ends_is_not_disputed_after_a_retry(tmp_path, victim):
+    logs = logs_of_a_job(tmp_path)
+    retries = [[replace(entry, job_id="b") for entry in log[1:]] for log in logs]
+    logs[victim].pop()
+    assert compare(logs)
+    assert compare(log + retry for log, retry in zip(logs, retries, strict=True)) == []
+
+
+def test_an_attempt_may_fail_after_a_site_has_finished_but_not_succeed_without_one(tmp_path):
+    hub, leeds, york = logs_of_a_job(tmp_path)
+    failed_hub, failed_york = ([*log[:2], replace(log[2], event="failed")] for log in (hub, york))
+    assert compare([failed_hub, leeds, failed_york]) == compare([failed_hub, leeds, york[:2]]) == []
+    assert "'york' says 'failed'" in compare([hub, leeds, failed_york])[0]
+
+
 def test_a_coordinator_may_be_a_site_and_a_site_may_sit_out(tmp_path):
     roster = Roster.of("localhost:1", HUB.certificate, [HUB.certificate, YORK.certificate])
     log_a_job(tmp_path / "hub", HUB, ["hub"], coordinates=True)

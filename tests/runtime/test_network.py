@@ -28,6 +28,7 @@ class Relay:
 
     def __init__(self, target, *, proxy=False):
         self.silent = False
+        self.rate = None  # bytes a second
         self.requests = []
         self._sockets = [socket.create_server(("127.0.0.1", 0))]
         self.address = f"127.0.0.1:{self._sockets[0].getsockname()[1]}"
@@ -59,6 +60,8 @@ class Relay:
 
     def _carry(self, source, sink):
         while data := source.recv(1 << 16):
+            if self.rate:
+                time.sleep(len(data) / self.rate)
             if not self.silent:
                 sink.sendall(data)
         if not self.silent:
@@ -413,6 +416,17 @@ def test_both_ends_notice_a_silent_cut(twitchy):
         with pytest.raises(ConnectionLostError, match=f"{party} was lost"):
             pipe.receive()
     assert time.monotonic() - began < LIVENESS + 2
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["up", "down"])
+def test_a_slow_link_that_moves_data_stays_up(twitchy, direction):
+    relay = twitchy.relay()
+    sender, receiver = twitchy.pair(address=relay.address)[::direction]
+    relay.rate = 2 * MB / (2 * LIVENESS)
+    sender.send(bytes(2 * MB))
+    assert len(receiver.receive()) == 2 * MB
+    receiver.send(b"thanks")
+    assert sender.receive() == b"thanks"
 
 
 def test_a_site_cut_off_in_a_job_gets_back_in(twitchy):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import hedgerow as hr
+from hedgerow.data.roles import Roles
+from hedgerow.runtime.jobs import training_job
 from hedgerow.vertical.checkpoints import Unfinished
 from tests.helpers import patients
 from tests.vertical.parties import divide, forest, small
@@ -91,3 +93,18 @@ def test_changed_tables_are_refused(tmp_path):
     swapped = divide(frame.assign(dose=frame.dose.to_numpy()[::-1]), folder=tmp_path)
     with pytest.raises(hr.DataError, match=r"Site 'telco'.*have changed"):
         resume(small(), swapped, tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("protocol", ["sealed", "secureboost"])
+def test_a_job_that_fails_at_its_last_step_keeps_every_tree(protocol, tmp_path):
+    def full_disk(_result):
+        raise OSError("No space left on device")
+
+    values, rounds = {"n_estimators": 2, "max_depth": 1, "protocol": protocol}, []
+    job = training_job("boosting", values, Roles(label="y"), None, id_columns=("id",))
+    sites, checkpoint = divide(patients(n=150), folder=tmp_path), tmp_path / "checkpoint"
+    with pytest.raises(OSError, match="No space"):
+        sites.run(job, checkpoint=checkpoint, keep=full_disk)
+    sites.run(job, checkpoint=checkpoint, resume=True, progress=lambda n, _: rounds.append(n))
+    assert rounds == [2]
+    assert not checkpoint.exists() and not list(tmp_path.glob("*/unfinished-*"))

@@ -7,8 +7,10 @@ from typing import Any
 from hedgerow.cli.display import count, note, print_json, print_metrics, print_table, progress_bar
 from hedgerow.cli.options import Sites
 from hedgerow.errors import ConnectionLostError, RemoteError
+from hedgerow.files import is_stream
 from hedgerow.horizontal.private.job import PrivateJob
 from hedgerow.models.fitted import AnyModel
+from hedgerow.runtime.checkpoint import set_aside
 from hedgerow.runtime.coordinator import Run
 from hedgerow.runtime.protocols import TrainingJob
 from hedgerow.runtime.vertical_model import VerticalModel, check_model_folder
@@ -18,30 +20,37 @@ from hedgerow.vertical.job import VerticalJob
 def train(
     job: TrainingJob, where: Sites, out: Path, report: Path | None, *, resume: bool, as_json: bool
 ) -> None:
-    checkpoint = Path(f"{out.absolute()}.checkpoint")
+    checkpoint: Path | None = Path(f"{out.absolute()}.checkpoint")
     id_columns = job.id_columns if isinstance(job, VerticalJob) else ()
     if id_columns:
         check_model_folder(out)
     # To resume, simulated sites need their own checkpoints or ledgers too.
     folder = Path(f"{checkpoint}.sites") if isinstance(job, VerticalJob | PrivateJob) else None
-    if resume and not checkpoint.exists():
+    if is_stream(out):  # which has no folder to keep progress in
+        checkpoint = folder = None
+    if resume and checkpoint and not (checkpoint.exists() or set_aside(checkpoint)):
         note(f"There is no {checkpoint.name}, so training starts from the beginning.")
     with where.open(
         job.text_columns(), id_columns=id_columns, folder=folder, marks=job.marks()
     ) as sites:
         if where.federation:
             note(f"Waiting for {', '.join(filter(sites.is_remote, sites.names))}.")
+
+        def whole(result: Any) -> Any:
+            return VerticalModel.collect(result, sites) if id_columns else result
+
+        def keep(result: Any) -> None:
+            whole(result).save(out)
+
         try:
-            with progress_bar("Training") as progress:
-                run = sites.run(job, checkpoint=checkpoint, resume=resume, progress=progress)
-        except (ConnectionLostError, RemoteError, KeyboardInterrupt):
-            if checkpoint.exists():
+            with progress_bar("Training") as bar:
+                run = sites.run(job, checkpoint=checkpoint, resume=resume, progress=bar, keep=keep)
+        except (ConnectionLostError, RemoteError, OSError, KeyboardInterrupt):
+            if checkpoint and checkpoint.exists():
                 note(f"Progress is kept in {checkpoint.name}. Add --resume to go on from there.")
             raise
-        model = VerticalModel.collect(run.result, sites) if id_columns else run.result
-        model.save(out)
-    checkpoint.unlink(missing_ok=True)
-    if folder:
+        model = whole(run.result)
+    if folder and checkpoint and not set_aside(checkpoint):
         shutil.rmtree(folder, ignore_errors=True)
     _report(run, model, is_inferred=job.task is None, as_json=as_json)
     if not as_json:

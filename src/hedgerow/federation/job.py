@@ -1,6 +1,7 @@
 """What a protocol and the runtime need to know of each other."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
@@ -88,6 +89,9 @@ class Vault(Protocol):
 
     def discard(self, name: str) -> None: ...
 
+    def deferring(self) -> AbstractContextManager[list[str]]:
+        """In this block, `discard` only adds to the list."""
+
     def charge_scoring(self, model: str, n_rows: int) -> None:
         """Count rows against the policy's cap for this model, or refuse them."""
 
@@ -109,7 +113,8 @@ class Hooks:
         """Give up the state to restore, and tell the user why."""
 
     def restore(self, kind: type[State]) -> State | None:
-        """What an interrupted run last passed to `save`."""
+        """What an interrupted run last passed to `save`. If it comes from a file and has a method
+        `check`, that may raise ValueError."""
         return None
 
     def save(self, state: Any) -> None:

@@ -52,6 +52,12 @@ class Wire:
         self._next_out += 1
         _count(self.sent, message, len(data))
 
+    def sent_with(self, message: Message) -> Traffic:
+        """What will have been sent once this message has."""
+        traffic = {kind: dict(tally) for kind, tally in self.sent.items()}
+        _count(traffic, message, len(encode((self._next_out, message))))
+        return traffic
+
     def receive(self, kinds: tuple[type[Message], ...], limit: int) -> tuple[Any, msgspec.Raw]:
         """The next message, which must be one of `kinds`, and its encoded body."""
         data = self.pipe.receive(min(limit, MAX_MESSAGE_BYTES))

@@ -84,6 +84,14 @@ class Ledger(Database):
             self._require_room(database, allowance - cost)
             return secret
 
+    def has_other_rows(self, run: str, digest: bytes) -> bool:
+        """Whether the run began on rows with another digest."""
+        with self._transaction(is_change=False) as database:
+            database.execute("CREATE TABLE IF NOT EXISTS rows (run TEXT PRIMARY KEY, digest BLOB)")
+            database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", (run, digest))
+            (first,) = database.execute("SELECT digest FROM rows WHERE run = ?", [run]).fetchone()
+            return bool(first != digest)
+
     def paid(self, run: str, number: int) -> Paid | None:
         with self._transaction() as database:
             return _paid(database, run, number)

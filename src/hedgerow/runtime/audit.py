@@ -228,11 +228,11 @@ def _read_last_line(file: IO[bytes]) -> bytes:
 def compare(logs: Iterable[Sequence[Entry]]) -> list[str]:
     """Where verified logs disagree, a sentence each. Only parties with a log here are judged."""
     jobs: dict[str, list[Entry]] = {}
-    is_coordinator: dict[str, bool] = {}
+    last: dict[str, Entry] = {}
     for log in logs:
         for entry in log:
+            last[entry.party] = entry
             jobs.setdefault(entry.job_id, []).append(entry)
-            is_coordinator[entry.party] = entry.is_coordinator
     disagreements = (
         f"Job {job_id!r}: {disagreement}."
         for job_id, entries in jobs.items()
@@ -240,7 +240,7 @@ def compare(logs: Iterable[Sequence[Entry]]) -> list[str]:
             *_different_hashes(entries, "job_hash", "descriptions of the job"),
             *_different_hashes(entries, "model_hash", "models"),
             *_different_traffic(entries),
-            *_missing_endings(entries, is_coordinator),
+            *_missing_endings(entries, last),
         )
     )
     return list(dict.fromkeys(disagreements))
@@ -268,22 +268,32 @@ def _different_traffic(entries: list[Entry]) -> Iterator[str]:
                         )
 
 
-def _missing_endings(entries: list[Entry], is_coordinator: dict[str, bool]) -> Iterator[str]:
-    finishers = [entry.party for entry in entries if entry.event == "finished"]
+def _missing_endings(entries: list[Entry], last: dict[str, Entry]) -> Iterator[str]:
+    """`last` has each log's last line. An attempt may fail after some sites have finished. A party
+    that is killed writes no ending, but the lines that follow show that none was cut off."""
+    finishers = [entry for entry in entries if entry.event == "finished"]
     if not finishers:
         return
+    has_succeeded = any(map(_counts_by_site, finishers))
+    has_hub = any(entry.is_coordinator for entry in entries)
     rosters = [e.details["sites"] for e in entries if isinstance(e.details.get("sites"), list)]
-    for party, coordinates in is_coordinator.items():
-        events = [entry.event for entry in entries if entry.party == party]
-        if party in finishers or not (events or coordinates or any(party in r for r in rosters)):
+    for party, end in last.items():
+        own = [entry for entry in entries if entry.party == party]
+        if any(entry.event == "finished" for entry in own):
             continue
-        if not events:
+        if not own:
+            is_at_odds = end.is_coordinator or any(party in roster for roster in rosters)
             account = "does not mention it"
-        elif events[-1] == "started":
-            account = "does not say how it ended"
+        elif own[-1].event == "started":
+            is_at_odds = own[-1] is end and (has_succeeded or end.is_coordinator or not has_hub)
+            account = (
+                "does not say how it ended. Its last line was lost, or the party was stopped and "
+                "has done no job since"
+            )
         else:
-            account = f"says {events[-1]!r}"
-        yield f"{finishers[0]!r} finished it, but the log of {party!r} {account}"
+            is_at_odds, account = has_succeeded, f"says {own[-1].event!r}"
+        if is_at_odds:
+            yield f"{finishers[0].party!r} finished it, but the log of {party!r} {account}"
 
 
 def _counts_by_site(entry: Entry) -> bool:

@@ -1,20 +1,24 @@
 """A job's latest state: always in memory, and on disk often enough to lose little."""
 
+import glob
 import logging
+import secrets
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.json import encode
 
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.job import Hooks, Job, State
-from hedgerow.files import PathLike
+from hedgerow.files import PathLike, check_replaceable, remove
 from hedgerow.stored import retrieve, store, version_of
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 2  # the same fields as 1, whose rows were drawn and binned in other ways
+FORMAT_VERSION = 2  # in 1, rows were drawn and binned in other ways
 _WORK_PER_WRITE = 30  # writing takes at most about this small a part of the time
 
 
@@ -22,6 +26,9 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     job: msgspec.Raw  # not its hash, which a later release's new settings would change
     sites: list[str]
     state: msgspec.Raw
+    left: list[str] = []  # the sites that the job went on without
+    has_progress: bool = True  # more than the set-up
+    checksum: int | None = None  # of the state
 
 
 class Checkpoint(Hooks):
@@ -34,9 +41,9 @@ class Checkpoint(Hooks):
         path: PathLike | None,
         on_progress: Callable[[int, int], None] | None,
     ) -> None:
-        self.sites = self._state_sites = sites
+        self.sites = self._state_sites = self._roster = sites
         self.setbacks = 0  # lost connections since the job last got any further
-        self._furthest = 0
+        self._furthest, self._has_progress = 0, False
         self._job, self._on_progress = job.for_sites(), on_progress
         self._path = None if path is None else Path(path)
         self._state: Any = None
@@ -61,32 +68,55 @@ class Checkpoint(Hooks):
         self._state = self._written = None
         self._version = FORMAT_VERSION
 
-    def resume(self) -> None:
-        """Take up the file's state. With no file, the job simply starts."""
-        if self._path is None:
-            raise SettingError("Resuming needs the path of a checkpoint.")
-        if not self._path.exists():
+    def begin(self, *, resume: bool) -> None:
+        """Take up this job's file, or see that starting afresh loses no progress."""
+        path = self._path
+        if path is None:
+            if resume:
+                raise SettingError("Resuming needs the path of a checkpoint.")
             return
-        self._version = min(version_of(self._path), FORMAT_VERSION)
-        stored = retrieve(self._path, "checkpoint", self._version, _Stored)
-        if not self._is_this_job(stored.job) or not set(stored.sites) <= set(self.sites):
+        check_replaceable(path, "checkpoint")
+        found = {its: _read(its) for its in [path, *set_aside(path)] if _has_content(its)}
+        own = next((its for its, stored in found.items() if self._is_this_job(stored)), None)
+        if resume and own is None and path in found:
             raise SettingError(
-                f"{self._path} is from a job with other settings or sites. "
+                f"{path} is from a job with other settings or sites. "
                 "Repeat the original options, or train again without resuming."
             )
-        self.sites = self._state_sites = stored.sites
-        self._state = self._written = stored.state
+        if not resume and own and found[own].has_progress:
+            raise SettingError(
+                f"{own} holds this job's progress. Go on from there with --resume (in Python, "
+                "resume=True), or delete that file to start again."
+            )
+        if path != own and path in found and found[path].has_progress:
+            aside = path.rename(f"{path}.{secrets.token_hex(4)}.earlier")
+            log.warning("Another job's progress is kept in %s, for that job to resume.", aside)
+        if resume and own:
+            stored = found[own]
+            self._version, self._has_progress = version_of(own), stored.has_progress
+            self.sites = self._state_sites = stored.sites
+            self._state = self._written = stored.state
+            own.replace(path)
+
+    def discard(self) -> None:
+        if self._path:
+            remove(self._path)
+            self._path = None
 
     def restore(self, kind: type[State]) -> State | None:
         if isinstance(self._state, msgspec.Raw):
             try:
-                return msgspec.json.decode(self._state, type=kind)
-            except msgspec.DecodeError as error:
-                raise DataError(f"{self._path} is damaged: {error}") from None
+                state = msgspec.json.decode(self._state, type=kind)
+                if check := getattr(state, "check", None):
+                    check()
+            except (msgspec.DecodeError, ValueError) as error:
+                raise DataError(f"{self._path} is damaged: {error}.") from None
+            return state
         return self._state
 
     def save(self, state: Any) -> None:
         is_due = self.roster_shrank or time.monotonic() >= self._next_write
+        self._has_progress = self._has_progress or (self.has_state and state is not self._state)
         self._state, self._state_sites, self._version = state, self.sites, FORMAT_VERSION
         if is_due:
             self.flush()
@@ -94,6 +124,9 @@ class Checkpoint(Hooks):
     def progress(self, done: int, total: int) -> None:
         if done > self._furthest:
             self._furthest, self.setbacks = done, 0
+        if not self._has_progress:  # which the sites may hold, with no new state here
+            self._has_progress, self._written = True, None
+            self.flush()
         if self._on_progress:
             self._on_progress(done, total)
 
@@ -101,14 +134,37 @@ class Checkpoint(Hooks):
         if self._path is None or self._state is self._written:
             return
         began = time.monotonic()
-        state = msgspec.Raw(msgspec.json.encode(self._state))
-        stored = _Stored(msgspec.Raw(msgspec.json.encode(self._job)), self._state_sites, state)
+        job, state = msgspec.Raw(encode(self._job)), msgspec.Raw(encode(self._state))
+        left = [name for name in self._roster if name not in self._state_sites]
+        stored = _Stored(job, self._state_sites, state, left, self._has_progress, zlib.crc32(state))
         store(self._path, "checkpoint", FORMAT_VERSION, stored, private=True)
         self._written = self._state
         self._next_write = began + _WORK_PER_WRITE * (time.monotonic() - began)
 
-    def _is_this_job(self, stored: msgspec.Raw) -> bool:
+    def _is_this_job(self, stored: _Stored) -> bool:
         try:
-            return msgspec.json.decode(stored, type=type(self._job)) == self._job
+            job = msgspec.json.decode(stored.job, type=type(self._job))
         except msgspec.DecodeError:
             return False
+        return job == self._job and {*stored.sites, *stored.left} == set(self._roster)
+
+
+def set_aside(path: Path) -> list[Path]:
+    """The checkpoints of earlier jobs that were to be saved under the same name."""
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}.{'?' * 8}.earlier"))
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _read(path: Path) -> _Stored:
+    try:
+        stored = retrieve(path, "checkpoint", min(version_of(path), FORMAT_VERSION), _Stored)
+        is_whole = stored.checksum in (None, zlib.crc32(stored.state))
+        # It may only have been laid out anew.
+        if is_whole or stored.checksum == zlib.crc32(encode(msgspec.json.decode(stored.state))):
+            return stored
+        raise DataError(f"{path} is damaged: its content has changed.")
+    except DataError as error:
+        raise DataError(f"{str(error).rstrip('.')}. To start again, delete it.") from None

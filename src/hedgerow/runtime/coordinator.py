@@ -1,16 +1,17 @@
 """The coordinator's part in a job, on any transport."""
 
+import logging
 import secrets
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from hedgerow.data.study import Study
-from hedgerow.errors import ConnectionLostError, ProtocolError
+from hedgerow.errors import ConnectionLostError, HedgerowError, ProtocolError, escaped, explained
 from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.handshake import introduce_sites
 from hedgerow.federation.job import Vault
@@ -25,11 +26,15 @@ from hedgerow.runtime.protocols import (
     AnyJob,
     Done,
     Invitation,
+    Saved,
     TrainingJob,
     describe,
+    has_site_checkpoints,
     job_hash,
     model_hash,
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -96,24 +101,33 @@ class Federation:
         checkpoint: PathLike | None = None,
         resume: bool = False,
         progress: Callable[[int, int], None] | None = None,
+        keep: Callable[[Any], None] | None = None,
     ) -> Run:
-        """The caller removes the `checkpoint` file, once the result is safe."""
+        """Every party's checkpoint lasts until `keep` has saved the result, and is then deleted."""
         state = Checkpoint(job, self.names, checkpoint, progress)
-        if resume:
-            state.resume()
+        state.begin(resume=resume)
         run = Run()
         while True:
             try:
                 with self.connect(state.sites, job) as pipes:
                     sites = CoordinatorChannel(pipes, self.observer)
                     self._attempt(job, sites, state, run)
+                    if keep:
+                        keep(run.result)
+                    state.discard()
+                    for wire in sites.wires.values() if has_site_checkpoints(job) else ():
+                        with suppress(HedgerowError):  # a checkpoint left behind does no harm
+                            wire.send(Saved())
                 run.sites = state.sites
                 if len(run.sites) > 1 or sites.floor.binds:
                     for note in run.notes:
-                        warnings.warn(note, stacklevel=3)
+                        warnings.warn(escaped(note), stacklevel=3)
                 return run
             except BaseException as error:
-                state.flush()
+                try:
+                    state.flush()
+                except OSError as failure:  # the first error is the one to show
+                    log.warning("The latest progress is not kept. %s", explained(failure))
                 if not isinstance(error, ConnectionLostError):
                     raise
                 self.recover(error, state)

@@ -99,6 +99,14 @@ class Done(Message):
     notes: Annotated[tuple[str, ...], msgspec.Meta(max_length=1000)] = ()
 
 
+class Saved(Message):
+    """The coordinator's result is safe, so sites may delete their checkpoints."""
+
+
+def has_site_checkpoints(job: Job) -> bool:
+    return isinstance(job, SealedJob | TwoPartyJob)
+
+
 def serve_rows(
     job: Job,
     table: Table,

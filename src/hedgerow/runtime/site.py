@@ -3,7 +3,7 @@
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
@@ -14,7 +14,7 @@ from hedgerow.data.deriving import subset_columns
 from hedgerow.data.table import Table
 from hedgerow.disclosure.draws import SIMULATED_SECRET
 from hedgerow.disclosure.scope import Scope
-from hedgerow.errors import PolicyError, RemotePolicyError
+from hedgerow.errors import ConnectionLostError, PolicyError, RemoteError, RemotePolicyError
 from hedgerow.federation.channel import HiddenSum, SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.federation.handshake import meet_sites
@@ -36,7 +36,9 @@ from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.protocols import (
     Done,
     Invitation,
+    Saved,
     describe,
+    has_site_checkpoints,
     job_hash,
     model_hash,
     serve_rows,
@@ -49,6 +51,7 @@ from hedgerow.vertical.twoparty.job import TwoPartyJob
 
 _INVITATION_LIMIT = 1 << 28  # it may hold a model
 _MOST_NOTES = 1000
+_SAVED_LIMIT = 1 << 14
 _DESCRIPTION_LIMIT = 1 << 18  # of a job in the audit log, before anything has been checked
 _OUTSIDE_MODEL = (
     "It did not help to train the job's model. Its owner can accept the model by putting it in the "
@@ -131,8 +134,12 @@ class Site:
             meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
             if channel.floor.binds and is_horizontal(admitted.job):
                 admitted.settle_jointly(channel)
-            with meter.charging(charge):
+            with meter.charging(charge), self.vault.deferring() as checkpoints:
                 done = self._work(admitted, channel)
+                # Logged first, so that no crash leaves the coordinator finished and this site not.
+                traffic = {"sent": wire.sent_with(done), "received": wire.received}
+                self.record("finished", started, model_hash=done.model_hash, **traffic)
+                started = None
                 channel.send(done)
         except BaseException as error:
             if isinstance(error, Exception):  # an interrupted site just leaves, and is waited for
@@ -143,9 +150,11 @@ class Site:
                 self.record(event, started, reason=reason, sent=wire.sent, received=wire.received)
             raise
         self._approved = None
-        self.record(
-            "finished", started, model_hash=done.model_hash, sent=wire.sent, received=wire.received
-        )
+        if has_site_checkpoints(invitation.job):
+            with suppress(ConnectionLostError, RemoteError):  # the job may then be resumed
+                wire.receive((Saved,), _SAVED_LIMIT)
+                for name in checkpoints:
+                    self.vault.discard(name)
 
     def alone(self, job: Job) -> tuple[Table, Floor]:
         """The table and the floor for a job that the site's own operator runs, with no other."""

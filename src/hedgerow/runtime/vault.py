@@ -1,5 +1,7 @@
 """What a site keeps from job to job: model parts, checkpoints, results and ledgers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import msgspec
 
 from hedgerow.errors import PolicyError
 from hedgerow.federation.job import State
-from hedgerow.files import PathLike
+from hedgerow.files import PathLike, remove
 from hedgerow.privacy.ledger import Ledger
 from hedgerow.privacy.releases import Quotas, Releases
 from hedgerow.runtime.policy import Policy
@@ -31,6 +33,7 @@ class MemoryVault:
     def __init__(self, policy: Policy | None = None) -> None:
         self._cap = policy.max_scored_rows if policy else None
         self._contents: dict[str, Any] = {}
+        self._deferred: list[str] | None = None
         self.ledger = Ledger(None, policy.privacy if policy else None)
         self.releases = Releases(None, quotas_of(policy) if policy else None)
 
@@ -41,6 +44,20 @@ class MemoryVault:
         self._contents[name] = content
 
     def discard(self, name: str) -> None:
+        if self._deferred is None:
+            self._remove(name)
+        else:
+            self._deferred.append(name)
+
+    @contextmanager
+    def deferring(self) -> Iterator[list[str]]:
+        self._deferred = []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = None
+
+    def _remove(self, name: str) -> None:
         self._contents.pop(name, None)
 
     def charge_scoring(self, model: str, n_rows: int) -> None:
@@ -76,8 +93,8 @@ class FolderVault(MemoryVault):
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         content.save(self.folder / name)
 
-    def discard(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
+    def _remove(self, name: str) -> None:
+        remove(self.folder / name)
 
 
 def usual_ledger(key: PathLike) -> Path:

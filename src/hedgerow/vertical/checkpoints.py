@@ -13,7 +13,7 @@ from hedgerow.vertical.job import VerticalJob
 
 CHANGED_TABLE = (
     "The table, or the common ids, have changed since the job was interrupted. "
-    "Put them back, or train again without resuming."
+    "Put them back, or delete the job's checkpoint to start again."
 )
 
 

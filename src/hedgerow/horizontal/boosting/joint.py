@@ -68,6 +68,10 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     def has_stalled(self) -> bool:
         return self.judge.has_stalled(self.plan.settings.n_iter_no_change)
 
+    def check(self) -> None:
+        """Raises ValueError if the trees do not fit the plan."""
+        replace(self.plan.model, trees=self.trees).__post_init__()
+
     def after(self, outcome: Outcome) -> "Progress":
         return replace(
             self,

@@ -63,6 +63,10 @@ class Progress(msgspec.Struct, frozen=True):
     census: Census
     trees: tuple[Tree, ...] = ()
 
+    def check(self) -> None:
+        """Raises ValueError if the trees do not fit the plan."""
+        _averaging(self.plan.model, self.trees).__post_init__()
+
 
 def coordinate(job: ForestJob, sites: CoordinatorChannel, hooks: Hooks) -> Model:
     state = restored(job, sites, hooks, Progress)

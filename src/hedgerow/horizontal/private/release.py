@@ -9,6 +9,7 @@ coordinator must be a function of the job and its totals, with no randomness but
 """
 
 import hashlib
+import logging
 import math
 import secrets
 from typing import Annotated, Any, TypeVar
@@ -32,6 +33,12 @@ from hedgerow.privacy.budget import Guarantee, Stake
 from hedgerow.privacy.clipping import STEPS, Cells, Vectors, clipped_sums
 from hedgerow.privacy.ledger import ROUNDING, Paid
 
+log = logging.getLogger(__name__)
+_CHANGED_TABLE = (
+    "The table at %r has changed since this private job began. Paid sums are repeated, "
+    "so the model rests on the old table, wholly or in part. Its privacy holds. For a model of the "
+    "new table, the coordinator must train again, at full price."
+)
 M = TypeVar("M", bound=Message)
 Floats = NDArray[np.float64]
 MAX_VALUES = 1 << 22  # in one query; a site draws noise for about 80,000 a second
@@ -175,11 +182,13 @@ class Teller(_Purse):
         if run.n_sums and not self._ledger.paid(run.token, run.n_sums - 1):
             raise DataError(
                 "Its ledger lacks the sums that this job has had, and it will not draw their "
-                "noise again. Put the ledger back, or train again without resuming."
+                "noise again. Put the ledger back, or delete the job's checkpoint."
             )
         purpose = " ".join(filter(None, [job.action, job.model_name]))
         secret = self._ledger.open_run(run.token, purpose, self._allowance)
         self.rows = PrivateRows.of(job, table, [feature.name for feature in self.features], secret)
+        if self._ledger.has_other_rows(run.token, self._digest(secret)):
+            log.warning(_CHANGED_TABLE, coordinator.name)  # a refusal would depend on a cell
         self._take_stake(strictness)
         coordinator.send(Terms(self._allowance, self._stake.own))
         self.receive(Begin)
@@ -221,10 +230,16 @@ class Teller(_Purse):
         if paid.question != question:
             raise DataError(
                 "The resumed job asks for other sums than those that were paid for. "
-                "Repeat the original options and policy, or train again without resuming."
+                "Repeat the original options and policy, or delete the job's checkpoint."
             )
         self._n_sums += 1
         self._coordinator.contribute((form, np.frombuffer(paid.answer, "<i8")))
+
+    def _digest(self, secret: bytes) -> bytes:
+        rows, digest = self.rows, hashlib.sha256(secret)
+        for values in (*rows.columns, rows.labels, rows.weights, rows.held_back):
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.digest()
 
     def _take_stake(self, strictness: float) -> None:
         self._stake = Stake.of(strictness, self.honest, self._trusted(), self._may_weigh)

@@ -69,12 +69,13 @@ class FlareSites(Federation):
         # Each NVFlare job has a new folder, so a later one could not resume from there.
         self._checkpoints.mkdir(mode=0o700, exist_ok=True)
         checkpoint = self._checkpoints / f"{job_hash(job)[:16]}.json"
-        run = self.run(job, checkpoint=checkpoint, resume=self._order.resume, progress=progress)
-        if isinstance(job, VerticalJob):
-            VerticalModel.collect(run.result, self).save(out := results / "model")
-        else:
-            run.result.save(out := results / "model.json")
-        checkpoint.unlink(missing_ok=True)
+        is_vertical, resume = isinstance(job, VerticalJob), self._order.resume
+        out = results / ("model" if is_vertical else "model.json")
+
+        def keep(result: Any) -> None:
+            (VerticalModel.collect(result, self) if is_vertical else result).save(out)
+
+        run = self.run(job, checkpoint=checkpoint, resume=resume, progress=progress, keep=keep)
         return (
             f"Trained at {', '.join(run.sites)} in {run.seconds:.1f} s ({run.rounds:,} exchanges, "
             f"{run.bytes_sent / 1e6:,.1f} MB). Saved {out.name}."

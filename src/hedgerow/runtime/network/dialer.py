@@ -27,8 +27,7 @@ class DialledPipe(StreamPipe):
     def __init__(
         self, roster: Roster, identity: Identity, liveness: float, tls_name: str = TLS_NAME
     ) -> None:
-        super().__init__(roster.coordinator.name, "The coordinator")
-        self._liveness = liveness
+        super().__init__(roster.coordinator.name, "The coordinator", liveness)
         self._channel = open_channel(roster, identity, liveness, tls_name)
 
     def __enter__(self) -> Self:

@@ -20,7 +20,7 @@ def control(number: int) -> bytes:
 WELCOME = control(-1)  # the coordinator admits a site
 GOODBYE = control(-2)  # nothing follows, and nothing more will be read
 PROBE = control(-3)  # asks for an ECHO
-ECHO = control(-4)
+ECHO = control(-4)  # also sent unasked, by a party with nothing else to send
 
 
 def split(message: bytes) -> Iterator[bytes]:

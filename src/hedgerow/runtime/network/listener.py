@@ -133,7 +133,7 @@ class Listener:
             call.abort(link.OTHER_VERSION, str(PROTOCOL_VERSION))
 
         share = _READ_AHEAD_OF_ALL_SITES // len(self._names)
-        pipe = StreamPipe(name, f"Site {name!r}", min(READ_AHEAD_BYTES, share))
+        pipe = StreamPipe(name, f"Site {name!r}", self._liveness, min(READ_AHEAD_BYTES, share))
         pipe.signal(frames.WELCOME)
         with self._changed:
             if name in self._contested:

@@ -29,11 +29,13 @@ class StreamPipe:
     as the link is alive. `title` is how a sentence about the other party begins.
     """
 
-    def __init__(self, party: str, title: str, read_ahead: int = READ_AHEAD_BYTES) -> None:
+    def __init__(
+        self, party: str, title: str, liveness: float, read_ahead: int = READ_AHEAD_BYTES
+    ) -> None:
         self.party = party
         self.patience: float | None = DEFAULT_PATIENCE
         self.on_echo: Callable[[], None] = lambda: None
-        self._title = title
+        self._title, self._liveness = title, liveness
         self._inbox = Backlog(read_ahead)
         self._outbox = Backlog(MAX_MESSAGE_BYTES)
         self._call: grpc.RpcContext = None
@@ -105,12 +107,19 @@ class StreamPipe:
             self._break()
 
     def outgoing(self) -> Iterator[bytes]:
-        while (item := self._outbox.get()) is not None:
+        while (item := self._next_item()) is not None:
             for frame in [bytes(item)] if isinstance(item, _Signal) else frames.split(item):
                 if self._ended.is_set():
                     return
                 yield frame
                 self._frames_sent += 1
+
+    def _next_item(self) -> bytes | None:
+        """A party whose pings are queued behind a long message must still hear from this one."""
+        try:
+            return self._outbox.get(None if self._closed else self._liveness / 4)
+        except Empty:
+            return _Signal(frames.ECHO)
 
     def _read(self, incoming: Iterator[bytes]) -> None:
         with suppress(grpc.RpcError):

@@ -80,7 +80,7 @@ def _sum_gradients(
     settings, state = job.settings, keeper.recall(table)
     start = line.receive(line.holder, messages.Start)
     if start.n_trees > len(state.splits):
-        raise DataError("Its checkpoint lacks trees of this run. Train again without resuming.")
+        raise DataError("It lacks trees of this run. Delete the job's checkpoint to start again.")
     splits: list[dict[int, Split]] = list(state.splits[: start.n_trees])
     most_trees = settings.n_estimators * round_size(settings, start.n_outputs)
     outward = cast.columns[line.coordinator.names.index(line.coordinator.name)]

@@ -13,6 +13,7 @@ from hedgerow.data.roles import Roles
 from hedgerow.disclosure.floor import merge_neighbours
 from hedgerow.federation.messages import Abort
 from hedgerow.horizontal.agreeing.coding import Coding
+from hedgerow.horizontal.job import Counted
 from hedgerow.models.binning import bin_table
 from hedgerow.models.grower import Shape
 from hedgerow.models.pruning import Pruner
@@ -226,7 +227,7 @@ def test_no_small_count_follows_from_statistics(floor):
     ]
     assert read == [floor == 1] * 3
     assert columns["ward"].categories == frame.ward.value_counts().to_dict()
-    assert columns["age"].mean == pytest.approx(frame.age.mean())
+    assert columns["age"].mean == pytest.approx(frame.age.mean(), abs=0.1)
 
 
 def test_the_run_takes_the_highest_of_the_sites_floors():
@@ -235,3 +236,49 @@ def test_the_run_takes_the_highest_of_the_sites_floors():
     summary = hr.stats(hr.simulate([frame[at::3] for at in range(3)], policy=policy))
     assert not summary.columns["ward"].categories
     assert set(summary.columns["age"].quantiles) == {0.5}
+
+
+def test_exact_moments_do_not_give_a_small_count(floor):
+    rng = np.random.default_rng(0)
+    grade = np.where(np.arange(900) < 3, 2, rng.integers(2, size=900))
+    age = np.where(np.arange(900) < 7, np.nan, rng.integers(20, 90, 900))
+    columns = hr.stats(hospitals(pd.DataFrame({"grade": grade, "age": age}), floor)).columns
+    mean, deviation = columns["grade"].mean, columns["grade"].std
+    twos = (899 * deviation**2 + 900 * mean**2 - 900 * mean) / 2
+    sums = columns["age"].mean * np.arange(881, 901)
+    denominators = 881 + np.flatnonzero(abs(sums - sums.round()) < 1e-7)
+    assert [abs(twos - 3) < 0.5, denominators.tolist() == [893]] == [floor == 1] * 2
+    assert columns["age"].mean == pytest.approx(np.nanmean(age), abs=0.1)
+
+
+@pytest.mark.parametrize("binds", [True, False], ids=["protected", "control"])
+def test_the_checksum_of_the_rows_is_no_equation_in_their_labels(binds):
+    """With one flag for a feature, the observer tries each count of flagged cases."""
+
+    def checksum(n_cases, **options):
+        rows = np.arange(90)
+        frame = pd.DataFrame({"flag": rows < 3, "y": (rows < n_cases) | (rows >= 50 + n_cases)})
+        sites = hr.simulate([frame[at::3] for at in range(3)], **options)
+        with sites.observe() as view:
+            hr.BoostingClassifier(1).fit(sites, "y")
+        return view.messages(Counted)[0].census.checksum
+
+    options = {"policy": hr.Policy()} if binds else {}
+    seen = checksum(2, random_secrets=True, **options)
+    guesses = [n for n in range(4) if seen in (checksum(n), checksum(n, **options))]
+    assert guesses == ([] if binds else [2])
+
+
+def test_a_rare_code_is_not_singled_out_by_reading_its_column_both_ways():
+    frame = pd.DataFrame({"code": [0, *[1] * 200, *[2] * 400], "y": np.arange(601) % 7 + 0.5})
+    frame["y"] += frame.code == 2
+
+    def both_ways(sites):
+        models = (hr.TreeRegressor(max_depth=1, categorical_features=c) for c in (None, "code"))
+        return [model.fit(sites, "y").predict(frame[1:2]).item() for model in models]
+
+    with_it, without_it = both_ways(hr.simulate([frame[at::3] for at in range(3)]))
+    assert 201 * with_it - 200 * without_it == pytest.approx(frame.y[0], abs=1e-3)
+    with pytest.raises(hr.PolicyError, match="read 'code' the other way"):
+        both_ways(hospitals(frame))
+    both_ways(hospitals(frame[1:]))

@@ -109,3 +109,9 @@ class Survey(NamedTuple):
         return (
             None if n_values < FEWEST_TO_TELL else len(self.levels[name]) >= NEARLY_ALL * n_values
         )
+
+
+def has_small_cell(table: Table, name: str, floor: int) -> bool:
+    """Whether some value of a column, or its blanks, has fewer rows here than the floor."""
+    sizes = np.unique(table[name].take(slice(None)).values, return_counts=True)[1]
+    return bool((sizes < floor).any())

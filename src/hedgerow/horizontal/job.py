@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import digest, fingerprints, with_labels
+from hedgerow.data.fingerprint import digest, fingerprints, mix_each, with_labels
 from hedgerow.data.roles import Fold, Named, Roles
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import Split, split_jointly, split_rows
@@ -104,6 +104,8 @@ class SiteRows:
         rows = cls._of(job, table, split, floor := coordinator.floor)
         special = fingerprints(table, job.roles.special)
         content = (rows.hashes | np.uint64(1)) * (special + np.uint64(1))
+        if floor.binds:  # a sum of known hashes would be an equation in the labels
+            content = mix_each(content ^ table.units)
         sides = [rows.trains, rows.validates]
         weights = [its for side in sides for its in weight_sums(coordinator, rows.weights[side])]
         # A coordinating site's rows count towards the mean, though not towards the floor.

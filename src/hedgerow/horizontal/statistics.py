@@ -12,7 +12,7 @@ from hedgerow.data.roles import without
 from hedgerow.data.table import Column, Kind, Table
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.categories import common_categories
-from hedgerow.disclosure.cells import quantiles, varies
+from hedgerow.disclosure.cells import counted_values, counter, quantiles, search, varies
 from hedgerow.disclosure.floor import counted, require_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
@@ -21,6 +21,7 @@ from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, ex
 from hedgerow.horizontal.agreeing.columns import agree_on_columns, share_columns
 
 SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)
+_FEW_VALUES = 6
 
 
 class StatisticsJob(Job, kw_only=True):
@@ -85,7 +86,10 @@ def serve(job: StatisticsJob, table: Table, coordinator: SiteChannel, vault: Vau
         if n >= floor.rows
     }  # fmt: skip
     _add_categories(coordinator, table, {n: its for n, its in enough.items() if its.kind == "text"})
-    _add_moments(coordinator, table, {n: its for n, its in enough.items() if its.kind != "text"})
+    numbers = {name: its for name, its in enough.items() if its.kind != "text"}
+    _add_moments(coordinator, table, numbers)
+    if floor.binds:
+        _round_moments(coordinator, table, numbers, hidden)
     coordinator.conclude(Summarised(Summary(rows, columns)))
 
 
@@ -134,6 +138,27 @@ def _add_moments(coordinator: SiteChannel, table: Table, columns: Summaries) -> 
         if finite >= max(floor.rows, 2):
             columns[name].mean = float(total / finite)
             columns[name].std = float(max(squares - total**2 / finite, 0) / (finite - 1)) ** 0.5
+
+
+def _round_moments(
+    coordinator: SiteChannel, table: Table, columns: Summaries, hidden: Sequence[str]
+) -> None:
+    """An exact mean shows its denominator, and so a `hidden` count of blanks. With the deviation,
+    it also gives the count of each of a few values."""
+    floor = coordinator.floor.rows
+    count = counter([[counted_values(coordinator, table[name].values)] for name in columns])
+    found = search(coordinator, len(columns), count, lambda _, cells: len(cells.low) <= _FEW_VALUES)
+    rounded = []
+    for (name, its), cells in zip(columns.items(), found, strict=True):
+        has_rare = len(cells.low) <= _FEW_VALUES and cells.sizes.min() < floor
+        if its.mean is not None and its.std and (has_rare or name in hidden):
+            digits = -int(np.floor(np.log10(its.std * floor / its.count)))
+            its.mean, its.std = round(its.mean, digits), round(its.std, digits)
+            rounded.append(name)
+    if rounded:
+        coordinator.notes.append(
+            f"The mean and deviation of {listing(rounded)} are rounded, to hide a small count."
+        )
 
 
 def _moments(name: str, column: Column) -> list[Fraction]:

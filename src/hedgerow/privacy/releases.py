@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 
 from hedgerow.data.fingerprint import hash_texts
-from hedgerow.data.table import Table
+from hedgerow.data.table import Table, fold
 from hedgerow.errors import PolicyError
 from hedgerow.files import PathLike
 from hedgerow.privacy.database import Database, now
@@ -29,6 +29,7 @@ from hedgerow.privacy.row_sketch import Names, Sketch, readable_names, sketch_ro
 
 JobKind = Literal["fits", "evaluations and statistics", "vertical jobs"]
 Sketcher = Callable[[bytes, Sequence[Names]], Sketch]  # `sketch_rows`, given its table
+Reading = tuple[str, bool, bool]  # a feature; whether it is text; whether the job asked for that
 SCORING_DAYS = 30
 FREE_RETRIES = 5  # for each time that a job is counted
 _SCORE = np.dtype([("person", "<u8"), ("second", "<u4")])
@@ -75,6 +76,8 @@ class Releases(Database):
         "CREATE TABLE jobs (kind TEXT, began TEXT, identity TEXT, retries INT)",
         "CREATE TABLE scores (page INTEGER PRIMARY KEY, entries BLOB)",
         "CREATE TABLE parameters (identity TEXT PRIMARY KEY, model TEXT, count INT)",
+        "CREATE TABLE readings (name TEXT, is_text INT, is_asked INT,"
+        " UNIQUE (name, is_text, is_asked))",
         "CREATE TABLE row_sets (first_seen TEXT, subset TEXT, rows INT, differs_by INT,"
         " is_waiting INT, sketch BLOB)",
     )
@@ -171,6 +174,24 @@ class Releases(Database):
                 " DO UPDATE SET count = max(count, excluded.count)",
                 (name, model, count),
             )
+
+    def read_otherwise(self, readings: Sequence[Reading]) -> list[str]:
+        """The columns that one job has asked to read as categories, and another read as numbers."""
+        if not self.quotas:
+            return []
+        with self._transaction() as database:
+            earlier = set(database.execute("SELECT * FROM readings"))
+        return [
+            name
+            for name, is_text, is_asked in readings
+            if is_text == is_asked and (fold(name), not is_text, not is_asked) in earlier
+        ]
+
+    def remember_readings(self, readings: Sequence[Reading]) -> None:
+        if self.quotas:
+            with self._transaction() as database:
+                rows = [(fold(name), *flags) for name, *flags in readings]
+                database.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?, ?)", rows)
 
     def check_rows(
         self,

@@ -11,9 +11,10 @@ from typing import Any
 
 from hedgerow.crypto.keys import SigningKey, VerifyingKey
 from hedgerow.data.deriving import subset_columns
-from hedgerow.data.table import Table
+from hedgerow.data.roles import without
+from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import SIMULATED_SECRET
-from hedgerow.disclosure.scope import Scope
+from hedgerow.disclosure.scope import Scope, has_small_cell
 from hedgerow.errors import ConnectionLostError, PolicyError, RemoteError, RemotePolicyError
 from hedgerow.federation.channel import HiddenSum, SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
@@ -26,7 +27,7 @@ from hedgerow.federation.wire import public_reason
 from hedgerow.horizontal.agreeing.columns import Columns
 from hedgerow.horizontal.job import Counted
 from hedgerow.models.fitted import AnyModel
-from hedgerow.privacy.releases import JobKind
+from hedgerow.privacy.releases import JobKind, Reading
 from hedgerow.privacy.row_sketch import Names, Sketch, sketch_rows
 from hedgerow.runtime import dry_run
 from hedgerow.runtime.admission import Admission, copy_of, is_horizontal
@@ -269,7 +270,39 @@ class Site:
         attempt = secrets.token_hex(8) if isinstance(admitted.job, VerticalLinearJob) else ""
         identity = job_hash(invitation.job), invitation.sites, rows, attempt
         releases.require_room(kind, identity)
-        return releases.job(kind, identity)
+        return self._counting(kind, identity, self._readings(admitted))
+
+    @contextmanager
+    def _counting(
+        self, kind: JobKind, identity: object, readings: Sequence[Reading]
+    ) -> Iterator[None]:
+        with self.vault.releases.job(kind, identity):
+            self.vault.releases.remember_readings(readings)
+            yield
+
+    def _readings(self, admitted: Admission) -> list[Reading]:
+        """A rare number joins its neighbour, and a rare category the commonest, so two jobs that
+        read a column in both ways would differ by its few rows. The first job settles the way."""
+        job, whole = admitted.job, admitted.whole
+        if admitted.demands.action != "train":
+            return []
+        others = [*(name for _, name in admitted.named), *admitted.scope.coded]
+        asked = set(map(fold, job.text_columns()))
+        readings = [
+            (name, whole[name].kind == "text", fold(name) in asked)
+            for name in without(admitted.demands.columns, others)
+        ]
+        floor = self._floor(admitted.demands).rows
+        for name in self.vault.releases.read_otherwise(readings):
+            if any(each_shard(whole, has_small_cell, name, floor)):
+                which = "one of its columns" if admitted.demands.hides_columns else repr(name)
+                raise PolicyError(
+                    f"An earlier job read {which} the other way, as numbers or as categories, and "
+                    "the two results could single out its rare values. Read it as before, or have "
+                    "the owner list its categories in the study.",
+                    private=f"It is {name!r}." * admitted.demands.hides_columns,
+                )
+        return readings
 
 
 def _sketch(table: Table, scope: Scope, key: bytes, names: Sequence[Names]) -> Sketch:

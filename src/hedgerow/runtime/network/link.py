@@ -28,8 +28,7 @@ def options(liveness: float) -> list[tuple[str, int]]:
         # gRPC's own threads send and answer pings, so a party that holds the GIL stays alive.
         ("grpc.keepalive_time_ms", milliseconds // 3),
         ("grpc.keepalive_timeout_ms", milliseconds * 2 // 3),
-        # A ping waits behind all the data before it. Anything that arrives ends the timeout above.
-        ("grpc.http2.ping_timeout_ms", 2**31 - 1),
+        ("grpc.http2.ping_timeout_ms", milliseconds * 2 // 3),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),

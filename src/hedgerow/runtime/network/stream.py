@@ -115,9 +115,10 @@ class StreamPipe:
                 self._frames_sent += 1
 
     def _next_item(self) -> bytes | None:
-        """A party whose pings are queued behind a long message must still hear from this one."""
+        """gRPC pings only when it has heard nothing, and a ping that waits behind a long message
+        times out. So a party with nothing to say keeps the sender from pinging."""
         try:
-            return self._outbox.get(None if self._closed else self._liveness / 4)
+            return self._outbox.get(None if self._closed else self._liveness / 10)
         except Empty:
             return _Signal(frames.ECHO)
 

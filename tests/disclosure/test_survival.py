@@ -126,3 +126,12 @@ def test_a_coordinating_sites_events_do_not_count_towards_a_step():
     assert fewest_of_the_others() < 20
     sites.sites["site1"].coordinating_site = "site1"
     assert fewest_of_the_others() >= 20
+
+
+def test_curves_take_the_studys_entry_time():
+    rng = np.random.default_rng(0)
+    entry = rng.uniform(0, 5, 900)
+    frame = pd.DataFrame({"from": entry, "to": entry + rng.exponential(3, 900), "died": True})
+    sites = hr.simulate([frame], study={"label": "to", "event": "died", "entry": "from"})
+    taken, named = (hr.kaplan_meier(sites, "to", "died", entry=its) for its in (None, "from"))
+    assert taken == named != hr.kaplan_meier(frame, "to", "died", min_events=20)

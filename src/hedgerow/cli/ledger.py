@@ -40,7 +40,11 @@ def ledger(
     if shown.left is not None:
         print(f"What is left of the budget of {shown.budget:g} pays for one job at {shown.left:g}.")
     print()
-    print_table(["exact releases", "used", "limit", "setting"], map(astuple, shown.quotas))
+    quotas = (
+        [its.name, its.used, "see --policy" if its.limit is None else its.limit, its.setting]
+        for its in shown.quotas
+    )
+    print_table(["exact releases", "used", "limit", "setting"], quotas)
     n_sets = sum(not its.is_waiting for its in shown.row_sets)
     print(
         f"Jobs have used {count(n_sets, 'set')} of rows, and SVMs and perceptrons "

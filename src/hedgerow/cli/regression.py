@@ -75,6 +75,7 @@ def survival(
         options.check_output(out, where.inputs, CURVES)
     if study := where.load_study():
         label, event = label or study.only("label"), event or study.only("event")
+        entry = entry or (study.only("entry") if study.only("label") else None)
     if not (label and event):
         raise SettingError("Give --label and --event, or a --study that declares one of each.")
     values = {"time": label, "event": event, "by": by, "entry": entry, "min_events": min_events}

@@ -284,6 +284,8 @@ def kaplan_meier(
     if isinstance(sites, Federation):
         if sites.id_columns:
             raise SettingError("Kaplan-Meier curves are for sites that have the same columns.")
+        if entry is None and sites.study and sites.study.only("label"):
+            entry = sites.study.only("entry")
     else:
         min_events = _given(min_events, 1)
         sites = Simulation({"local": as_table(sites, [] if by is None else [by])})

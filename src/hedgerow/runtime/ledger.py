@@ -1,6 +1,6 @@
 """What a site's owner sees of its records, and the two consents that only the owner can give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hedgerow.errors import SettingError
@@ -29,7 +29,7 @@ class PrivateJob:
 class Quota:
     name: str
     used: int
-    limit: int
+    limit: int | None  # if the policy was given
     setting: str
 
 
@@ -68,6 +68,7 @@ def ledger(
         raise SettingError("Renewing needs the site's --key, to sign the audit log.")
     given = Path(file or key or "")
     given.stat()  # a mistyped name must not look like a site that has spent nothing
+    has_policy = policy is not None
     if not isinstance(policy, Policy):
         policy = Policy.load(policy) if policy else Policy()
     path = usual_ledger(given) if key else given / "privacy.ledger" if given.is_dir() else given
@@ -87,13 +88,14 @@ def ledger(
     limits, scores, delta = quotas_of(policy), releases.scores(), policy.privacy.delta
     quotas = [Quota(kind, n, *limits.of(kind)[::-1]) for kind, n in releases.jobs().items()]
     most = max(scores, default=0), limits.max_scores_per_person, "max_scores_per_person"
+    quotas.append(Quota("scores of one person in 30 days", *most))
     return Statement(
         book.spent(),
         delta,
         policy.privacy.budget,
         book.left(),
         [PrivateJob(e.began, e.purpose, e.sums, epsilon_of(e.cost, delta)) for e in book.entries()],
-        [*quotas, Quota("scores of one person in 30 days", *most)],
+        quotas if has_policy else [replace(its, limit=None) for its in quotas],
         sum(scores.values()),
         releases.parameters(),
         releases.row_sets(),

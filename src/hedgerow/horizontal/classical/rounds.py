@@ -114,6 +114,9 @@ def claim_parameters(
             raise PolicyError(f"{reason} {remedy}, or an earlier job's settings, would permit it.")
         if not is_default:
             raise PolicyError(f"{reason} {remedy}, or a smaller {setting}, would permit it.")
-        coordinator.notes.append(f"{reason} {remedy} would permit more.")
+        coordinator.notes.append(
+            f"{reason} This job takes them all, and later ones with other settings get none. "
+            f"{remedy} would permit more."
+        )
     vault.releases.count_parameters(model, identity, allowed, n_rows)
     return allowed

@@ -75,12 +75,33 @@ def test_a_fit_with_class_weights_can_be_repeated():
     np.testing.assert_allclose(first.open().coef_, second.open().coef_, atol=1e-4)
 
 
-def test_columns_count_again_under_each_penalty():
-    sites = federation(hr.Policy(min_rows_per_parameter=N / 9))  # two fits of four columns
-    for penalty in (1, 2, 1):
-        hr.LogisticRegression(C=penalty).fit(sites, "y")
-    with pytest.raises(hr.PolicyError, match="too many parameters"):
-        hr.LogisticRegression(C=3).fit(sites, "y")
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_penalties_do_not_show_the_label_holders_column_in_each_cell(is_safe):
+    """The partner is even given the label holder's coefficients, which it could search for."""
+    rng = np.random.default_rng(1)
+    cells = pd.DataFrame({name: rng.choice(list("abcd"), N) for name in "pq"})
+    flag = (rng.random(N) < 0.4) * 1
+    y = rng.random(N) < expit(2 * flag - 2 + 1.5 * (cells.p == "a") + (cells.q == "b"))
+    by_site = {"bank": pd.DataFrame({"y": y, "flag": flag}), "telco": cells}
+    by_site = {site: its.assign(id=range(N)) for site, its in by_site.items()}
+    sites = hr.simulate(by_site, id="id", policy=hr.Policy(min_rows_per_parameter=10 * is_safe))
+    left, right = [], []
+    for number, ridge in enumerate([0.5, 3, 10, 20, 40, 100]):
+        model = hr.LogisticRegression(C=1 / ridge)
+        if is_safe and number >= 2:
+            with pytest.raises(hr.PolicyError, match="may have two penalties"):
+                model.fit(sites, "y")
+            continue
+        part = model.fit(sites, "y").model_.parts["telco"]
+        columns = part.design.matrix(read_table(cells))
+        _, first, cell_of, sizes = np.unique(columns, True, True, True, axis=0)
+        design = np.column_stack([np.ones(len(first)), columns[first]]).T
+        low, high = (model.open().predict_proba(cells.assign(flag=k))[first, 1] for k in (0, 1))
+        left.append(np.hstack([design * (high - low), -np.eye(len(design))]))
+        right.append(-design @ (sizes * low) - ridge * np.r_[0, part.head.coefficients[0]])
+    estimate = np.linalg.lstsq(np.vstack(left), np.concatenate(right))[0][: len(first)]
+    exact = np.rint(estimate) == np.bincount(cell_of.ravel(), flag)
+    assert exact.mean() < 0.5 if is_safe else exact.all()
 
 
 LEVELS = pd.DataFrame({"level": np.repeat(list("abcd"), [1, 25, 200, N - 226])})

@@ -73,7 +73,7 @@ def serve(
     if limits_size(floor):
         tokens = quota.count_columns(job, party, plan, table, basis.design, labels, vault)
         earlier.remember(vault, basis.design)
-    with quota.one_weighting(job, labels, tokens, vault):
+    with quota.few_variants(job, plan, tokens, table.n_rows, vault):
         end = _follow(job, coordinator, contributor, basis, plan)
     if job.roles.validation is not None:
         judge = Contributor(party, columns, labels, 1, plan.weighed(job))

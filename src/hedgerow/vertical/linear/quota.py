@@ -25,6 +25,17 @@ from hedgerow.vertical.linear.labels import Labels
 from hedgerow.vertical.linear.messages import Plan
 from hedgerow.vertical.shares import Shareholder
 
+_ONE_WEIGHTING = (
+    "class weights",
+    "A vertical regression with class weights must be the only one on its label, or together they "
+    "would show a partner the labels. Do as the earlier job did, and move the threshold instead",
+)
+_TWO_PENALTIES = (
+    "penalties",
+    "Vertical logistic or Poisson regressions on one label may have two penalties, of which none "
+    "is one, or together they would show each site the others' columns. Use an earlier job's",
+)
+
 
 def count_columns(
     job: VerticalLinearJob,
@@ -50,36 +61,36 @@ def count_columns(
         for site, (tokens,) in heard.items()
     }
     weighting = own[0] if labels else theirs[plan.label_holder].pop(0)
-    penalty = job.ridge * (plan.task != "regression"), job.settings.penalty_per_row
     for site, tokens in theirs.items():
         model = f"vertical regression with {party.names[site]}"
         for token in tokens:
-            identity = model, weighting, token, penalty if penalty[0] else None
-            vault.releases.count_parameters(model, identity, 1, table.n_rows)
+            vault.releases.count_parameters(model, (model, weighting, token), 1, table.n_rows)
     return own, sorted(theirs.items())
 
 
 @contextmanager
-def one_weighting(
-    job: VerticalLinearJob, labels: Labels | None, tokens: object, vault: Vault
+def few_variants(
+    job: VerticalLinearJob, plan: Plan, tokens: object, n_rows: int, vault: Vault
 ) -> Iterator[None]:
-    """Around a fit. A label has any fits without class weights, or a single one with them.
-
-    More would tell a partner the number of positives in each combination of its categories.
-    """
-    if not (labels and labels.target.classes and tokens):
-        yield
-        return
-    model = f"class weights of {fold(labels.target.name)}"
-    identity = model, (job, tokens) if job.settings.class_weight else ()
-    if vault.releases.parameters_left(model, identity, 0) < 0:  # another has been counted
-        raise PolicyError(
-            "Its policy refuses the job. A vertical regression with class weights must be the only "
-            "one on its label, or together they would show a partner the labels. Do as the earlier "
-            "job did, and move the threshold instead; min_rows_per_parameter = 0 would permit it."
-        )
+    """Around a fit, at every site. More variants would tell a site the number of positives, or of
+    another site's category, in each combination of its own categories."""
+    limits = []
+    if tokens and plan.task == "binary":
+        limits.append((_ONE_WEIGHTING, 1, (job, tokens) if job.settings.class_weight else None))
+    if tokens and plan.task != "regression":
+        penalty = (job.ridge, job.settings.penalty_per_row) if job.ridge else None
+        limits.append((_TWO_PENALTIES, 2, penalty))
+    counts = []
+    for (name, rule), most, variant in limits:
+        model = f"{name} of {fold(job.roles.label)}"
+        if -vault.releases.parameters_left(model, (model, variant), 0) >= most:  # the others
+            raise PolicyError(
+                f"Its policy refuses the job. {rule}; min_rows_per_parameter = 0 would permit it."
+            )
+        counts.append((model, (model, variant)))
     yield  # a fit that is refused releases no coefficient
-    vault.releases.count_parameters(model, identity, 1, len(labels.trains))
+    for model, identity in counts:
+        vault.releases.count_parameters(model, identity, 1, n_rows)
 
 
 def _token(table: Table, values: Floats) -> int:

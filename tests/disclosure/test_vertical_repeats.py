@@ -104,7 +104,7 @@ def test_penalties_do_not_show_the_label_holders_column_in_each_cell(is_safe):
     assert exact.mean() < 0.5 if is_safe else exact.all()
 
 
-LEVELS = pd.DataFrame({"level": np.repeat(list("abcd"), [1, 25, 200, N - 226])})
+LEVELS = pd.DataFrame({"level": np.repeat(list("zcba"), [1, 25, 200, N - 226])})
 AMOUNTS = RNG.normal(size=N)
 
 

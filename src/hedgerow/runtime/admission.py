@@ -29,9 +29,11 @@ from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing.columns import site_list
 from hedgerow.horizontal.private.job import PrivateJob
 from hedgerow.runtime.cluster.table import each_shard
+from hedgerow.runtime.policy import Policy
 from hedgerow.vertical.cast import holds_label
 from hedgerow.vertical.job import VerticalJob
 from hedgerow.vertical.results import JointScoringJob
+from hedgerow.vertical.twoparty.job import TwoPartyJob
 
 log = logging.getLogger(__name__)
 REFUSAL = "Its study refuses the job."
@@ -109,6 +111,8 @@ class Admission:
         study = own_study or Study.declaring(named)
         names = without(whole.names, subset_columns(whole))
         keys = study.names("person") or study.names("id")
+        if isinstance(job, JointScoringJob):
+            job = msgspec.structs.replace(job, person_columns=tuple(keys))
         scope = Scope(keys, job.subset or None, is_private=isinstance(job, PrivateJob))
         admission = cls(job, site, study, whole, named, job.demands(names), scope)
         admission.objections += admission._objections()
@@ -134,6 +138,19 @@ class Admission:
         if refusals:
             privates = (str(its).removeprefix(its.public).strip() for its in refusals)
             raise PolicyError(" ".join(its.public for its in refusals), private=" ".join(privates))
+
+    def require_consent(self, policy: Policy | None, floor: Floor) -> None:
+        """For what needs this site's own policy, even if only another site's floor binds."""
+        job = self.job
+        if not (floor.binds and isinstance(job, TwoPartyJob) and job.samples_by_gradient):
+            return
+        if holds_label(job, self.whole, self.site) and not (
+            policy and policy.allow_gradient_sampling
+        ):
+            raise PolicyError(
+                "Sampling by gradient shows the partners nearly all the labels. Leave it out, or "
+                "give the label holder a policy with allow_gradient_sampling = true."
+            )
 
     def read(self, read: Read) -> None:
         """Read the columns that the job uses, as it would have them."""
@@ -208,6 +225,12 @@ class Admission:
             yield from rule.contradictions(study, job.privacy.schema, self.demands.columns)
             if study.private and study.person and not job.privacy.person:
                 yield f"Its unit of privacy is a person: name {study.only('person')!r} as such."
+        elif study.private and not is_horizontal(job):
+            yield (
+                "It demands differential privacy (private = true), which no job with an id gives: "
+                "even noisy buckets show exactly who is in the table. To bound what buckets tell "
+                "of its cells, the site can set a budget under [privacy] in its policy instead."
+            )
         elif study.private:
             yield "It demands differential privacy (private = true): give an epsilon."
 

@@ -45,6 +45,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_column_epsilon: Epsilon = 4.0  # of noisy buckets
     max_row_epsilon: Epsilon | None = None
     allow_few_columns: bool = False
+    allow_gradient_sampling: bool = False  # as the label holder
     approve_each_job: bool = False
     privacy: Limits = Limits()
     rename: dict[str, str] = {}

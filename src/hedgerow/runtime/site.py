@@ -133,6 +133,7 @@ class Site:
                 return
             channel.floor = self._floor(admitted.demands)
             meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
+            admitted.require_consent(self.policy, channel.floor)
             if channel.floor.binds and is_horizontal(admitted.job):
                 admitted.settle_jointly(channel)
             with meter.charging(charge), self.vault.deferring() as checkpoints:
@@ -215,6 +216,7 @@ class Site:
         if isinstance(job, TwoPartyJob) and self.coordinating_site not in (None, self.name):
             job.require_partner(admitted.table, self.name)
         admitted.refuse(self._refusals(admitted, invited))
+        admitted.require_consent(self.policy, self._floor(demands))
         admitted.read(self.read)
         if self.has_rules and not is_horizontal(job):
             admitted.settle_alone(self._floor(demands))

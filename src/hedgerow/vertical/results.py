@@ -4,7 +4,7 @@ Each kind's own protocol takes the sites from `rows_to_score` to `deliver`.
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.ids import Ids, canonical_ids
 from hedgerow.data.roles import Named, named_roles
-from hedgerow.data.table import Table
+from hedgerow.data.table import Table, fold
 from hedgerow.data.write import write_table
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
@@ -45,6 +45,7 @@ class JointScoringJob(Job, kw_only=True):
     form: Form
     outline: Any = None  # at the coordinator only
     part: Any = None  # filled in by each site
+    person_columns: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # likewise, from its study
 
     @property
     def named(self) -> Named:
@@ -138,11 +139,20 @@ def ids_to_score(job: JointScoringJob, table: Table, coordinator: SiteChannel) -
 def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: Vault) -> None:
     """Count the common rows against the policy's quotas. A request is admitted whole or not at
     all, so that no row goes without a score in silence."""
-    if not job.part.label:  # a person's rows share their unit, and count once for the request
-        vault.releases.count_scores(map(str, np.unique(table.units[common]).tolist()))
+    if not job.part.label:
+        vault.releases.count_scores(_people(job, table, common))
     elif job.form == "metrics":  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
     vault.charge_scoring(job.model, len(common))
+
+
+def _people(job: JointScoringJob, table: Table, common: NDArray[np.int64]) -> Iterator[str]:
+    """Each once, however many rows they have. Lazy, since a site without quotas needs none."""
+    table = table.take(common)
+    people = canonical_ids(table, job.person_columns or job.id_columns)
+    names = set(people.text()) - {""}
+    names.update(canonical_ids(table.take(np.flatnonzero(people.blank())), job.id_columns).text())
+    yield from set(map(fold, names))
 
 
 def shows_columns(part: Part) -> bool:

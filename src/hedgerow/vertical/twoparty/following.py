@@ -35,7 +35,7 @@ def follow(
     if isinstance(job.protocol, Buckets):
         finish, state = _send_buckets(job, run, table, rows, line, keeper, vault)
     else:
-        finish, state = _sum_gradients(job, cast, common, line, keeper)
+        finish, state = _sum_gradients(job, cast, common, line, keeper, vault)
     outline = keeper.finish(finish, state, common)
     keeper.forget()
     return outline
@@ -75,12 +75,14 @@ def _send_buckets(
 
 
 def _sum_gradients(
-    job: TwoPartyJob, cast: Cast, table: Table, line: Line, keeper: Keeper
+    job: TwoPartyJob, cast: Cast, table: Table, line: Line, keeper: Keeper, vault: Vault
 ) -> tuple[messages.Finish, Kept]:
     settings, state = job.settings, keeper.recall(table)
     start = line.receive(line.holder, messages.Start)
     if start.n_trees > len(state.splits):
         raise DataError("It lacks trees of this run. Delete the job's checkpoint to start again.")
+    if start.n_trees < len(state.splits):  # trees that are served again may have other labels
+        vault.releases.starts_afresh()
     splits: list[dict[int, Split]] = list(state.splits[: start.n_trees])
     most_trees = settings.n_estimators * round_size(settings, start.n_outputs)
     outward = cast.columns[line.coordinator.names.index(line.coordinator.name)]

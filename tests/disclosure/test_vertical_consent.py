@@ -1,0 +1,106 @@
+"""Consents and counts that a vertical job must not get around."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from msgspec.structs import replace
+
+import hedgerow as hr
+from hedgerow.crypto import paillier
+from hedgerow.vertical.twoparty import messages
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+N = 200
+RNG = np.random.default_rng(0)
+BANK = pd.DataFrame({"id": range(N), "age": RNG.normal(size=N), "y": (RNG.random(N) < 0.25) * 1})
+TELCO = pd.DataFrame(RNG.normal(size=(N, 3)), columns=list("abc")).assign(id=range(N))
+OPEN = hr.Policy(actions=("train", "predict"), strategies=("sealed", "secureboost", "buckets"))
+
+
+@pytest.fixture(autouse=True)
+def small_keys(monkeypatch):
+    monkeypatch.setattr(paillier, "KEY_BITS", 384)
+    monkeypatch.setattr(paillier, "EXPONENT_BITS", 64)
+
+
+def federation(policy=OPEN, bank=BANK, telco=TELCO, **options):
+    return hr.simulate({"bank": bank, "telco": telco}, id="id", policy=policy, **options)
+
+
+def stumps(n_trees, **settings):
+    return hr.BoostingClassifier(n_trees, max_depth=1, max_bins=4, **settings)
+
+
+def test_sampling_by_gradient_needs_the_label_holders_consent():
+    model = stumps(25, protocol="secureboost", gradient_sampling=True, subsample=0.4)
+    consent = replace(OPEN, allow_gradient_sampling=True)
+    for policies in ({"bank": OPEN, "telco": consent}, {"telco": consent}):
+        sites = federation(policies)
+        with sites.observe("telco") as view, pytest.raises(hr.PolicyError, match="allow_gradient"):
+            model.fit(sites, "y")
+        assert not view.messages(messages.Sapling)
+
+    sites = federation({"bank": consent, "telco": OPEN})
+    with sites.observe("telco") as view:
+        model.fit(sites, "y")
+    (rows,) = (e.content[1] for e in view if e.step == "own" and e.content[0] == "rows")
+    often = np.mean([messages.flags(s.sampled, N) for s in view.messages(messages.Sapling)], 0)
+    assert ((often > 0.5) == BANK.y[rows]).mean() > 0.9
+
+
+@pytest.mark.parametrize("protocol", ["secureboost", "sealed"])
+@pytest.mark.parametrize("goes_back", [True, False], ids=["going back", "control"])
+def test_a_run_that_goes_back_is_counted_again(protocol, goes_back, tmp_path):
+    def stop_at(last):
+        def progress(done, _total):
+            if done == last:
+                raise KeyboardInterrupt
+
+        return progress
+
+    def fit(last):
+        model, path = stumps(6, protocol=protocol), tmp_path / "run"
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(sites, "y", checkpoint=path, resume=path.exists(), progress=stop_at(last))
+
+    sites = federation(folder=tmp_path)
+    fit(2)
+    if goes_back:  # so that it could bring other labels
+        (kept,) = (tmp_path / "bank").glob("unfinished*")
+        kept.unlink()
+    fit(4)
+    assert sites.vaults["telco"].releases.jobs()["vertical jobs"] == 1 + goes_back
+
+
+@pytest.mark.parametrize("by_person", [False, True])
+def test_a_new_secret_does_not_reset_the_count_of_scores(by_person, tmp_path):
+    telco = TELCO.assign(who=TELCO.id // 2) if by_person else TELCO
+    study = {"bank": {"id": "id", "label": "y"}, "telco": {"id": "id"}}
+    study["telco"] |= {"person": "who"} if by_person else {}
+
+    def sites(rows=slice(None), most=1):
+        policy = replace(OPEN, max_scores_per_person=most)
+        options = {"study": study, "folder": tmp_path, "random_secrets": True}
+        return federation(policy, BANK[rows], telco, **options)
+
+    model = hr.LogisticRegression().fit(sites(), "y")
+    model.predict(sites(slice(0, 1)))
+    again = slice(1, 2) if by_person else slice(0, 1)
+    with pytest.raises(hr.PolicyError, match="scored too often"):
+        model.predict(sites(again))
+    assert len(model.predict(sites(slice(2, 4)))) == 2
+    assert len(model.predict(sites(again, most=2))) == 1
+
+
+def test_a_private_study_says_why_it_refuses_buckets():
+    study = {"bank": {"id": "id", "label": "y"}, "telco": {"id": "id", "private": True}}
+    with pytest.raises(hr.PolicyError, match="show exactly who is in the table"):
+        stumps(1, protocol="buckets", epsilon=1).fit(federation(study=study), "y")
+
+
+def test_too_few_common_ids_are_no_free_test_of_membership():
+    """With 19 known members, the refusal says that the twentieth is none."""
+    sites = federation(bank=BANK[:20].assign(id=[*range(19), -1]))
+    with pytest.raises(hr.PolicyError, match="ids that every site has"):
+        stumps(1).fit(sites, "y")
+    assert sites.vaults["telco"].releases.jobs()["vertical jobs"] == 1

@@ -74,7 +74,7 @@ def few_variants(
 ) -> Iterator[None]:
     """Around a fit, at every site. More variants would tell a site the number of positives, or of
     another site's category, in each combination of its own categories."""
-    limits = []
+    limits: list[tuple[tuple[str, str], int, object]] = []
     if tokens and plan.task == "binary":
         limits.append((_ONE_WEIGHTING, 1, (job, tokens) if job.settings.class_weight else None))
     if tokens and plan.task != "regression":

@@ -137,9 +137,12 @@ class Unreadable:
 
     problem: str
     private: str = ""
+    by_order: tuple[Column, Column] | None = None  # month and day first, if that is the only doubt
 
     def take(self, rows: Rows) -> "Unreadable":
-        return self
+        if self.by_order is None:
+            return self
+        return replace(self, by_order=(self.by_order[0].take(rows), self.by_order[1].take(rows)))
 
     def error(self, subject: str) -> DataError:
         return DataError(f"{subject} {self.problem}", private=self.private)

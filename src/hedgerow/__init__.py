@@ -14,6 +14,7 @@ from hedgerow.errors import (
 )
 
 if TYPE_CHECKING:
+    from hedgerow.data.source import Source
     from hedgerow.data.study import Study
     from hedgerow.estimators.boosting import BoostingClassifier, BoostingRegressor
     from hedgerow.estimators.clustering import KMeans, MiniBatchKMeans
@@ -83,6 +84,7 @@ __all__ = [
     "RandomizedSearchCV",
     "RemoteError",
     "SettingError",
+    "Source",
     "Study",
     "TreeClassifier",
     "TreeRegressor",
@@ -149,6 +151,7 @@ _HOMES = {
     "report.pages": ("write_report",),
     "studies.api": ("compare",),
     "studies.audit.api": ("audit",),
+    "data.source": ("Source",),
     "data.study": ("Study",),
     "runtime.ledger": ("ledger",),
     "runtime.policy": ("Policy",),

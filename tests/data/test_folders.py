@@ -37,6 +37,12 @@ def test_partition_columns_come_from_paths_inside_the_folder(tmp_path):
     assert read_table(folder, as_text=["year"])["year"].levels == ("2023", "2024")
 
 
+def test_partitions_with_no_value_or_odd_names(tmp_path):
+    frame = pd.DataFrame({"x": [1.0, 2, 3], "home ward": [None, "a=b", "c d"]})
+    frame.to_parquet(tmp_path, partition_cols=["home ward"])
+    assert contents(read_table(tmp_path)) == contents(read_table(frame))
+
+
 def test_types_are_judged_over_all_the_files(tmp_path):
     first = {"n": [1, 2], "t": [None, None], "day": ["2024-01-31"] * 2, "mixed": [1.5, 2]}
     second = {
@@ -46,8 +52,10 @@ def test_types_are_judged_over_all_the_files(tmp_path):
         "mixed": ["a", "b"],
     }
     table = read_table(written(tmp_path, a=first, b=second))
-    whole = {name: first[name] + second[name] for name in ("n", "t", "day")}
-    assert contents(table.without("mixed")) == contents(read_table(whole))
+    whole = {name: first[name] + second[name] for name in ("n", "t")}
+    assert contents(table.without("mixed", "day")) == contents(read_table(whole))
+    with pytest.raises(DataError, match="mixes dates"):
+        table["day"]
     with pytest.raises(DataError, match="numbers in some of the folder's files, and text"):
         table["mixed"]
 

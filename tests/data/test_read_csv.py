@@ -61,6 +61,12 @@ SAVED = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separator in the header": CLEAN.replace("\n", ",\n", 1),
     "row labels": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "row numbers from R": "".join(
+        f"{i}\t" * bool(i) + line.replace(",", "\t") + "\n"
+        for i, line in enumerate(CLEAN.splitlines())
+    ),
+    "padded quotes": CLEAN.replace(",Leeds", ',  "Leeds" ').replace("52000.5", '  "52,000.5" '),
+    "SPSS's blank": CLEAN.replace("\n,", "\n#NULL!,"),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -90,8 +96,12 @@ REFUSED = [
     ("who,n\nsecret,3\nb,4\nTotal,7\n", "totals"),
     ("who,n,m\na,1,2\nb,3,4\nc,5,6\nd,7,8\n,16,20\n", "totals"),
     (",".join(f"c{i}" for i in range(20_001)), "limit is 20,000"),
+    ('a,b\n1,"say \\"secret\\""\n', "escapes"),
+    ('{"a":1,"b":"secret"}\n', "JSON"),
+    (b"SQLite format 3\0secret", "SQLite"),
+    (CLEAN.encode("utf-16-le"), "--encoding"),
     (b"PAR1secret", "not Parquet"),
-    (b"PK\x03\x04secret", "not a workbook"),
+    (b"PK\x03\x04secret", "damaged"),
 ]
 
 
@@ -119,14 +129,32 @@ def test_spellings_of_numbers(read_cells, written, expected):
     np.testing.assert_array_equal(column.values, expected)
 
 
-def test_other_columns_settle_the_decimal_mark(read):
-    assert read("a;b\n1.234;0,5\n2.500;1\n")["a"].values.tolist() == [1234, 2500]
-    assert read("a;b\n1.234;0.5\n2.500;1\n")["a"].values.tolist() == [1.234, 2.5]
-    assert read("a;b\n" + "7;0,5\n" * 500 + "1.234;1\n")["a"].values[-1] == 1234
+def test_a_column_settles_its_own_decimal_mark_and_no_other(read):
+    assert read("a;b\n" + "7;0,5\n" * 500 + "1;1,234\n")["b"].values[-1] == 1.234
+    for other in ("0,5", "0.5", "x"):
+        with pytest.raises(DataError, match="--decimal"):
+            read(f"a;b\n1.234;{other}\n2.500;1\n")["a"]
+    table = read('symptoms,income,creatinine\n"1,2","56,230",1.514\n"2,3","7,000",1.057\n')
+    assert table["income"].values.tolist() == [56230, 7000]
+    assert table["creatinine"].values.tolist() == [1.514, 1.057]
+    with pytest.raises(DataError, match="--decimal"):
+        table["symptoms"]
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d-%b-%Y", "%B %d, %Y"]
+    "form",
+    [
+        "%Y-%m-%d",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%Y/%m/%d",
+        "%d-%b-%Y",
+        "%B %d, %Y",
+        "%d%b%Y",
+        "%d%b%Y:%H:%M:%S",
+        "%A, %d %B %Y",
+    ],
 )
 def test_spellings_of_dates(read_cells, form):
     dates = [date(2024, 2, 1), date(1969, 12, 31)]
@@ -149,6 +177,9 @@ def test_times_of_day_and_zones(read_cells):
         (["1.234", "2.500"], "decimals or thousands"),
         (["1", "2", "secret"], "mixes numbers"),
         (["1", "0"] * 3000 + ["secret"], "mixes numbers"),
+        ([*(f"{n}.5" for n in range(30)), *["<1", "<1.0", ">100", "haemolysed"] * 3], "mixes num"),
+        ([f"{n} kg" for n in range(50, 80)], "a unit"),
+        (["17FEB23", "01MAR23"], "two-digit years"),
         (["2024-01-31", "2024-02-30"], "mixes dates"),
     ],
 )
@@ -195,6 +226,35 @@ def test_very_long_lines(read):
 def test_no_row_is_lost_to_what_stands_above_it(read, above):
     table = read(above + "1\r\n\r\n2\r\n3\r\n")
     assert cells(table[table.names[0]]) == ["1", "2", "3"]
+
+
+def test_very_long_cells(read):
+    table = read(f"a,b\n1,{'7' * 140_000}x\n2,y\n3,{'z' * 33_000_000}")
+    assert table["a"].values.tolist() == [1, 2, 3]
+
+
+def test_a_column_that_stops_being_numbers_in_a_later_batch(read, monkeypatch):
+    monkeypatch.setattr("hedgerow.data.reading.read_csv._BATCH_LETTERS", 10)
+    table = read("a,b\n" + "1,2\n" * 9 + '3,"$1,000"\n')
+    assert (table["a"].values[-1], table["b"].values.tolist()) == (3, [2] * 9 + [1000])
+
+
+@pytest.mark.parametrize("marks", [None, {"age": None}])
+@pytest.mark.parametrize("last", ['"', "ok"])
+def test_ditto_marks_swallow_no_rows(read, marks, last):
+    table = read(f'age\tnote\n30\t"\n40\tok\n50\t{last}\n60\tok\n', marks=marks)
+    assert table["age"].values.tolist() == [30, 40, 50, 60]
+
+
+def test_a_blank_row_that_moves_later_ones_is_noted(read, caplog):
+    read("a,b\n1,x\n\n2,y\n,\n")
+    assert not caplog.text
+    assert read("a,b\n1,x\n,\n2,y\n").n_rows == 2
+    assert "Blank rows" in caplog.text
+
+
+def test_a_column_of_dots_is_empty(read_cells):
+    assert read_cells(".").kind == read_cells(".", "-").kind == "empty"
 
 
 def test_years_may_be_names(read):

@@ -200,7 +200,7 @@ def test_a_sheet_laid_out_for_people(tmp_path):
     assert contents(table) == {"n": ("number", [1.5, 2, None]), "who": ("text", ["a", "b", "c"])}
     for sheets, cause in [
         ([[*rows, [None, 3.5, None, "Total"]]], "totals"),
-        ([rows, rows], "2 sheets"),
+        ([rows, rows], "2 sheets with data. Name one with --sheet"),
         ([], "empty"),
     ]:
         with pytest.raises(DataError, match=cause):

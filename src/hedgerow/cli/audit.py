@@ -23,6 +23,7 @@ def audit(
     report: options.Report = None,
     study: options.StudyFile = None,
     policy: options.PolicyFile = None,
+    read: options.Read,
     request: Request,
     as_json: options.AsJson = False,
 ) -> None:
@@ -41,7 +42,7 @@ def audit(
     from hedgerow.studies.audit.deployment import open_tables
     from hedgerow.studies.audit.study import run_audit
 
-    given: Any = files[0] if site_column else files
+    given: Any = read.of(files[0]) if site_column else list(map(read.of, files))
     result = run_audit(job, *open_tables(job, given, site_column, own, policy, request.subset))
     if as_json:
         print_json(result)

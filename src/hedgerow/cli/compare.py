@@ -67,6 +67,7 @@ def compare(
     site_column: options.SiteColumn = None,
     report: options.Report = None,
     study: options.StudyFile = None,
+    read: options.Read,
     wanted: PlanOptions,
     request: Request,
     as_json: options.AsJson = False,
@@ -101,8 +102,9 @@ def compare(
     if own and not ids and not roles.person:  # the rows held out must be whole people too
         roles = replace(roles, person=own.only("person"))
     texts = [*roles.text_columns, *split_texts(own)]
+    tables = list(map(read.of, files))
     sources = tables_under_study(
-        named_sources(files[0] if site_column else files, site_column, texts),
+        named_sources(tables[0] if site_column else tables, site_column, texts),
         own,
         roles,
         id_columns=ids,

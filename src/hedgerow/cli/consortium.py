@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from hedgerow.cli.display import count
 from hedgerow.cli.groups import with_groups
-from hedgerow.cli.options import Dask, StudyFile
+from hedgerow.cli.options import Dask, Read, StudyFile
 
 if TYPE_CHECKING:
     from hedgerow.runtime.agent import SiteSetup
@@ -35,7 +35,7 @@ def keygen(
 
 @dataclass(frozen=True)
 class SiteOptions:
-    file: Annotated[Path, Argument(help="This site's table: CSV, Parquet or xlsx.")]
+    file: Annotated[Path, Argument(help="This site's table, such as CSV, Parquet or xlsx.")]
     federation: Roster
     key: Annotated[Path, Option(metavar="FILE", help="This site's key, from `keygen`.")]
     study: StudyFile = None
@@ -57,12 +57,13 @@ class SiteOptions:
         ),
     ] = None
     dask: Dask = None
+    read: Read = field(default_factory=Read)
 
     def setup(self) -> "SiteSetup":
         from hedgerow.runtime.agent import SiteSetup
 
         roles: dict[str, Any] = {"label": tuple(self.label or ()), "id": tuple(self.id or ())}
-        return SiteSetup(**vars(self) | roles)
+        return SiteSetup(**vars(self) | roles | {"read": self.read.options})
 
 
 @with_groups()

@@ -31,8 +31,10 @@ Weight = Annotated[str | None, Option(metavar="COLUMN", help="Each row's weight.
 
 
 @app.command()
+@with_groups()
 def grow(
     file: OwnTable,
+    read: options.Read,
     federation: Roster,
     key: Annotated[Path, Option(metavar="FILE", help="This site's key, from `keygen`.")],
     out: Annotated[Path, Option(metavar="TREES", help="Where to write the signed trees.")],
@@ -94,7 +96,7 @@ def grow(
     chain = tree_files.write(
         out,
         job,
-        file,
+        read.of(file),
         Identity.load(key),
         roster.Roster.load(federation),
         after=after or (),
@@ -203,9 +205,11 @@ def revoke(
 
 
 @app.command()
+@with_groups()
 def personalise(
     model_file: options.ModelFile,
     file: OwnTable,
+    read: options.Read,
     out: Out,
     weight: Weight = None,
     study: options.StudyFile = None,
@@ -217,7 +221,9 @@ def personalise(
 
     options.check_model_output(out, [model_file, file, study])
     forest = load(model_file)
-    table = read_for_prediction(options.load_study(study), file, forest._ordinary().text_columns)
+    table = read_for_prediction(
+        options.load_study(study), read.of(file), forest._ordinary().text_columns
+    )
     _save(membership.personalise(forest, table, sample_weight=weight), out)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from hedgerow.cli.display import count, note, progress_bar
-from hedgerow.cli.options import Sites, check_output
+from hedgerow.cli.options import Read, Sites, check_output
 from hedgerow.data.read import read_table
 from hedgerow.errors import SettingError
 from hedgerow.files import replacing
@@ -88,12 +88,18 @@ def _scored(model: VerticalModel, where: Sites, form: Form) -> Iterator[Path | N
 def _open(
     where: Sites, model: VerticalModel, sites: list[str], as_text: Sequence[str], folder: Path
 ) -> Federation:
-    names = _sites_of(where.files, model, sites) if where.files and not where.federation else None
+    names = (
+        _sites_of(where.files, where.read, model, sites)
+        if where.files and not where.federation
+        else None
+    )
     id_columns = model.overview.outline.id_columns
     return where.open(as_text, id_columns=id_columns, folder=folder, names=names)
 
 
-def _sites_of(files: Sequence[Path], model: VerticalModel, sites: list[str]) -> list[str]:
+def _sites_of(
+    files: Sequence[Path], read: Read, model: VerticalModel, sites: list[str]
+) -> list[str]:
     """Whose each file is: by its name, or else by its columns."""
     if absent := [site for site in sites if site not in model.parts]:
         raise SettingError(f"The folder has no part for {absent[0]!r}. Use --federation.")
@@ -103,7 +109,7 @@ def _sites_of(files: Sequence[Path], model: VerticalModel, sites: list[str]) -> 
         return [file.stem for file in files]
     fitting = [
         {site for site in sites if all(f.name in table for f in model.parts[site].features)}
-        for table in map(read_table, files)
+        for table in (read_table(read.of(file)) for file in files)
     ]
     for _ in sites:  # a file that fits one site alone rules that site out for the others
         settled = {site for its in fitting if len(its) == 1 for site in its}

@@ -13,6 +13,7 @@ from hedgerow.files import check_replaceable, is_stream
 from hedgerow.outputs import EXPORT, MODEL, REPORT, TREES
 
 if TYPE_CHECKING:
+    from hedgerow.data.source import ReadOptions
     from hedgerow.data.spellings import Marks
     from hedgerow.data.study import Study
     from hedgerow.models.fitted import AnyModel
@@ -32,7 +33,7 @@ def _model_file(path: Path) -> Path:
 
 Files = Annotated[
     list[Path] | None,
-    typer.Argument(metavar="FILE", help="CSV, Parquet or xlsx. Each is one site."),
+    typer.Argument(metavar="FILE", help="Such as CSV, Parquet or xlsx. Each is one site."),
 ]
 ModelFile = Annotated[
     Path, typer.Argument(metavar="MODEL", help="As `train` wrote it.", callback=_model_file)
@@ -84,6 +85,37 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @dataclass(frozen=True)
+class Read:
+    """How the files are written."""
+
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as cp1252.  [default: utf-8]")
+    ] = None
+    decimal: Annotated[
+        Literal[".", ","] | None, typer.Option(help="The decimal mark of written numbers.")
+    ] = None
+    day_first: Annotated[
+        bool | None, typer.Option("--day-first/--month-first", help="The order in 01/02/2024.")
+    ] = None
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook.")] = None
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VALUE", help="Stands for a blank, in any column. Repeatable."),
+    ] = None
+
+    @property
+    def options(self) -> "ReadOptions":
+        from hedgerow.data.source import ReadOptions
+
+        return ReadOptions(**vars(self) | {"missing": tuple(self.missing or ())})
+
+    def of(self, file: Path) -> Any:
+        from hedgerow.data.source import declared
+
+        return declared(file, self.options)
+
+
+@dataclass(frozen=True)
 class Sites:
     files: Files = None
     site_column: SiteColumn = None
@@ -91,6 +123,7 @@ class Sites:
     study: StudyFile = None
     policy: PolicyFile = None
     dask: Dask = None
+    read: Read = Read()
     federation: RosterFile = None
     key: Key = None
     listen: Listen = None
@@ -108,7 +141,7 @@ class Sites:
 
     def refuse_unless(self, needed: str) -> None:
         """For a command that turns out to need no sites."""
-        given = vars(self) | {"files": None, "transport": self.transport != "memory"}
+        given = vars(self) | {"files": None, "read": None, "transport": self.transport != "memory"}
         refuse_unless(needed, **given)
 
     def open(
@@ -145,6 +178,8 @@ class Sites:
                 "and do not go with --federation. With --id, a label holder that coordinates "
                 "gives its own file alone."
             )
+        if not own and self.read != Read():
+            raise SettingError("Each real site says how its own file is read: `hedgerow site`.")
         if self.key is None:
             raise SettingError("--federation needs --key, the coordinator's key.")
         return api.listen(
@@ -154,7 +189,7 @@ class Sites:
             listen=self.listen,
             wait=usual_wait if self.wait is None else self.wait,
             allow_dropouts=self.allow_dropouts,
-            table=own,
+            table=own and self.read.of(own),
             policy=self.policy,
             study=self.study,
         )
@@ -168,6 +203,7 @@ class Sites:
         models: Sequence["AnyModel"],
         marks: "Marks | None",
     ) -> "Federation":
+        from hedgerow.data.source import bare, declared
         from hedgerow.runtime.api import simulate
         from hedgerow.runtime.consent import model_keys
         from hedgerow.runtime.policy import Policy
@@ -188,13 +224,15 @@ class Sites:
             raise SettingError("--site-column divides rows among sites, and does not go with --id.")
         if self.dask is not None and (self.site_column or id_columns):
             raise SettingError("--dask does not go with --site-column or --id.")
-        given: object = dict(zip(names, self.files, strict=True)) if names else list(self.files)
+        policy = Policy.load(self.policy) if self.policy else None
+        read = self.read.options.over(policy.read) if policy else self.read.options
+        files = [declared(file, read) for file in self.files]
+        given: object = dict(zip(names, files, strict=True)) if names else files
         if self.site_column:
-            given = self.files[0]
+            given = files[0]
         study = self.load_study()
         as_text = [*as_text, *(split_texts(study) if self.site_column else ())]
         sources = named_sources(given, self.site_column, as_text)
-        policy = Policy.load(self.policy) if self.policy else None
         if id_columns and not names:  # a model's parts go by these names, on either transport
             sources = dict(zip(party_names(list(sources)), sources.values(), strict=True))
         policies = dict.fromkeys(sources, policy) if policy else {}
@@ -216,7 +254,7 @@ class Sites:
             [
                 Assignment(
                     name,
-                    str(given if self.site_column else source),
+                    str(bare(given if self.site_column else source)),
                     self.site_column,
                     as_text,
                     policy,
@@ -224,6 +262,7 @@ class Sites:
                     model_keys(models),
                     None if marks is None else dict(marks),
                     dask=self.dask,
+                    read=read,
                 )
                 for name, source in sources.items()
             ],

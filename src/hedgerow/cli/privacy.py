@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hedgerow.cli import options
-from hedgerow.cli.groups import option
+from hedgerow.cli.groups import option, with_groups
 from hedgerow.errors import SettingError
 
 
@@ -46,8 +46,10 @@ def _role(help: str) -> Any:
     return Option(metavar="COLUMN", help=help)
 
 
+@with_groups()
 def schema(
     file: Annotated[Path, Argument(help="A table with the columns; made-up rows will do.")],
+    read: options.Read,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Where to write it.  [default: print it]")
     ] = None,
@@ -73,7 +75,7 @@ def schema(
         raise SettingError(f"{out} exists, and may have been filled in. Choose another name.")
     roles = {"label": label, "id": id, "person": person, "weight": weight, "offset": offset}
     roles |= {"event": event, "entry": entry, "validation": validation, "groups": group}
-    table, study = read_table(file), Study.of(roles)
+    table, study = read_table(read.of(file)), Study.of(roles)
     if absent := [name for name in drop or () if name not in table]:
         raise SettingError(f"There is no column {absent[0]!r} to drop. Check its spelling.")
     study.check_columns(table.names)

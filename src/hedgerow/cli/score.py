@@ -8,7 +8,8 @@ from typer import Argument, Option, Typer
 
 from hedgerow.cli.consortium import Roster
 from hedgerow.cli.display import count, note
-from hedgerow.cli.options import Listen, ModelFile, StudyFile, check_output
+from hedgerow.cli.groups import with_groups
+from hedgerow.cli.options import Listen, ModelFile, Read, StudyFile, check_output
 from hedgerow.outputs import PREDICTIONS
 
 if TYPE_CHECKING:
@@ -81,8 +82,10 @@ def offer(
 
 
 @app.command()
+@with_groups()
 def ask(
     file: RowsFile,
+    read: Read,
     federation: Roster,
     key: Key,
     owner: OwnerName,
@@ -96,13 +99,15 @@ def ask(
     from hedgerow.runtime.private_scoring.api import ask_model
 
     check_output(out, [file, federation, key, study], PREDICTIONS)
-    _write(ask_model(file, federation, key=key, owner=owner, wait=wait, study=study), out)
+    _write(ask_model(read.of(file), federation, key=key, owner=owner, wait=wait, study=study), out)
 
 
 @app.command("try")
+@with_groups()
 def rehearse(
     model_file: ModelFile,
     file: RowsFile,
+    read: Read,
     out: Out,
     reveal: Reveal = "prediction",
     transport: Annotated[
@@ -114,7 +119,10 @@ def rehearse(
     from hedgerow.runtime.private_scoring.rehearsal import score_privately
 
     check_output(out, [model_file, file, study], PREDICTIONS)
-    _write(score_privately(model_file, file, reveal=reveal, transport=transport, study=study), out)
+    _write(
+        score_privately(model_file, read.of(file), reveal=reveal, transport=transport, study=study),
+        out,
+    )
 
 
 def _write(answers: "Answers", out: Path) -> None:

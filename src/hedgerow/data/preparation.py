@@ -13,9 +13,10 @@ from hedgerow.data.encoding import KIND_WORDS
 from hedgerow.data.ids import IdKind
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
-from hedgerow.data.reading.infer import infer
+from hedgerow.data.reading.dates import dates_alone
+from hedgerow.data.reading.infer import retyped
 from hedgerow.data.schema import dates_of
-from hedgerow.data.spellings import MISSING, PLACEHOLDERS, Mark, Marks, date_alone, number_alone
+from hedgerow.data.spellings import MISSING, PLACEHOLDERS, Mark, Marks, number_alone
 from hedgerow.data.table import Column, Table, Unreadable, fold, spelt
 from hedgerow.data.text import text_column
 from hedgerow.data.values import are_flags, canonical, is_numeral, truth, unpadded
@@ -75,8 +76,7 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 numbers = [v for v in values if not isinstance(v, str) and abs(v) < 2**53]
                 found |= np.isin(typed.values, np.array(numbers, typed.values.dtype))
             elif typed.kind == "date":
-                days = [date_alone(name, self.day_first) for name in names]
-                found |= np.isin(typed.values, np.array(days, np.float64))
+                found |= np.isin(typed.values, dates_alone(names, self.day_first))
             return found
 
         # Someone who has opted out is left out under any spelling of their id.
@@ -232,7 +232,7 @@ def _require_fit(rule: str, name: str, listed: Sequence[str], text: Column, type
             number_alone(value, None) is not None and value not in _BOOLEANS for value in listed
         ]
     elif typed.kind == "date":
-        fits = [(date_alone(its, True) or date_alone(its, False)) is not None for its in listed]
+        fits = (~np.isnan(np.fmin(dates_alone(listed, True), dates_alone(listed, False)))).tolist()
     elif typed.kind == "boolean" or (are_flags(levels) and None not in map(truth, levels)):
         fits, holds = [False], "flags, such as yes and no"
     else:
@@ -251,7 +251,7 @@ def _check_recode(name: str, mapping: Mapping[str, Value], column: Column) -> No
     if _places(text.levels, list(mapping), _has_flags(text)).max() >= 0:
         return
     listed = [old for old in mapping if old not in MISSING and fold(old) not in PLACEHOLDERS]
-    if isinstance(typed := infer(text, "."), Column):
+    if isinstance(typed := retyped(text, column, ()), Column):
         _require_fit("recode", name, listed, text, typed)
     log.warning("`recode` matches no value of column %r.", name)
 
@@ -259,7 +259,7 @@ def _check_recode(name: str, mapping: Mapping[str, Value], column: Column) -> No
 def _recoded(column: Column, mapping: Mapping[str, Value], stays_text: bool) -> Column | Unreadable:
     """The column as it would be read if the file held the new values; "" is missing."""
     recoded = _recoded_text(column, mapping, _has_flags(column))
-    return recoded if stays_text else infer(recoded, ".")
+    return recoded if stays_text else retyped(recoded, column, [*map(spelt, mapping.values())])
 
 
 def _recoded_text(column: Column, mapping: Mapping[str, Value], has_flags: bool | None) -> Column:

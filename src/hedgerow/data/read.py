@@ -1,10 +1,13 @@
 """Turning a file, a data frame or an array into a `Table`. docs/tables.md gives the rules.
 
-Each reader is imported when a source needs it, since its library is slow to load.
+A reader's library is imported when a source needs it, since it is slow to load.
 """
 
 import os
+import re
+import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +17,32 @@ from hedgerow.data.reading.arrays import from_array, from_column, from_objects
 from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.folders import PARQUET_START, Folder
 from hedgerow.data.reading.header import assemble, check_width, numbered_names
-from hedgerow.data.reading.read_csv_rows import read_csv_rows
+from hedgerow.data.reading.read_csv import read_csv
 from hedgerow.data.reading.read_frames import read_frame, read_series
+from hedgerow.data.reading.read_packages import (
+    ARROW_STARTS,
+    STATISTICAL,
+    arrow_frame,
+    read_statistical,
+)
+from hedgerow.data.source import bare, options_of, settled_of
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.errors import DataError
 
-GZIP_START = b"\x1f\x8b"
-WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # xlsx and ods; xls
+XLS_START = b"\xd0\xcf\x11\xe0"
+_IN_PYTHON = "Export the table as CSV or Parquet, or read it in Python and give the frame."
+OTHER_FORMATS = {
+    rb"SQLite format 3": "an SQLite database",
+    rb"(?s).{8}DUCK": "a DuckDB database",
+    rb"(?s)\0\x01\0\0Standard (Jet|ACE)": "an Access database",
+    rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"': "JSON",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html|table)": "XML or HTML",
+    rb"ORC[^ -~]|Obj\x01": "ORC or Avro",
+    rb"\x89HDF|\x80[\x02-\x05]|\x93NUMPY": "HDF5, a pickle or a NumPy array",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc|Rar!": "compressed, but not by gzip or zip",
+    rb"%PDF": "PDF",
+}
 
 
 class Rereadable(Table):
@@ -36,13 +57,16 @@ class Rereadable(Table):
 def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | None = None) -> Table:
     """Read a file, a folder of Parquet, a data frame, a dict of columns, an array or rows.
 
+    A `Source` adds what its owner declares.
+
     Columns named in `as_text` come as text, with no digit lost; absent names are ignored. A
     fault in one column is raised only when that column is fetched from the table.
 
     With `marks`, the columns that it lists come as numbers, and no cell or row affects how
     another is read, or is refused. Differential privacy needs that.
     """
-    asked = Asked(frozenset(map(fold, [as_text] if isinstance(as_text, str) else as_text)), marks)
+    texts = frozenset(map(fold, [as_text] if isinstance(as_text, str) else as_text))
+    asked, source = Asked(texts, marks, options_of(source), settled_of(source)), bare(source)
     if isinstance(source, Rereadable) and marks is not None:
         source = source.again(asked.texts, marks)
     if isinstance(source, Table):
@@ -68,14 +92,16 @@ def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | Non
 
 def read_column(values: Any) -> Column:
     """Read a 1-D array, a list or a series, such as labels or weights."""
-    column = _read_values(values, False)
+    column = _read_values(values, How())
     if isinstance(column, Unreadable):
         raise column.error("The column")
     return column
 
 
 def _as_asked(table: Table, asked: Asked) -> Table:
-    stored = {name: table.stored(name) for name in table.names if name in asked}
+    stored = {
+        name: table.stored(name) for name in table.names if name in asked or asked.options.missing
+    }
     readable = {name: its for name, its in stored.items() if isinstance(its, Column)}
     changed = {name: from_column(its, asked.of(name)) for name, its in readable.items()}
     return table.with_columns(changed) if changed else table
@@ -88,23 +114,36 @@ def _read_file(path: Path, asked: Asked) -> Table:
         if path.exists() and not path.is_file():
             raise DataError("The path is a pipe or a device. Name a file.", private=f"({path})")
         with path.open("rb") as file:
-            start = file.read(4)
+            start = file.read(64)
     except OSError as error:
         raise DataError(
             f"The file cannot be opened: {error.strerror}.", private=f"({path})"
         ) from None
     suffix = path.suffix.lower()
-    if start == PARQUET_START or suffix == ".parquet":
+    if start.startswith(PARQUET_START) or suffix == ".parquet":
         return _read_parquet(Folder(path.parent, (path,)), asked)
-    if start in WORKBOOK_STARTS or suffix == ".xlsx":
+    if start.startswith(XLS_START) or suffix == ".xlsx" or _is_zipped_workbook(path, start):
         from hedgerow.data.reading.read_excel import read_excel
 
         return read_excel(path, asked)
-    if asked.marks is not None:
-        return read_csv_rows(path, asked, gzipped=start.startswith(GZIP_START))
-    from hedgerow.data.reading.read_csv import read_csv
+    if suffix in STATISTICAL:
+        return read_statistical(path, asked)
+    if start.startswith(ARROW_STARTS):
+        table = read_frame(arrow_frame(path, is_stream=start[0] == 0xFF), asked)
+        assert table is not None
+        return table
+    named = "R's own format" if suffix in (".rds", ".rdata", ".rda") else None
+    if name := next((its for sign, its in OTHER_FORMATS.items() if re.match(sign, start)), named):
+        raise DataError(f"The file is {name}, which Hedgerow does not read. {_IN_PYTHON}")
+    return read_csv(path, asked)
 
-    return read_csv(path, asked.texts, gzipped=start.startswith(GZIP_START))
+
+def _is_zipped_workbook(path: Path, start: bytes) -> bool:
+    with suppress(zipfile.BadZipFile):
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                return not {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist())
+    return False
 
 
 def _read_parquet(folder: Folder, asked: Asked) -> Table:

@@ -4,10 +4,8 @@ Each cell is fitted on its own and never refused, so that no row can change how 
 or give itself away by an error.
 """
 
-import tomllib
 from collections.abc import Collection, Mapping
 from datetime import date, datetime
-from pathlib import Path
 from typing import Annotated, Any, Protocol
 
 import msgspec
@@ -17,9 +15,11 @@ from numpy.typing import NDArray
 from hedgerow.data import spellings
 from hedgerow.data.encoding import Feature, as_float32, look_up
 from hedgerow.data.reading.arrays import numbers_of
+from hedgerow.data.reading.dates import dates_alone
 from hedgerow.data.table import Column, Kind, Table, fold, spelt
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike
+from hedgerow.toml import read_toml
 
 MAX_CATEGORIES = 255
 _LARGEST_BOUND = 1e25
@@ -115,7 +115,7 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         where = "The schema" if isinstance(source, Mapping) else f"The schema in {source}"
         try:
             if not isinstance(source, Mapping):
-                source = tomllib.loads(Path(source).read_text("utf-8-sig"))
+                source = read_toml(source)
             columns = source.get("columns")
             if set(source) - {"version"} != {"columns"} or not isinstance(columns, Mapping):
                 raise ValueError("It must have a [columns.NAME] table for each column, and no more")
@@ -134,6 +134,8 @@ def _domain(name: str, entry: Any) -> Domain:
             raise ValueError("Its range has not been filled in")
         if isinstance(bounds, list | tuple) and all(isinstance(bound, date) for bound in bounds):
             plain |= {"range": list(map(spellings.in_days, bounds)), "dates": True}
+        elif isinstance(bounds, list | tuple) and any(isinstance(its, str) for its in bounds):
+            raise ValueError("Remove the quotes in its range: [18, 90] or [2020-01-01, 2025-12-31]")
         return msgspec.convert(plain, Domain)
     except (ValueError, TypeError) as error:
         raise ValueError(f"column {name!r}: {error}") from None
@@ -146,7 +148,6 @@ def _from_numpy(value: Any) -> Any:
 def dates_of(column: Column, day_first: bool | None) -> NDArray[np.float64]:
     """Each cell's date or NaN, whatever the other cells hold."""
     if column.kind == "text":
-        by_level = [spellings.date_alone(text, day_first) for text in column.levels]
-        return np.array([*by_level, None], np.float64)[column.values]
+        return np.append(dates_alone(column.levels, day_first), np.nan)[column.values]
     is_date = column.kind == "date"
     return column.values.astype(np.float64) if is_date else np.full(column.n_rows, np.nan)

@@ -1,4 +1,4 @@
-"""The ways in which people write one number, date or missing value."""
+"""The ways in which people write one number, time or missing value."""
 
 import re
 import unicodedata
@@ -9,19 +9,21 @@ from typing import Literal
 
 Mark = Literal[".", ","]
 Marks = Mapping[str, Mark | None]  # columns of numbers by folded name, and any declared mark
+MARKS: tuple[Mark, Mark] = (".", ",")
 
 MISSING = frozenset(
     ["", "?", "NA", "na", "N/A", "n/a", "N/a", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT"]
 ) | {"NULL", "null", "Null", "\\N", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"}
+MISSING |= {"#NULL!", "#SPILL!", "#CALC!"}
+STROKES = frozenset([".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"])
 # These are missing among numbers, dates and booleans, but may be a category among words.
-PLACEHOLDERS = frozenset(["none", "missing", "n.a.", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"])
+PLACEHOLDERS = STROKES | {"none", "missing", "n.a."}
 BOOLEANS = {"true": 1.0, "false": 0.0}
 
 DAY = timedelta(days=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-MONTHS = "january february march april may june july august september october november december"
 
-PLAIN_NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?)", re.I)
+PLAIN_NUMBER = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?)", re.I)
 GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(([, '\u2019]\d{3})+|(,\d\d)+,\d{3})(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\u2019]\d{3})+(,\d*)?"),
@@ -29,10 +31,6 @@ GROUPED = {
 CURRENCY = re.compile(r" ?[$€£¥₹] ?")
 CLOCK = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")
-OTHER_DATE = re.compile(
-    r"(\d{1,4}|[a-z]{3,9})([-/. ]) ?(\d\d?|[a-z]{3,9})(?:\2 ?|, )(\d{1,4})"
-    r"(?:,? (\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)?)?"
-)
 
 
 def parse_number(text: str, mark: Mark) -> float | None:
@@ -59,6 +57,10 @@ def parse_digits(text: str, mark: Mark) -> float | None:
     return float(text) if PLAIN_NUMBER.fullmatch(text) else None
 
 
+def is_number(text: str) -> bool:
+    return any(parse_number(text, mark) is not None for mark in MARKS)
+
+
 def decimal_mark(cells: Iterable[str]) -> Mark | None:
     """The mark that most of the cells which can be read in only one way call for."""
     lead = sum(
@@ -81,14 +83,6 @@ def number_alone(text: str, mark: Mark | None, *, prefers_comma: bool = False) -
             if (number := parse_number(text, its)) is not None:
                 return number
     return BOOLEANS.get(text.lower(), parse_clock(text))
-
-
-def date_alone(text: str, day_first: bool | None) -> float | None:
-    """With no declared order of day and month, a date that could be either is missing."""
-    if day_first is not None:
-        return parse_date(text, day_first)
-    readings = {parse_date(text, order) for order in (True, False)} - {None}
-    return readings.pop() if len(readings) == 1 else None
 
 
 def parse_clock(text: str) -> float | None:
@@ -120,42 +114,3 @@ def parse_iso_date(text: str) -> float | None:
         return in_days(datetime.fromisoformat(text.removesuffix(" UTC")))
     except ValueError:
         return None
-
-
-def parse_date(text: str, day_first: bool) -> float | None:
-    """Days since 1970. `day_first` matters only for forms such as 01/02/2024."""
-    if (days := parse_iso_date(text)) is not None:
-        return days
-    if not (match := OTHER_DATE.fullmatch(text.lower())):
-        return None
-    first, separator, second, third, hour, minute, seconds, half = match.groups()
-    if len(first) == 4 and first.isdigit():
-        year, month, day = first, second, third
-    elif first.isalpha() or not (day_first or separator == "." or second.isalpha()):
-        month, day, year = first, second, third
-    else:
-        day, month, year = first, second, third
-    if len(year) != 4:
-        return None
-    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour or 0)
-    try:
-        moment = datetime(int(year), _month(month), int(day), hours, int(minute or 0))
-        return in_days(moment + timedelta(seconds=float(seconds or 0)))
-    except (ValueError, OverflowError):
-        return None
-
-
-def _month(text: str) -> int:
-    names = enumerate(MONTHS.split(), 1)
-    return next((number for number, name in names if name.startswith(text)), 0) or int(text)
-
-
-def is_value(cell: str) -> bool:
-    """Whether a cell spells a number, a date or a boolean, and so is unlikely to be a name."""
-    return (
-        parse_number(cell, ".") is not None
-        or parse_number(cell, ",") is not None
-        or cell.lower() in BOOLEANS
-        or parse_date(cell, True) is not None
-        or parse_date(cell, False) is not None
-    )

@@ -3,7 +3,6 @@
 import difflib
 import hashlib
 import json
-import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from hedgerow.data.schema import Domain, Schema
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike
+from hedgerow.toml import read_toml
 
 VERSION = 1
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -243,7 +243,7 @@ def _content(source: PathLike | Mapping[str, Any]) -> Mapping[str, Any]:
         return source
     if not isinstance(source, str | Path):
         raise ValueError("Give a file's path, a mapping or a Study")
-    return tomllib.loads(Path(source).read_text("utf-8-sig"))
+    return read_toml(source)
 
 
 def _check_keys(content: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from hedgerow.data.read import Rereadable, read_column, read_table
 from hedgerow.data.roles import Roles
+from hedgerow.data.source import Source, bare
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
@@ -28,7 +29,7 @@ from hedgerow.runtime.simulation import Simulation
 
 def has_names(X: Any) -> bool:
     """Whether columns are known by name, as in a file or a frame, or else by position."""
-    if issparse(X):
+    if issparse(X := bare(X)):
         return False
     if isinstance(X, Federation | Table | Mapping | str | os.PathLike):
         return True
@@ -41,7 +42,7 @@ def has_names(X: Any) -> bool:
 def as_table(X: Any, as_text: Sequence[str] = ()) -> Table:
     if is_on_cluster(X):
         raise SettingError(STAYS_ON_CLUSTER)
-    if not has_names(X) and not nw.dependencies.is_pandas_like_dataframe(X):
+    if bare(X) is X and not has_names(X) and not nw.dependencies.is_pandas_like_dataframe(X):
         is_mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US"
         X = check_array(X, dtype=object if is_mixed else None, ensure_all_finite=False)
     table = read_table(X, as_text=as_text)
@@ -70,8 +71,8 @@ def sites_and_roles(
     """`columns` gives the label, the weight and so on: each a column's name or, beside a single
     table, its values. `options` are the other fields of `Roles`."""
     if is_on_cluster(X):
-        frame, columns = with_series(X, columns, partial(_free_name, usual_names))
-        X = Simulation({"local": frame})
+        frame, columns = with_series(bare(X), columns, partial(_free_name, usual_names))
+        X = Simulation({"local": Source(X).of(frame)})
     if not isinstance(X, Federation):
         table, roles = table_and_roles(X, columns, usual_names, **options)
         return Simulation({"local": table}), roles

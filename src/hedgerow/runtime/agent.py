@@ -4,11 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from hedgerow.crypto.keys import site_secret
+from hedgerow.data.source import ReadOptions, declared
 from hedgerow.data.study import Study
 from hedgerow.errors import (
     ConnectionLostError,
@@ -57,6 +58,7 @@ class SiteSetup:
     study: Path | None = None
     label: tuple[str, ...] = ()  # with `id`, in place of a study's file
     id: tuple[str, ...] = ()
+    read: ReadOptions = field(default_factory=ReadOptions)
 
     @property
     def has_study(self) -> bool:
@@ -92,8 +94,9 @@ def open_under(
         raise SettingError("approve_each_job needs a terminal to ask at, and there is none.")
     folder = setup.out or setup.key.with_suffix(".models")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    table = cluster_table(setup.file, policy, setup.dask, study) or LoadedTable(
-        setup.file, policy, usual_answers(setup.key), study
+    source = declared(setup.file, setup.read)
+    table = cluster_table(source, policy, setup.dask, study) or LoadedTable(
+        source, policy, usual_answers(setup.key), study
     )
     vault = FolderVault(folder, policy, usual_ledger(setup.key))
     audit_log = AuditLog(usual_audit_log(setup.key), identity)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hedgerow.data.source import declared
 from hedgerow.data.study import AnyStudy, Study
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike
@@ -49,6 +50,8 @@ def simulate(
         raise SettingError("A site column divides rows among sites, and does not go with an id.")
     if site_column and (dask is not None or is_on_cluster(tables)):
         raise SettingError("A site column does not go with Dask. Give a table for each site.")
+    if site_column and policy is not None and not isinstance(policy, Mapping):
+        tables = declared(tables, _policies(policy, [""])[""].read)
     sources = named_sources(tables, site_column, split_texts(study))
     if id or folder:
         check_part_names(sources)

@@ -1,13 +1,12 @@
 """A site's own rules, and the check of a job against them."""
 
-import tomllib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from hedgerow.data.preparation import Condition, Preparation
+from hedgerow.data.source import ReadOptions
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import PolicyError, SettingError
 from hedgerow.federation.floor import USUAL_FLOOR
@@ -16,6 +15,7 @@ from hedgerow.files import PathLike
 from hedgerow.models.settings import ModelName, Strategy, checked
 from hedgerow.privacy.budget import Epsilon, Limits
 from hedgerow.privacy.randomising import Rule, check_rules
+from hedgerow.toml import read_toml
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Quota = Annotated[int, msgspec.Meta(ge=0)]
@@ -48,6 +48,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     allow_gradient_sampling: bool = False  # as the label holder
     approve_each_job: bool = False
     privacy: Limits = Limits()
+    read: ReadOptions = ReadOptions()
     rename: dict[str, str] = {}
     recode: dict[str, dict[str, str | int | float | bool]] = {}
     keep: dict[str, Condition] = {}
@@ -59,8 +60,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     @classmethod
     def load(cls, path: PathLike) -> "Policy":
         try:
-            return msgspec.convert(tomllib.loads(Path(path).read_text("utf-8-sig")), cls)
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError, msgspec.ValidationError) as error:
+            return msgspec.convert(read_toml(path), cls)
+        except (ValueError, msgspec.ValidationError) as error:
             raise SettingError(f"The policy in {path} cannot be used: {error}") from None
 
     def validated(self) -> "Policy":

@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from hedgerow.data.source import ReadOptions, declared
 from hedgerow.data.spellings import Mark
 from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, HedgerowError
@@ -50,6 +51,7 @@ class Assignment(msgspec.Struct):
     is_vertical: bool = False
     folder: str = ""  # where the site keeps things
     dask: str | None = None
+    read: ReadOptions = ReadOptions()
     key: str = ""
 
     @property
@@ -163,9 +165,9 @@ def _be_a_site(job: Assignment, roster_path: Path) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     roster, identity = Roster.load(roster_path), Identity.load(job.key)
     try:
-        source: object = job.file
+        source = declared(job.file, job.read)
         if job.site_column:
-            source = named_sources(job.file, job.site_column, job.as_text)[job.site]
+            source = named_sources(source, job.site_column, job.as_text)[job.site]
         study = None if job.study is None else Study.of(job.study)
         party = identity.name, identity.key, roster.keys
         site = simulated_site(*party, source, job.policy, study, Path(job.folder), job.dask)

@@ -3,7 +3,6 @@
 import ipaddress
 import json
 import re
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from hedgerow.crypto.keys import VerifyingKey
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike, write_atomically
 from hedgerow.runtime.identity import Certificate
+from hedgerow.toml import read_toml
 
 VERSION = 1
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})")
@@ -123,13 +123,11 @@ class Roster:
 
 def _read(path: Path) -> _File:
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        content = read_toml(path)
     except OSError as error:
         raise SettingError(f"Cannot read it: {error.strerror}.") from None
     except ValueError as error:
-        if "Cannot overwrite" in str(error):
-            raise SettingError(f"Two sites or settings have one name: {error}.") from None
-        raise SettingError(f"It is not valid TOML: {error}.") from None
+        raise SettingError(f"{error}.") from None
     if content.get("version", VERSION) != VERSION:
         raise SettingError(
             f"It has version {content['version']!r}, and this Hedgerow reads version {VERSION}."

@@ -15,6 +15,7 @@ from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import Rereadable, read_table
 from hedgerow.data.reading.folders import Folder, stamp
 from hedgerow.data.roles import require_complete, without
+from hedgerow.data.source import Settled, bare, declared
 from hedgerow.data.spellings import Mark, Marks
 from hedgerow.data.study import KEYS, Study
 from hedgerow.data.table import Table, fold
@@ -37,15 +38,17 @@ class LoadedTable:
     ) -> None:
         """`answers` is the file that keeps what the policy has randomised."""
         self.answers, self.study = Answers(policy.randomise if policy else {}, answers), study
-        self._source, self._policy = source, policy
+        self._source, self._policy = declared(source, policy.read) if policy else source, policy
         self._preparation = policy.preparation if policy else Preparation()
+        self.settled: Mapping[str, Settled] = {}  # by the table's new names
         self._texts: set[str] = set()
         self._stamp: object = None
         self._table: Table | None = None
 
     def __call__(self, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """With the arguments of `read_table`."""
-        stamps = self._file_stamps(), None if marks is None else (dict(marks), set(as_text))
+        asked = dict(self.settled) if marks is None else (dict(marks), set(as_text))
+        stamps = self._file_stamps(), asked
         if self._table is None or stamps != self._stamp or not self._suits(self._table, as_text):
             table = self._read(as_text, marks)
             if self._policy:
@@ -65,8 +68,13 @@ class LoadedTable:
         return table
 
     def _read(self, as_text: Collection[str], marks: Marks | None) -> Table:
-        read = partial(self.answers.read, partial(self._preparation.read, self._source))
+        read = partial(self.answers.read, partial(self._preparation.read, self._settled_source()))
         return read_study(self.study, read, as_text, marks) if self.study else read(as_text, marks)
+
+    def _settled_source(self) -> object:
+        old_names = {fold(new): old for old, new in self._preparation.rename.items()}
+        settled = {old_names.get(fold(name), name): its for name, its in self.settled.items()}
+        return declared(self._source, settled=settled)
 
     def _suits(self, table: Table, as_text: Collection[str]) -> bool:
         more = [name for name in set(as_text) - self._texts if name in table]
@@ -74,9 +82,9 @@ class LoadedTable:
         return are_text and self._texts <= set(as_text)
 
     def _file_stamps(self) -> object:
-        if not isinstance(self._source, str | Path):
+        if not isinstance(file := bare(self._source), str | Path):
             return None
-        path = Path(self._source).expanduser()
+        path = Path(file).expanduser()
         return {file: stamp(file) for file in (Folder.at(path).files if path.is_dir() else [path])}
 
 
@@ -91,7 +99,7 @@ def named_sources(
         raise SettingError("Give a table for each site, or one table and its site_column.")
     sources: dict[str, Any] = {}
     for number, source in enumerate(tables, 1):
-        name = Path(source).stem if isinstance(source, str | Path) else f"site{number}"
+        name = Path(file).stem if isinstance(file := bare(source), str | Path) else f"site{number}"
         if name in sources:
             raise SettingError(f"Two sites would be named {name!r}. Rename one of the files.")
         sources[name] = source

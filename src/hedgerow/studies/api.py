@@ -8,6 +8,7 @@ from typing import Any
 from sklearn.base import clone
 
 from hedgerow.data.roles import Roles
+from hedgerow.data.source import Source
 from hedgerow.data.study import Study
 from hedgerow.errors import SettingError
 from hedgerow.estimators.base import Estimator
@@ -87,7 +88,10 @@ def are_several(tables: Any) -> bool:
     if not isinstance(tables, Mapping | list | tuple):
         return False
     first = next(iter(tables.values() if isinstance(tables, Mapping) else tables), None)
-    return isinstance(first, str | PathLike | Mapping) or len(getattr(first, "shape", ())) == 2
+    return (
+        isinstance(first, str | PathLike | Mapping | Source)
+        or len(getattr(first, "shape", ())) == 2
+    )
 
 
 def _recipe(estimator: Estimator[Any], sites: Federation, roles: Roles) -> Recipe:

@@ -15,8 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data import spellings
-from hedgerow.data.reading.asked import CellByCell, How
-from hedgerow.data.reading.infer import infer, infer_iso_dates
+from hedgerow.data.reading.asked import How
+from hedgerow.data.reading.dates import parse_dates
+from hedgerow.data.reading.infer import (
+    WHICH_MARK,
+    from_written,
+    infer,
+    infer_dates,
+    without_missing,
+)
 from hedgerow.data.table import MICROSECONDS_A_DAY, Column, Kind, Unreadable, spell
 from hedgerow.data.text import factorize, text_column
 
@@ -49,8 +56,8 @@ def from_array(array: NDArray[Any], how: How) -> Column | Unreadable:
     code = array.dtype.kind
     if code in "OUST":
         return from_objects(array.tolist(), how)
-    if code in "iu" and (how.as_text if isinstance(how, CellByCell) else how):
-        return _integers_as_text(array)
+    if code in "iu" and how.as_text:
+        return from_column(_integers_as_text(array), how)
     if code not in "biufmM":
         return unsupported(array.dtype.name)
     values = np.asarray(array)
@@ -67,34 +74,65 @@ def from_array(array: NDArray[Any], how: How) -> Column | Unreadable:
 
 
 def from_column(column: Column, how: How) -> Column | Unreadable:
-    if not isinstance(how, CellByCell):
-        return exact_text(column) if how else column
     if how.as_number:
-        return Column("number", numbers_of(column, how.mark))
+        return Column("number", _numbers_of(column, how))
+    column = without_missing(column, how)
+    if not how.alone:
+        return exact_text(column) if how.as_text else column
+    if column.kind == "text" and how.day_first is not None:
+        return _dates_in_order(column, how.day_first)
     return column.as_text() if how.as_text else column
+
+
+def _dates_in_order(text: Column, day_first: bool) -> Column:
+    """Cells such as 01/02/2024 as ISO 8601, so that a job's own order does not apply to them."""
+    *readings, needs_order = parse_dates(text.levels)
+    days, levels = readings[day_first], np.array([*text.levels, ""], object)
+    levels[:-1][needs_order] = ""
+    is_date = needs_order & ~np.isnan(days)
+    levels[:-1][is_date] = spell("date", days[is_date])
+    spelt = text_column(levels.tolist())
+    return Column("text", spelt.values[text.values], spelt.levels)
 
 
 def numbers_of(column: Column, mark: spellings.Mark | None) -> NDArray[Any]:
     """Each cell's number or NaN, whatever the other cells hold."""
+    return _numbers_of(column, How(mark=mark))
+
+
+def _numbers_of(column: Column, how: How) -> NDArray[Any]:
     if column.kind == "text":
-        return np.append(numbers_from_text(column.levels, mark), np.nan)[column.values]
-    return np.full(column.n_rows, np.nan) if column.kind == "date" else column.values
+        return np.append(numbers_from_text(column.levels, how), np.nan)[column.values]
+    if column.kind == "date":
+        return np.full(column.n_rows, np.nan)
+    return without_missing(column, how).values
 
 
 def numbers_from_text(
-    cells: Sequence[str], mark: spellings.Mark | None, *, prefers_comma: bool = False
-) -> NDArray[np.float64]:
+    cells: Sequence[str], how: How, *, prefers_comma: bool = False
+) -> NDArray[Any]:
+    mark, missing = how.mark, spellings.MISSING | how.missing
+    if not mark and not prefers_comma and spellings.decimal_mark(_signed(cells, ",")) == ",":
+        log.warning("A column has decimal commas. Without --decimal , 1,234 is read as 1234.")
+    signed = _signed(cells, ".,") if not (mark or how.usual) else []
+    if any(map(spellings.is_number, signed)) and spellings.decimal_mark(signed) is None:
+        log.warning("A column %s Without it, they may be wrong by a factor of 1,000.", WHICH_MARK)
+    numbers = None
     if mark != ",":
         with suppress(ValueError):  # what `number_alone` tries first, on all cells at once
-            return np.array([float("nan" if its in spellings.MISSING else its) for its in cells])
-    codes, levels = factorize(cells)
-    numbers = [spellings.number_alone(its, mark, prefers_comma=prefers_comma) for its in levels]
-    if any(n is None and _is_word(its) for its, n in zip(levels, numbers, strict=True)):
-        log.warning("A column of numbers has cells that are not, which count as missing.")
-    commas = (its for its in levels if "," in its)
-    if not mark and not prefers_comma and spellings.decimal_mark(commas) == ",":
-        log.warning('A column has decimal commas. Without decimal = ",", 1,234 is read as 1234.')
-    return np.array(numbers, np.float64)[codes]
+            numbers = np.array([float("nan" if its in missing else its) for its in cells])
+    if numbers is None:
+        codes, levels = factorize(["" if its.strip() in missing else its for its in cells])
+        found = [spellings.number_alone(its, mark, prefers_comma=prefers_comma) for its in levels]
+        if any(n is None and _is_word(its) for its, n in zip(levels, found, strict=True)):
+            log.warning("A column of numbers has cells that are not, which count as missing.")
+        numbers = np.array(found, np.float64)[codes]
+    return without_missing(Column("number", numbers), how).values
+
+
+def _signed(cells: Sequence[str], signs: str) -> list[str]:
+    """A sample for warnings, which go to the owner alone."""
+    return [its.strip() for its in cells[:200] if any(sign in its for sign in signs)]
 
 
 def _is_word(cell: str) -> bool:
@@ -120,15 +158,14 @@ def _integers_as_text(array: NDArray[Any]) -> Column:
     return Column("text", codes, tuple(map(str, distinct.tolist())))
 
 
-def from_objects(cells: Sequence[Any], as_text: How) -> Column | Unreadable:
-    if isinstance(as_text, CellByCell):
-        return _cell_by_cell(cells, as_text)
-    types = set(map(type, cells))
+def from_objects(cells: Sequence[Any], how: How) -> Column | Unreadable:
+    if how.alone:
+        return _cell_by_cell(cells, how)
+    types, as_text = set(map(type, cells)), how.as_text
     if types <= {str, type(None)}:
-        text = text_column(cells)
-        return text if as_text else infer_iso_dates(text)
+        return from_strings(text_column(cells), how)
     if types <= {float, int, type(None)} and not as_text:
-        return _from_numbers("number", cells)
+        return _from_numbers("number", cells, how)
     for cell_type in types:
         if cell_type.__name__ not in ABSENT_TYPES and _kind_of(cell_type) == "empty":
             return unsupported(cell_type.__name__)
@@ -138,7 +175,7 @@ def from_objects(cells: Sequence[Any], as_text: How) -> Column | Unreadable:
     if kinds == {"number", "boolean"}:
         kinds = {"number"}
     if len(kinds) == 1 and kinds != {"text"} and not as_text:
-        return _from_numbers(kinds.pop(), [_as_number(cell) for cell in cells])
+        return _from_numbers(kinds.pop(), [_as_number(cell) for cell in cells], how)
     if as_text and any(
         _may_be_rounded(np.array([cell for cell in cells if type(cell) is float_type])).any()
         for float_type in types & {float, np.float64, np.float32}
@@ -149,18 +186,38 @@ def from_objects(cells: Sequence[Any], as_text: How) -> Column | Unreadable:
     except UnicodeDecodeError:
         return Unreadable("holds bytes that are not UTF-8 text. Decode them, or leave it out.")
     if as_text or len(kinds) <= 1:
-        return from_objects(written, as_text)
-    # Words among numbers or dates are what a spreadsheet leaves, and are judged in the same way.
-    return infer(text_column(written, spellings.MISSING), ".")
+        return from_objects(written, how)
+    return from_mixed(cells, how)
 
 
-def _cell_by_cell(cells: Sequence[Any], how: CellByCell) -> Column:
+def from_strings(text: Column, how: How) -> Column | Unreadable:
+    """From a source with types, in which "12" is text unless a decimal mark is declared."""
+    text = without_missing(text, how)
+    if how.mark or how.is_typed:
+        return from_written(text, how)
+    if how.as_text:
+        return text
+    return infer_dates(text, how) if text.levels else infer(text)
+
+
+def from_mixed(cells: Sequence[Any], how: How) -> Column | Unreadable:
+    """Words among numbers or dates, as a spreadsheet leaves them, are judged as in a CSV."""
+    blanks = set(how.missing_numbers)
+    written = [
+        spell_cell(None if isinstance(cell, Real) and cell in blanks else cell) for cell in cells
+    ]
+    pairs = zip(written, cells, strict=True)
+    typed = {text: cell for text, cell in pairs if isinstance(cell, float)}
+    return from_written(text_column(written, spellings.MISSING | how.missing), how, typed)
+
+
+def _cell_by_cell(cells: Sequence[Any], how: How) -> Column | Unreadable:
     """A cell of an unsupported type is missing."""
     if not how.as_number:
-        return text_column([_spelt_alone(cell) for cell in cells])
-    words = numbers_from_text([cell if isinstance(cell, str) else "" for cell in cells], how.mark)
+        return from_column(text_column([_spelt_alone(cell) for cell in cells]), how)
+    words = numbers_from_text([cell if isinstance(cell, str) else "" for cell in cells], how)
     typed = np.array([_typed_number(cell) for cell in cells], np.float64)
-    return Column("number", np.where(np.isnan(words), typed, words))
+    return from_column(Column("number", np.where(np.isnan(words), typed, words)), how)
 
 
 def _spelt_alone(cell: Any) -> str | None:
@@ -179,14 +236,17 @@ def _typed_number(cell: Any) -> float | None:
     return None
 
 
-def from_categories(codes: NDArray[Any], categories: Sequence[Any], as_text: How) -> Column:
+def from_categories(
+    codes: NDArray[Any], categories: Sequence[Any], how: How
+) -> Column | Unreadable:
     """`codes` are places in `categories`, or -1 for missing. They give text, as a rule."""
-    if isinstance(as_text, CellByCell):
-        return _cell_by_cell([*categories, None], as_text).take(codes)
+    if how.alone:
+        return _cell_by_cell([*categories, None], how).take(codes)
     order, used = factorize(codes.tolist())
-    named = text_column([None if code < 0 else spell_cell(categories[code]) for code in used])
+    cells = [None if code < 0 else spell_cell(categories[code]) for code in used]
+    named = text_column(cells, how.missing | {""})
     column = Column.of("text", named.values[order], named.levels)
-    return column.as_text() if as_text else column
+    return column.as_text() if how.as_text else column
 
 
 def spell_cell(cell: Any) -> str:
@@ -224,8 +284,8 @@ def _as_number(cell: Any) -> Any:
     return spellings.in_days(cell) if isinstance(cell, date | time | timedelta) else cell
 
 
-def _from_numbers(kind: Kind, cells: Sequence[Any]) -> Column | Unreadable:
+def _from_numbers(kind: Kind, cells: Sequence[Any], how: How) -> Column | Unreadable:
     try:
-        return Column.of(kind, np.array(cells, np.float64))  # None becomes NaN
+        return without_missing(Column.of(kind, np.array(cells, np.float64)), how)  # None is NaN
     except OverflowError:
         return Unreadable("holds an integer too large for floating point. Rescale the column.")

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+BREAK = "\x1f"  # joins cells, since one long string reaches DuckDB much faster than a list
+
 
 def connect() -> "DuckDBPyConnection":
     """A database of its own for each caller, so that threads share nothing."""
@@ -25,13 +27,13 @@ def connect() -> "DuckDBPyConnection":
     )
 
 
-def parquet_cursor() -> "DuckDBPyConnection":
+def shared_cursor() -> "DuckDBPyConnection":
     """For reads that come too often to start a database each. They store nothing in it."""
-    return _parquet_database(os.getpid()).cursor()
+    return _shared_database(os.getpid()).cursor()
 
 
 @cache
-def _parquet_database(_process: int) -> "DuckDBPyConnection":
+def _shared_database(_process: int) -> "DuckDBPyConnection":
     database = connect()
     # It would read whole row groups, however few of their rows are wanted.
     database.execute("SET GLOBAL disable_parquet_prefetching = true")

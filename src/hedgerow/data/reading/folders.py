@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from hedgerow.data.reading.database import literal_path, shared_cursor
 from hedgerow.errors import DataError
 
 PARQUET_START = b"PAR1"
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _OTHER_TABLES = (".csv", ".tsv", ".gz", ".xlsx")
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_PARTITIONS = """SELECT COLUMNS(lambda name: list_contains($names, url_decode(name)))
+    FROM read_parquet($path, hive_partitioning=true, hive_types_autocast=false) LIMIT 1"""
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,27 @@ class Folder:
             raise DataError("The folder has no Parquet files. Name a file.", private=f"({root})")
         return cls(root, tuple(files))
 
-    def partition(self, file: Path) -> dict[str, str]:
-        """The columns that a path such as `year=2024/part.parquet` gives to its file's rows."""
-        parts = (part.partition("=") for part in file.relative_to(self.root).parts[:-1])
-        return {
-            unquote(name): "" if value == _NO_VALUE else unquote(value)
-            for name, sign, value in parts
-            if name and sign
-        }
+    def partitions(self) -> list[dict[str, str | None]]:
+        """The columns that a path such as `year=2024/part.parquet` gives to each file's rows."""
+        import duckdb
+
+        found: list[dict[str, str | None]] = []
+        for file in self.files:
+            # DuckDB would also take the folders above the table's own.
+            parts = file.relative_to(self.root).parts[:-1]
+            names = [unquote(its.partition("=")[0]) for its in parts if "=" in its[1:]]
+            row = None
+            if names:
+                given = {"path": literal_path(file), "names": names}
+                with shared_cursor() as database:
+                    try:
+                        row = database.execute(_PARTITIONS, given).fetchone()
+                    except duckdb.Error as error:
+                        problem = "A subfolder's name is not of the form year=2024. Rename it."
+                        raise DataError(problem, private=f"({file}: {error})") from None
+                    names = [unquote(its[0]) for its in database.description]
+            found.append(dict(zip(names, row or (), strict=False)))
+        return found
 
 
 def stamp(file: Path) -> tuple[int, int] | None:

@@ -1,118 +1,181 @@
-"""Deciding what a column of written cells holds, and refusing to guess when that is unclear."""
+"""Deciding what a column of written cells holds, and refusing to guess when that is unclear.
+
+Only a column's own cells, and what was declared, decide its values.
+"""
 
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data import spellings
-from hedgerow.data.spellings import Mark
+from hedgerow.data.reading.asked import How
+from hedgerow.data.reading.dates import LIKE_A_DATE, parse_dates
 from hedgerow.data.table import Column, Kind, Unreadable
 
-Parser = Callable[[str], float | None]
+Values = NDArray[np.float64]
 
-MARKS: tuple[Mark, Mark] = (".", ",")
 BAND = re.compile(r"\d+(\+|-\d+)")  # the last of "1", "2", "3+" makes them all categories
+DIGITS = re.compile(r"\d[\d.,]*")
+MEASURE = re.compile(r"0 ?[^\W\d_][^\d]{0,9}")  # "72 kg", once its digits are replaced
 SHORT_YEAR = re.compile(
-    r"(\d\d?([/-])(\d\d?|[A-Z][a-z]{2})\2\d\d|\d\d\.[01]\d\.\d\d)( \d\d?:\d\d.*)?"
+    r"(\d\d?([/-])(\d\d?|[A-Za-z]{3})\2\d\d|\d\d\.[01]\d\.\d\d"
+    r"|\d\d(JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)\d\d)( \d\d?:\d\d.*)?"
 )
-
-
-class Notation(NamedTuple):
-    """Rival ways to read one kind of value, and what to say if the cells fit more than one."""
-
-    kind: Kind
-    noun: str
-    parsers: Sequence[Parser]
-    doubt: str = ""
-
-
-BOOLEANS = Notation("boolean", "", [lambda text: spellings.BOOLEANS.get(text.lower())])
-CLOCKS = Notation("number", "times", [spellings.parse_clock])
-DATES = Notation(
-    "date",
-    "dates",
-    [partial(spellings.parse_date, day_first=order) for order in (True, False)],
-    "has dates that could be day first or month first. Write them as YYYY-MM-DD.",
+WHICH_MARK = (
+    "has numbers whose point or comma could mark either decimals or thousands. Give --decimal . "
+    'or --decimal , (in Python or a policy\'s [read], decimal = ",").'
 )
-NUMBERS = Notation(
-    "number",
-    "numbers",
-    [partial(spellings.parse_number, mark=mark) for mark in MARKS],
-    "has numbers whose point or comma could mark either decimals or thousands. Save them "
-    "with a decimal point and no thousands separator, in a comma-separated file.",
+WHICH_ORDER = (
+    "has dates that could be day first or month first. Give --day-first or --month-first (in "
+    "Python or a policy's [read], day_first), or write them as YYYY-MM-DD."
 )
+_IF_CATEGORIES = "If it holds categories, give --categorical."
 
 
-def infer(text: Column, mark: Mark | None) -> Column | Unreadable:
-    """Type a text column. `mark` is the decimal mark of the rest of the file, if it shows one."""
-    if not text.levels:
-        return Column.of("text", text.values)
-    sample = text.levels[:: len(text.levels) // 200 + 1]
-    for notation in (NUMBERS, DATES, BOOLEANS, CLOCKS):
-        if any(parse(level) is not None for parse in notation.parsers for level in sample):
-            favourite = MARKS.index(mark) if mark and notation is NUMBERS else None
-            if column := _read_as(notation, text, favourite):
-                return column
-    if all(map(SHORT_YEAR.fullmatch, text.levels)):
-        return Unreadable(
-            "has dates with two-digit years, which are ambiguous. Write them as YYYY-MM-DD.",
-            f"One is {text.levels[0]!r}.",
-        )
+@dataclass(frozen=True)
+class Written(Column):
+    """A file's text, which remembers how to read it. `typed` are the cells that were numbers."""
+
+    how: How = field(default_factory=How)
+    typed: Mapping[str, float] = field(default_factory=dict)
+
+
+def from_written(text: Column, how: How, typed: Mapping[str, float] = {}) -> Column | Unreadable:
+    if how.as_text:
+        return Written("text", text.values, text.levels, how=how, typed=typed)
+    return infer(text, how, typed)
+
+
+def retyped(text: Column, original: Column, new: Collection[str]) -> Column | Unreadable:
+    """As if the source of `original` held `text`. Numbers among the `new` values have points."""
+    how, typed = (original.how, original.typed) if isinstance(original, Written) else (How(), {})
+    numbers = {its: float(its) for its in new if spellings.PLAIN_NUMBER.fullmatch(its)}
+    return infer(text, how, {**typed, **numbers})
+
+
+def infer(
+    text: Column, how: How | None = None, typed: Mapping[str, float] = {}
+) -> Column | Unreadable:
+    how, levels = how or How(), text.levels
+    if spellings.STROKES.issuperset(levels) or (how.is_typed and all(map(_is_placeholder, levels))):
+        return Column.of("number", np.full(text.n_rows, np.nan))
+    sample = levels[:: len(levels) // 200 + 1]
+    if any(map(spellings.is_number, sample)) and (column := _numbers(text, how, typed)):
+        return column
+    if (column := infer_dates(text, how)) is not text:
+        return column
+    if {level.lower() for level in levels} - spellings.PLACEHOLDERS <= spellings.BOOLEANS.keys():
+        truths = np.array([spellings.BOOLEANS.get(level.lower()) for level in levels], float)
+        return text if np.isnan(truths).all() else _by_level("boolean", text, truths)
+    if any(map(spellings.CLOCK.fullmatch, sample)):
+        times = np.array(list(map(spellings.parse_clock, levels)), np.float64)
+        return _chosen("times", text, [times], None) or text
+    shapes = {DIGITS.sub("0", level) for level in sample if level not in spellings.STROKES}
+    if len(levels) > 20 and len(shapes) == 1 and MEASURE.fullmatch(*shapes):
+        problem = f"has numbers with a unit. Remove the unit. {_IF_CATEGORIES}"
+        return Unreadable(problem, f"One is {levels[0][:60]!r}.")
     return text
 
 
-def infer_iso_dates(text: Column) -> Column:
+def infer_dates(text: Column, how: How) -> Column | Unreadable:
     """All that is inferred for strings from a source that has types of its own."""
-    days = []
-    for level in text.levels:
-        if (day := spellings.parse_iso_date(level)) is None:
-            return text
-        days.append(day)
-    return _by_level("date", text, np.array(days))
+    levels = text.levels
+    if not any(map(LIKE_A_DATE.match, levels[:: len(levels) // 200 + 1])):
+        dated = (level for level in levels if not _is_placeholder(level))
+        if any(map(SHORT_YEAR.fullmatch, levels[:9])) and all(map(SHORT_YEAR.fullmatch, dated)):
+            problem = "has dates with two-digit years, which are ambiguous. Write all four digits."
+            return Unreadable(problem, f"One is {levels[0]!r}.")
+        return text
+    *readings, needs_order = parse_dates(levels)
+    fits = [not np.isnan(its[needs_order]).any() for its in readings]
+    order = how.day_first
+    if order is None and all(fits) and how.settled:
+        order = how.settled.day_first
+    column = _chosen("dates", text, readings, order)
+    if isinstance(column, Column):
+        order = order if all(fits) else fits[1]
+        return replace(column, day_first=order if needs_order.any() else None)
+    return column or text
 
 
-def _read_as(notation: Notation, text: Column, favourite: int | None) -> Column | Unreadable | None:
-    """None if the column is not of this notation."""
-    placeholder = np.array([level.lower() in spellings.PLACEHOLDERS for level in text.levels])
+def _numbers(text: Column, how: How, typed: Mapping[str, float]) -> Column | Unreadable | None:
     readings = []
-    for place, parse in enumerate(notation.parsers):
-        reading = np.array(list(map(parse, text.levels)), np.float64)  # None becomes NaN
-        readings.append(reading)
-        if place == favourite and (placeholder | ~np.isnan(reading)).all():
-            return _by_level(notation.kind, text, reading)
-    complete = [reading for reading in readings if (placeholder | ~np.isnan(reading)).all()]
+    for mark in spellings.MARKS:
+        numbers = [typed.get(its, spellings.parse_number(its, mark)) for its in text.levels]
+        readings.append(np.array(numbers, np.float64))  # None becomes NaN
+        if mark == (how.mark or how.usual) and not _strays(text, readings[-1]).any():
+            readings = readings[-1:]
+            break
+    choice = spellings.MARKS.index(how.mark) if how.mark and len(readings) > 1 else None
+    column = _chosen("numbers", text, readings, choice)
+    return without_missing(column, how) if isinstance(column, Column) else column
+
+
+def without_missing(column: Column, how: How) -> Column:
+    """Blank the cells that are declared missing."""
+    if column.kind == "number" and how.missing_numbers:
+        is_missing = np.isin(column.values, np.array(how.missing_numbers, column.values.dtype))
+        return Column.of("number", np.where(is_missing, np.nan, column.values))
+    if column.kind != "text" or how.missing.isdisjoint(column.levels):
+        return column
+    kept = np.array([*(level not in how.missing for level in column.levels), False])
+    codes = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)
+    levels = tuple(level for level in column.levels if level not in how.missing)
+    return Column("text", codes[column.values], levels)
+
+
+def _chosen(
+    noun: str, text: Column, readings: list[Values], declared: int | None
+) -> Column | Unreadable | None:
+    """From rival readings of the levels. None if the column is not of this kind."""
+    complete = [its for its in readings if not _strays(text, its).any()]
     if not complete:
-        best = min(readings, key=lambda reading: np.isnan(reading).sum())
-        return _strays(notation.noun, text, np.isfinite(best), np.isnan(best) & ~placeholder)
-    disputed = np.flatnonzero((complete[0] != complete[-1]) & ~placeholder)
-    if len(disputed):
-        return Unreadable(notation.doubt, f"One is {text.levels[disputed[0]]!r}.")
-    return _by_level(notation.kind, text, complete[0])
+        return _mixed(noun, text, min(readings, key=lambda its: np.isnan(its).sum()))
+    if declared is not None:
+        complete = [readings[declared]]
+        if (misfits := _strays(text, complete[0])).any():
+            option = "order of day and month" if noun == "dates" else "decimal mark"
+            problem = f"has {noun} that do not fit the declared {option}. {_IF_CATEGORIES}"
+            return Unreadable(problem, f"One is {text.levels[misfits.argmax()]!r}.")
+    if (disputed := (complete[0] != complete[-1]) & ~np.isnan(complete[0])).any():
+        doubt = WHICH_ORDER if noun == "dates" else WHICH_MARK
+        return Unreadable(doubt, f"One is {text.levels[disputed.argmax()]!r}.")
+    return _by_level("date" if noun == "dates" else "number", text, complete[0])
 
 
-def _strays(
-    noun: str, text: Column, valid: NDArray[np.bool_], stray: NDArray[np.bool_]
-) -> Unreadable | None:
-    """Tell values with a few faults among them from categories that include some values."""
+def _is_placeholder(level: str) -> bool:
+    return level.lower() in spellings.PLACEHOLDERS or level in spellings.MISSING
+
+
+def _strays(text: Column, reading: Values) -> NDArray[np.bool_]:
+    strays = np.isnan(reading)
+    strays[strays] = [not _is_placeholder(text.levels[at]) for at in np.flatnonzero(strays)]
+    return strays
+
+
+def _mixed(noun: str, text: Column, reading: Values) -> Unreadable | None:
+    """Tell values with faults among them from categories that include some values."""
+    valid, stray = np.isfinite(reading), _strays(text, reading)
     words = [text.levels[place] for place in np.flatnonzero(stray)]
-    if not noun or (len(text.levels) <= 20 and all(map(BAND.fullmatch, words))):
+    if len(text.levels) <= 20 and all(map(BAND.fullmatch, words)):
         return None
     counts = np.bincount(text.values + 1, minlength=len(valid) + 1)[1:]
     n_valid, n_stray = counts[valid].sum(), counts[stray].sum()
-    if n_valid < 9 * n_stray and not len(words) <= min(3, valid.sum()):
+    n_shapes = len({DIGITS.sub("0", word) for word in words})  # "<1" and "<0.5" are alike
+    are_few = len(words) <= min(3, valid.sum()) or n_shapes <= min(20, valid.sum() / 4)
+    if n_valid < 9 * n_stray and not are_few:
         return None
     row = np.argmax(text.values == np.argmax(stray)) + 1
     return Unreadable(
-        f"mixes {noun} with other text, or with {noun} written in another way. Correct or empty "
-        "those cells, remove any row of totals or units, or leave the column out. If it holds "
-        "categories, store it as text in a Parquet file or a data frame.",
+        f"mixes {noun} with other text, or with {noun} written in another way. Correct those "
+        "cells, declare them with --missing, remove any row of totals or units, or leave the "
+        f"column out. {_IF_CATEGORIES}",
         f"The first of {n_stray:,} is {words[0][:60]!r}, in data row {row:,}.",
     )
 
 
-def _by_level(kind: Kind, text: Column, values: NDArray[np.float64]) -> Column:
+def _by_level(kind: Kind, text: Column, values: Values) -> Column:
     return Column.of(kind, np.append(values, np.nan)[text.values])

@@ -1,15 +1,18 @@
 """Finding the table in a sheet that was laid out for people: under a title, above its totals."""
 
+import logging
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from hedgerow.data.reading.asked import Asked
-from hedgerow.data.spellings import MISSING, is_value
+from hedgerow.data.reading.dates import LIKE_A_DATE
+from hedgerow.data.spellings import BOOLEANS, MISSING, is_number
 from hedgerow.data.table import Column, Unreadable
 from hedgerow.errors import DataError
 
+log = logging.getLogger(__name__)
 Row = Sequence[str]
 
 HEAD_ROWS = 100
@@ -49,6 +52,11 @@ def _size(row: Row) -> int:
     return sum(map(bool, row)) + (len(row) > 1 and not row[0] and all(row[1:]))
 
 
+def is_value(cell: str) -> bool:
+    """Whether a cell spells a number, a date or a boolean, and so is unlikely to be a name."""
+    return is_number(cell) or cell.lower() in BOOLEANS or bool(LIKE_A_DATE.match(cell))
+
+
 def _is_name(cell: str) -> bool:
     return cell not in MISSING and not is_value(cell)
 
@@ -80,6 +88,22 @@ def _is_data(row: Row, below: Sequence[Row]) -> bool:
     if not values:
         return all(cell in column for cell, column in pairs)
     return not any(_is_name(cell) and any(map(is_value, column[:5])) for cell, column in pairs)
+
+
+def has_row_numbers(names: Row, below: Sequence[Row]) -> bool:
+    """Whether each row begins with a number of its own, for which the header has no cell."""
+    rows = [row for row in below if any(row)]
+    numbers = {row[0] for row in rows if len(row) == len(names) + 1 and row[0].isdecimal()}
+    return len(numbers) == len(rows) and any(row[-1] for row in rows)
+
+
+def note_blank_rows(n_rows: int) -> None:
+    if n_rows:
+        log.warning(
+            "Blank rows within the table are skipped (%d), so later rows and their predictions "
+            "move up. Write NA in a row that must be kept.",
+            n_rows,
+        )
 
 
 def refuse_totals(written: Sequence[Column], typed: Sequence[Column | Unreadable]) -> None:

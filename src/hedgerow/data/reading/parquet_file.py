@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import duckdb
 from duckdb import DuckDBPyConnection as Database
 
 from hedgerow.data.reading.arrays import from_array, unsupported
-from hedgerow.data.reading.asked import Asked, CellByCell
+from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.database import literal_path
 from hedgerow.data.reading.folders import stamp
 from hedgerow.data.reading.header import check_width
@@ -52,7 +53,7 @@ class ParquetFile:
     def kind(self, place: int) -> Kind:
         """Going by the column's type alone."""
         plan, how = self._plans[place], self._hows[place]
-        if isinstance(how, CellByCell) and how.as_number:
+        if how.as_number:
             return "number"
         return "text" if self.stays_text[place] or isinstance(plan, Unreadable) else plan.kind
 
@@ -76,8 +77,8 @@ class ParquetFile:
                 columns.append(plan)
             else:
                 how = self._hows[place]
-                if not isinstance(how, CellByCell):
-                    how = self.stays_text[place] or array.dtype == object
+                if not how.alone and (self.stays_text[place] or array.dtype == object):
+                    how = replace(how, as_text=True, mark=None)
                 columns.append(from_array(array.view(plan.view) if plan.view else array, how))
         return columns
 
@@ -92,7 +93,11 @@ class ParquetFile:
             return result.fetchnumpy() if as_arrays else result.fetchall()
         except duckdb.Error as error:
             raise DataError(
-                "The file is damaged or is not Parquet. Export or copy it again.",
+                "The file is damaged or is not Parquet. Export or copy it again."
+                if not as_arrays and not _has_both_ends(self.path)
+                else "The file is Parquet, but DuckDB cannot decode it: it is encrypted, has an "
+                "encoding or a compression that DuckDB lacks, or has corrupt pages. Write it "
+                "again with the writer's defaults, or read it in Python and give the frame.",
                 private=f"({self.path}: {str(error).splitlines()[0]})",
             ) from None
         finally:
@@ -126,6 +131,14 @@ class ParquetFile:
                     for entry in json.loads(note)["columns"]
                 }
         return {}
+
+
+def _has_both_ends(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(4)
+        file.seek(-4, 2)
+        return start.startswith(b"PAR") and file.read() == start
+    return False
 
 
 def _plan(column: str, sql_type: str, pandas_type: str, as_text: bool) -> Plan | None:

@@ -5,6 +5,7 @@ object columns. Every other library goes through Narwhals.
 """
 
 import sys
+from decimal import Decimal
 from operator import attrgetter
 from typing import Any
 
@@ -17,12 +18,16 @@ from hedgerow.data.table import Column, Table, Unreadable
 from hedgerow.data.text import factorize
 from hedgerow.errors import DataError
 
+_PYTHON_NUMBER = (
+    r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[+-][0-9]{1,3})?|inf)"  # no code such as 007
+)
+
 
 def read_frame(source: Any, asked: Asked) -> Table | None:
     """None if `source` is not a data frame."""
     dask: Any = sys.modules.get("dask.dataframe")
     if dask and isinstance(source, dask.DataFrame):
-        source = source.compute()
+        return read_frame(with_own_types(source.compute()), asked)
     if _is_pandas(source, "DataFrame"):
         check_width(source.shape[1])
         names = [name if isinstance(name, str) else f"x{i}" for i, name in enumerate(source)]
@@ -47,6 +52,22 @@ def read_frame(source: Any, asked: Asked) -> Table | None:
     check_width(len(frame.columns))
     columns = [_from_narwhals(s, asked.of(s.name)) for s in frame.iter_columns()]
     return assemble(frame.columns, columns, len(frame), asked)
+
+
+def with_own_types(frame: Any) -> Any:
+    """Dask turns a pandas column of objects into strings, even if they were numbers."""
+    frame = frame.copy(deep=False)
+    for place, (_, series) in enumerate(frame.items()):
+        if series.dtype == "string" and len(cells := series.dropna()):
+            if cells.str.fullmatch(_PYTHON_NUMBER).all():
+                cast: Any = Decimal  # which keeps every digit of an id
+            elif cells.isin(["True", "False"]).all():
+                cast = "True".__eq__
+            else:
+                continue
+            values = series.to_numpy(object, na_value=None)
+            frame.isetitem(place, np.array([its and cast(its) for its in values], object))
+    return frame
 
 
 def read_series(source: Any, how: How) -> Column | Unreadable | None:
@@ -109,5 +130,5 @@ def _from_narwhals(series: Any, how: How) -> Column | Unreadable:
     return from_objects(series.to_list(), how)
 
 
-def _from_categorical(cells: list[Any], how: How) -> Column:
+def _from_categorical(cells: list[Any], how: How) -> Column | Unreadable:
     return from_categories(*factorize(cells), how)

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from hedgerow.data.batches import Store, compact, is_large
 from hedgerow.data.encoding import KIND_WORDS, are_compatible
-from hedgerow.data.reading.arrays import from_column
+from hedgerow.data.reading.arrays import from_column, from_strings
 from hedgerow.data.reading.asked import Asked
-from hedgerow.data.reading.database import parquet_cursor
+from hedgerow.data.reading.database import shared_cursor
 from hedgerow.data.reading.folders import Folder
 from hedgerow.data.reading.header import assemble, is_row_index
-from hedgerow.data.reading.infer import infer, infer_iso_dates
+from hedgerow.data.reading.infer import from_written
 from hedgerow.data.reading.parquet_file import ParquetFile
 from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.data.text import joined_text, text_column
@@ -24,8 +24,8 @@ _TEXT_CELLS = 1 << 20  # read at a time, since each is a Python string on the wa
 
 
 def read_parquet(folder: Folder, asked: Asked) -> Table:
-    with parquet_cursor() as database:
-        files = _Files([ParquetFile(database, path, asked) for path in folder.files])
+    with shared_cursor() as database:
+        files = _Files([ParquetFile(database, path, asked) for path in folder.files], asked)
     names, n_rows = files.names, files.n_rows
     columns: dict[int, Column | Unreadable] = {}
     if asked.marks is not None:
@@ -48,8 +48,8 @@ def read_parquet(folder: Folder, asked: Asked) -> Table:
 class _Files:
     """Files end to end. Columns have their places in the first."""
 
-    def __init__(self, files: list[ParquetFile]) -> None:
-        self.files = files
+    def __init__(self, files: list[ParquetFile], asked: Asked) -> None:
+        self.files, self._asked = files, asked
         *self._starts, self.n_rows = accumulate((file.n_rows for file in files), initial=0)
         labelled = [_named_places(file) for file in files]
         self.names = [files[0].names[place] for place in labelled[0].values()]
@@ -67,7 +67,7 @@ class _Files:
 
     def read(self, places: Sequence[int], rows: slice) -> list[list[Column | Unreadable]]:
         """The columns from each file that has some of these rows."""
-        with parquet_cursor() as database:
+        with shared_cursor() as database:
             return [
                 file.read(database, [its[place] for place in places], slice(first, stop))
                 for file, its, start in zip(self.files, self._places, self._starts, strict=True)
@@ -83,7 +83,7 @@ class _Files:
             stays_text = any(file.stays_text[own] for file, own in self.each(place))
             column = _joined([part[number] for part in parts], stays_text)
             if isinstance(column, Column) and column.kind == "text" and not stays_text:
-                column = infer_iso_dates(column)
+                column = from_strings(column, self._asked.of(self.names[place]))
             columns.append(column)
         return columns
 
@@ -144,12 +144,12 @@ def _joined(parts: Sequence[Column | Unreadable], as_text: bool) -> Column | Unr
 def _partition_columns(
     folder: Folder, files: _Files, asked: Asked
 ) -> dict[str, Column | Unreadable]:
-    by_file = [folder.partition(path) for path in folder.files]
+    by_file = folder.partitions()
     stored, sizes = set(map(fold, files.names)), [file.n_rows for file in files.files]
     columns: dict[str, Column | Unreadable] = {}
     for name in dict.fromkeys(name for its in by_file for name in its if fold(name) not in stored):
-        text = text_column([its.get(name) for its in by_file])
         how = asked.of(name)
-        typed = infer(text, ".") if how is False else from_column(text, how)
+        text = text_column([its.get(name) for its in by_file], how.missing | {""})
+        typed = from_column(text, how) if how.alone else from_written(text, how)
         columns[name] = typed.take(np.arange(len(sizes)).repeat(sizes))
     return columns

@@ -6,6 +6,7 @@ from collections import Counter
 from importlib.metadata import version
 from typing import Any
 
+from hedgerow.data.source import bare
 from hedgerow.errors import HedgerowError, SettingError
 
 _WORKER_WAIT_SECONDS = 120
@@ -87,7 +88,7 @@ def is_dask(value: object, kind: str = "DataFrame") -> bool:
 
 def is_on_cluster(source: object) -> bool:
     """Whether it is a Dask frame, and a client is running. Dask itself is local without one."""
-    return is_dask(source) and _current_client() is not None
+    return is_dask(bare(source)) and _current_client() is not None
 
 
 def current_cluster() -> Cluster:

@@ -10,6 +10,8 @@ import numpy as np
 
 from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.folders import PARQUET_START, Folder, stamp
+from hedgerow.data.reading.read_frames import with_own_types
+from hedgerow.data.source import bare
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
 from hedgerow.runtime.cluster.connection import is_dask
@@ -25,7 +27,7 @@ class Group:
 
 def divide(source: Any, most: int | None = None) -> list[Group]:
     """Into at most so many groups of about equal size or, by default, a group a partition."""
-    if is_dask(source):
+    if is_dask(source := bare(source)):
         pieces = source.to_delayed()
         return [
             Group(pieces[run], _named("partition", range(len(pieces))[run]))
@@ -74,7 +76,7 @@ def read_group(parts: Folder | list[Any], read: Callable[[Any], Table]) -> Table
         from dask.dataframe.dispatch import concat  # which unites the partitions' categories
 
         frames = [frame for frame in parts if len(frame)]
-        return read(concat(frames)) if frames else None
+        return read(with_own_types(concat(frames))) if frames else None
     if absent := [file for file in parts.files if stamp(file) is None]:
         raise DataError(
             "A Dask worker cannot see the table's files. Each needs them at the site's own path.",
@@ -85,7 +87,7 @@ def read_group(parts: Folder | list[Any], read: Callable[[Any], Table]) -> Table
     except DataError:
         from hedgerow.data.reading.read_parquet import read_parquet
 
-        if read_parquet(parts, Asked(frozenset(), None)).n_rows:
+        if read_parquet(parts, Asked()).n_rows:
             raise
         return None
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.read import read_table
+from hedgerow.data.source import Source
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError
 from hedgerow.runtime.cluster.connection import Cluster, ClusterError
@@ -21,8 +21,11 @@ _POLL_SECONDS = 0.5
 
 
 class _Job:
-    def __init__(self, predict: Predict, as_text: Collection[str]) -> None:
-        self._predict, self._read = predict, partial(read_table, as_text=as_text)
+    def __init__(self, predict: Predict, as_text: Collection[str], declarations: Source) -> None:
+        self._predict, self._as_text, self._declarations = predict, as_text, declarations
+
+    def _read(self, source: object) -> Table:
+        return read_table(self._declarations.of(source), as_text=self._as_text)
 
     def run(self, parts: Any) -> NDArray[Any] | Failure | None:
         try:
@@ -42,7 +45,7 @@ def predict_on(
     cluster.check_versions()
     client, groups = cluster.client, divide(source)
     # As a task of its own, the model travels to each worker once.
-    job = client.submit(_Job, predict, tuple(as_text), pure=False)
+    job = client.submit(_Job, predict, tuple(as_text), Source(source).of(None), pure=False)
     tasks = [client.submit(_Job.run, job, parts, pure=False) for parts in inputs(client, groups)]
     try:
         results = [_result(task, cluster) for task in tasks]

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import KIND_WORDS, are_compatible
+from hedgerow.data.source import Source
 from hedgerow.data.spellings import Marks
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
@@ -109,7 +110,9 @@ class ClusterTable(LoadedTable):
     def _read(self, as_text: Collection[str], marks: Marks | None) -> SpreadTable:
         self._table = None  # which frees the workers' memory first
         workers = self._cluster.workers()
-        reading = Reading(self._preparation, self.study, tuple(as_text))
+        reading = Reading(
+            self._preparation, self.study, tuple(as_text), Source(self._settled_source()).of(None)
+        )
         self._cluster.check_versions()
         pairs = zip(workers, divide(self._source, len(workers)), strict=False)
         return SpreadTable([RemoteShard(self._cluster, *pair, reading) for pair in pairs])

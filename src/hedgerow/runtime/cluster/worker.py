@@ -11,6 +11,7 @@ from hedgerow.data.deriving import read_study
 from hedgerow.data.fingerprint import fingerprints, mix_each
 from hedgerow.data.preparation import Preparation
 from hedgerow.data.reading.folders import Folder
+from hedgerow.data.source import Source
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Kind, Table, Unreadable
 from hedgerow.federation.job import Job
@@ -27,9 +28,10 @@ class Reading(NamedTuple):
     preparation: Preparation
     study: Study | None
     as_text: tuple[str, ...]
+    declarations: Source  # of no table
 
     def read(self, source: object) -> Table:
-        read = partial(self.preparation.read, source)
+        read = partial(self.preparation.read, self.declarations.of(source))
         return read_study(self.study, read, self.as_text) if self.study else read(self.as_text)
 
 

@@ -1,0 +1,72 @@
+"""Reading SPSS, Stata and SAS files with pyreadstat, and Arrow files with PyArrow."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from hedgerow.data.reading.arrays import from_categories, from_objects
+from hedgerow.data.reading.asked import Asked, How
+from hedgerow.data.reading.header import assemble, check_width
+from hedgerow.data.table import Column, Table, Unreadable
+from hedgerow.data.text import factorize
+from hedgerow.errors import DataError
+
+STATISTICAL = {
+    ".sav": ("SPSS", "read_sav"),
+    ".zsav": ("SPSS", "read_sav"),
+    ".por": ("SPSS", "read_por"),
+    ".dta": ("Stata", "read_dta"),
+    ".sas7bdat": ("SAS", "read_sas7bdat"),
+    ".xpt": ("SAS", "read_xport"),
+}
+ARROW_STARTS = (b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")  # a file, an old one, a stream
+
+
+def read_statistical(path: Path, asked: Asked) -> Table:
+    package, reader = STATISTICAL[path.suffix.lower()]
+    library = _library("pyreadstat", package, "readstat")
+    encoding = {"encoding": asked.options.encoding} if asked.options.encoding else {}
+    try:
+        data, notes = getattr(library, reader)(str(path), output_format="dict", **encoding)
+    except (library.ReadstatError, library.PyreadstatError, ValueError, TypeError) as error:
+        raise DataError(
+            f"The file cannot be read as {package}'s. It may be damaged, or need --encoding.",
+            private=f"({error})",
+        ) from None
+    check_width(len(data))
+    columns = [
+        _labelled(list(cells), notes.variable_value_labels.get(name, {}), asked.of(name))
+        for name, cells in data.items()
+    ]
+    return assemble(list(data), columns, max(map(len, data.values()), default=0), asked)
+
+
+def _labelled(cells: list[Any], labels: dict[Any, str], how: How) -> Column | Unreadable:
+    """A column whose values all have labels holds categories. A scale may label only a few."""
+    if not labels or how.as_number or how.is_typed:
+        return from_objects(cells, how)
+    blanks = how.missing_numbers
+    codes, values = factorize([None if its != its or its in blanks else its for its in cells])
+    if how.as_text or how.alone or labels.keys() >= set(values) - {None}:
+        return from_categories(codes, [labels.get(its, its) for its in values], how)
+    return from_objects(cells, how)
+
+
+def arrow_frame(path: Path, *, is_stream: bool) -> Any:
+    arrow = _library("pyarrow", "Arrow", "arrow")
+    try:
+        with path.open("rb") as file:
+            if is_stream:
+                return import_module("pyarrow.ipc").open_stream(file).read_all()
+            return import_module("pyarrow.feather").read_table(file)
+    except (arrow.ArrowException, OSError) as error:
+        raise DataError("The file cannot be read as Arrow.", private=f"({error})") from None
+
+
+def _library(name: str, package: str, extra: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise DataError(
+            f"Reading {package} files needs {name}: pip install 'hedgerow[{extra}]'."
+        ) from None

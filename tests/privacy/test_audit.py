@@ -18,6 +18,7 @@ from hedgerow.horizontal.private.release import Query, Tally, Teller
 from hedgerow.privacy import noise
 from hedgerow.privacy.accounting import affordable
 from hedgerow.privacy.clipping import STEPS
+from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.vault import MemoryVault
 from tests.helpers import patients, run_protocol
 from tests.privacy.common import booster, seeded_noise, watch_noise
@@ -156,7 +157,7 @@ def test_one_date_does_not_decide_how_the_others_are_read(tmp_path, cell, day_fi
 
     def dates(extra):
         (path := tmp_path / "site.csv").write_text("when\n01/02/2021\n03/03/2021\n" + extra)
-        return job.read_table(lambda texts: read_table(path, as_text=texts))["when"].values[:2]
+        return job.read_table(LoadedTable(path, None))["when"].values[:2]
 
     for extra in ("", cell):
         assert_array_equal(dates(extra), [18659 if day_first else np.nan, 18689])

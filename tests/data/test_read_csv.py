@@ -233,10 +233,9 @@ def test_very_long_cells(read):
     assert table["a"].values.tolist() == [1, 2, 3]
 
 
-def test_a_column_that_stops_being_numbers_in_a_later_batch(read, monkeypatch):
-    monkeypatch.setattr("hedgerow.data.reading.read_csv._BATCH_LETTERS", 10)
-    table = read("a,b\n" + "1,2\n" * 9 + '3,"$1,000"\n')
-    assert (table["a"].values[-1], table["b"].values.tolist()) == (3, [2] * 9 + [1000])
+def test_a_column_that_stops_being_plain_numbers_in_a_later_batch(read):
+    table = read("a,b\n" + "1,2\n" * 20_000 + '3,"$1,000"\n')
+    assert (table["a"].values[-1], table["b"].values.tolist()) == (3, [2] * 20_000 + [1000])
 
 
 @pytest.mark.parametrize("marks", [None, {"age": None}])

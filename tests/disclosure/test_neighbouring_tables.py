@@ -130,7 +130,8 @@ def test_the_ordinary_reading_is_swayed(tmp_path):
         return Preparation().read(source("csv", rows, tmp_path), ())["cost"].values[0]
 
     assert cost(BASE) == 1250
-    assert cost([*BASE, [999, "12,50", *BASE[0][2:]]]) == 1.25
+    with pytest.raises(hr.DataError, match="decimal commas"):
+        cost([*BASE, [999, "12,50", *BASE[0][2:]]])
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet", "xlsx", "frame"])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-BREAK = "\x1f"  # joins cells, since one long string reaches DuckDB much faster than a list
+BREAK = "\x1f"  # joins cells, since one long string is handled much faster than a list
 
 
 def connect() -> "DuckDBPyConnection":

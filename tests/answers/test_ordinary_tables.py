@@ -171,3 +171,14 @@ def test_one_extreme_value_leaves_poisson_metrics_finite():
     frame.loc[0, "age"] = 999_999
     metrics = model.evaluate(scatter(frame))
     assert np.isfinite(list(metrics.values())).all() and metrics["deviance"] > 1e9
+
+
+def test_noisy_buckets_leave_the_mean_risk_right():
+    rng, n = np.random.default_rng(0), 30_000
+    trouble = rng.normal(size=(n, 1))
+    frame = pd.DataFrame(rng.poisson(np.exp(1.5 * trouble - 3), (n, 3))).add_prefix("late")
+    frame = frame.clip(upper=3).assign(age=rng.normal(size=n))
+    frame["y"] = (rng.logistic(size=n) < 1.5 * frame.iloc[:, :3].sum(axis=1) - 3.8).astype(int)
+    model = hr.BoostingClassifier(20, max_depth=3, learning_rate=0.3, protocol="buckets", epsilon=4)
+    model.fit(by_columns(frame, ["late0", "late1", "late2"]), "y")
+    assert model.open().predict_proba(frame)[:, 1].mean() == pytest.approx(frame.y.mean(), rel=0.07)

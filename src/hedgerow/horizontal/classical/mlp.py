@@ -124,7 +124,7 @@ def serve(job: MLPJob, table: Table, coordinator: SiteChannel, vault: Vault) -> 
         pace = min(1, (1 - state.n_rounds / settings.max_iter) / _COOLING)
         state = state.set_back() if move is None else state.moved(move, pace)
         state = replace(state, n_rounds=state.n_rounds + 1)
-    *hidden, output = shape.layers(_vector(state.best))
+    *hidden, output = shape.layers(trainer.centred(_vector(state.best)))
     head = MLPHead(
         layers=(*(Layer.of(*layer) for layer in hidden), output_layer(*output, agreement)),
         activation=settings.activation,

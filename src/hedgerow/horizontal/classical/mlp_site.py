@@ -108,6 +108,19 @@ class Trainer:
         )
         return None if n_diverged else total * MOVE_UNIT
 
+    def centred(self, parameters: Floats) -> Floats:
+        """With a Newton step on the output's biases over all rows, since steps on batches leave
+        the mean prediction off by their noise."""
+        examples, parameters = self._training, parameters.copy()
+        layers, sums = self._shape.layers(parameters), np.zeros((2, self._loss.n_outputs))
+        for rows, block in examples.matrix.blocks():
+            scores = forward(layers, self._settings.activation, block)[-1].T
+            derivatives = np.stack(self._loss.derivatives(examples.labels[rows], scores))
+            sums += derivatives @ (examples.weights[rows] / self._mean_weight)
+        gradients, hessians = as_floats(self._coordinator.hidden_total(float_part(sums))[0])
+        layers[-1][1][:] -= np.clip(gradients / (hessians + 1), -1, 1)
+        return parameters
+
     def _assess(self, layers: Arrays, examples: Examples) -> tuple[NDArray[np.int64], list[float]]:
         active, total = np.zeros(self._shape.n_hidden, np.int64), 0.0
         weights = examples.weights / self._mean_weight

@@ -99,8 +99,8 @@ class ImpuritySearch:
         gains, lines = np.empty(len(bags)), np.empty(len(bags), np.int64)
         places = np.empty(bags.shape[0] * bags.shape[1], np.int64)
         n_places = _find_best(
-            bags, rounding, scale.mean / scale.spread, self._criterion, self._class_weights,
-            self._plot.min_rows, gains, lines, places,
+            bags, rounding, scale.mean / scale.spread, 0.5 / scale.spread, self._criterion,
+            self._class_weights, self._plot.min_rows, gains, lines, places,
         )  # fmt: skip
         return gains, bags[np.arange(len(bags)), lines], places[:n_places].copy()
 
@@ -123,6 +123,7 @@ def _find_best(
     bags: Indices,
     rounding: Floats,
     origin: float,
+    half_event: float,
     criterion: int,
     class_weights: Floats,
     min_rows: int,
@@ -147,7 +148,11 @@ def _find_best(
             amount = side(node, line, 2, is_right) * rounding[node, 1]
             if criterion == _SQUARED:
                 return amount * amount / weight
-            amount = max(amount + (origin + rounding[node, 0]) * weight, 1e-300)  # despite rounding
+            amount += (origin + rounding[node, 0]) * weight
+            # As in scikit-learn, each side needs an event: more than rounding could have made.
+            rounded = 2 * np.sqrt(side(node, line, 0, is_right)) * rounding[node, 1]
+            if amount <= min(half_event, rounded):
+                return np.nan
             return amount * np.log(amount / weight)
         weight = merit = 0.0
         for lane in range(1, n_lanes):

@@ -3,15 +3,18 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.crypto.agreement import derive
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.crypto.paillier import PrivateKey
-from hedgerow.federation.messages import expect, require
+from hedgerow.federation.messages import encode, expect, require
 from hedgerow.models.grower import grow
 from hedgerow.models.vertical.sealed import Split, round_size
-from hedgerow.models.vertical.two_party import SecureBoost
+from hedgerow.models.vertical.two_party import Buckets, SecureBoost
 from hedgerow.vertical.cast import Cast
 from hedgerow.vertical.columns import BinnedColumns
 from hedgerow.vertical.sealed.rounds import Grown
 from hedgerow.vertical.twoparty import messages
+from hedgerow.vertical.twoparty.buckets import boundary_epsilon, response_for
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 from hedgerow.vertical.twoparty.keeping import Kept
 from hedgerow.vertical.twoparty.line import Line
@@ -20,7 +23,9 @@ from hedgerow.vertical.twoparty.objective import Objective, Sample
 from hedgerow.vertical.twoparty.remote import EncryptedColumns
 from hedgerow.vertical.twoparty.source import Cut, HolderSource, PlainColumns
 
+Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+_CALIBRATING_ROWS, _MOST_DRAWS = 30_000, 10  # a smaller table's noise is drawn several times
 
 
 class Booster:
@@ -44,6 +49,7 @@ class Booster:
         outward = [column for name in at_hand for column in self.outward[name]]
         self._plain = PlainColumns(np.vstack([*at_hand.values()]), layout_of(outward, self._n_bins))
         self._origins = [(name, i) for name, bins in at_hand.items() for i in range(len(bins))]
+        self._grown: list[tuple[Indices, dict[int, Cut], Indices]] = []  # left children, and leaves
         self._partner_cuts: list[list[tuple[str, Cut]]] = []  # by tree, in order of node
 
     def round(self, trees: range) -> list[tuple[Grown, dict[int, Split]]]:
@@ -93,6 +99,7 @@ class Booster:
             else:
                 partner_cuts.append((sites[node], cut._replace(column=column)))
         self._partner_cuts.append(partner_cuts)
+        self._grown.append((growth.shape.left, source.cuts, leaves))
         owners = [self._names.index(sites[n]) if n in sites else -1 for n in range(len(rows))]
         return Grown(owners, leaves.tolist(), rows.tolist(), growth.gains.tolist()), splits
 
@@ -110,6 +117,43 @@ class BucketBooster(Booster):
             )
             self._line.send(name, told)
         super().finish(finish)
+        self._calibrate(len(finish.trees))
+
+    def _calibrate(self, n_trees: int) -> None:
+        """Trees are fitted to noisy buckets but predict from true values, which are spread
+        otherwise. So see what more noise does to the mean prediction, and extrapolate to none:
+        simulation-extrapolation, after Cook and Stefanski."""
+        n_draws = min(-(-_CALIBRATING_ROWS // self._columns.n_rows), _MOST_DRAWS)
+        # This noise hides nothing, so it may follow from the seed.
+        stream = Keystream(derive(b"", "calibration", encode(self._job.settings.random_state)))
+        bins = np.tile(self._plain.bins, n_draws)
+        totals = [self._totals(bins, n_trees)]
+        for _ in range(2):
+            self._add_noise(bins, stream)
+            totals.append(self._totals(bins, n_trees))
+        self._objective.calibrate(totals, n_draws)
+
+    def _add_noise(self, bins: NDArray[np.uint8], stream: Keystream) -> None:
+        terms, n_bins = self._job.protocol, self._n_bins
+        assert isinstance(terms, Buckets)
+        epsilon = terms.epsilon - boundary_epsilon(terms, n_bins, self._columns.n_rows)
+        for out, (site, column) in zip(bins, self._origins, strict=False):
+            if site != self._line.holder:
+                is_text, _ = self.outward[site][column]
+                out[:] = response_for(terms, is_text)(out, n_bins, epsilon, stream)
+
+    def _totals(self, bins: NDArray[np.uint8], n_trees: int) -> Indices:
+        """The first trees' leaves for (columns, rows) bins, added up as the objective's are."""
+        totals = np.zeros((len(self._objective.totals), bins.shape[1]), np.int64)
+        for tree, (left, cuts, leaves) in enumerate(self._grown[:n_trees]):
+            rows_at = {0: np.arange(bins.shape[1])}
+            for node, cut in sorted(cuts.items()):
+                rows = rows_at.pop(node)
+                goes_left = cut.goes_left[bins[cut.column, rows]]
+                rows_at |= {left[node]: rows[goes_left], left[node] + 1: rows[~goes_left]}
+            for node, value in zip(sorted(rows_at), leaves, strict=True):
+                totals[tree % len(totals), rows_at[node]] += value
+        return totals
 
     def _meet_partners(self, state: Kept) -> dict[str, NDArray[np.uint8]]:
         for name in self._line.partners:

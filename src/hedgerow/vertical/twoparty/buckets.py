@@ -1,7 +1,7 @@
 """A partner's columns as noisy bucket numbers, which it sends once."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,16 @@ def pay(ledger: Ledger, job: TwoPartyJob, run: str, n_columns: int, checksum: in
     return derive(secret, "buckets", question)
 
 
+def boundary_epsilon(terms: Buckets, n_buckets: int, n_rows: int) -> float:
+    """The part of a column's epsilon that chooses its boundaries."""
+    least, most = (share * terms.epsilon for share in _BOUNDARY_SHARES)
+    return min(max(_BOUNDARY_EPSILON * n_buckets / n_rows, least), most)
+
+
+def response_for(terms: Buckets, is_text: bool) -> Callable[..., NDArray[np.int64]]:
+    return nearby_response if terms.mechanism == "distance" and not is_text else randomised_response
+
+
 class NoisedColumns(OwnColumns):
     """Of `n_buckets`, the last is for missing values. All randomness follows from the secret `key`
     and the rows, which must come in an order that every attempt at the job repeats.
@@ -53,9 +63,8 @@ class NoisedColumns(OwnColumns):
     ) -> None:
         super().__init__(features, table)
         self._n_buckets, self._key = n_buckets, key
-        stream, (least, most) = Keystream(derive(key, "noise")), _BOUNDARY_SHARES
-        wanted = _BOUNDARY_EPSILON * n_buckets / table.n_rows
-        for_boundaries = min(max(wanted, least * terms.epsilon), most * terms.epsilon)
+        stream = Keystream(derive(key, "noise"))
+        for_boundaries = boundary_epsilon(terms, n_buckets, table.n_rows)
         self._boundaries: list[Values] = []
         self._sizes = np.empty((len(features), n_buckets), np.int64)
         self.noised = np.empty((len(features), table.n_rows), np.uint8)
@@ -67,8 +76,7 @@ class NoisedColumns(OwnColumns):
             self._boundaries.append(_boundaries(values, n_buckets - 1, for_boundaries, stream))
             buckets = self._buckets(number, values)
             self._sizes[number] = np.bincount(buckets, minlength=n_buckets)
-            by_distance = terms.mechanism == "distance" and feature.kind != "text"
-            respond = nearby_response if by_distance else randomised_response
+            respond = response_for(terms, feature.kind == "text")
             self.noised[number] = respond(
                 buckets, n_buckets, terms.epsilon - for_boundaries, stream
             )

@@ -116,6 +116,21 @@ class Objective:
         mean = np.average(loss.value(labels, scores), weights=self._validation_weights[rows])
         return float(mean), measure_locally(loss, labels, scores)
 
+    def calibrate(self, totals: list[Indices], n_draws: int) -> None:
+        """From `totals` under the noise once, twice and three times over, each for `n_draws` copies
+        of the rows: move the base so that the mean prediction under no noise is the fitted one."""
+        labels, weights = np.tile(self._labels, n_draws), np.tile(self._weights, n_draws)
+
+        def means(its: Indices) -> Floats:
+            both = self.label.loss.derivatives(labels, self.label.scores(its, SCORE_BITS))
+            return np.average(both, axis=-1, weights=weights)
+
+        (once, hessians), (twice, _), (thrice, _) = map(means, totals)
+        step = (once - (3 * once - 3 * twice + thrice)) / np.maximum(hessians, 1e-30)
+        if self.label.target.task != "regression":  # where a rate grows as exp(step)
+            step = -np.log(np.clip(1 - step, 0.5, 2))
+        self.label = replace(self.label, base=tuple((self.label.base + step).tolist()))
+
     def _scores(self) -> Floats:
         return self.label.scores(self.totals, SCORE_BITS)
 

@@ -73,12 +73,13 @@ class Values:
 
 
 def common_categories(
-    coordinator: SiteChannel, columns: Iterable[Column]
+    coordinator: SiteChannel, columns: Iterable[Column], most: int = MAX_CODES - 1
 ) -> list[tuple[list[Category], int]]:
     """For each column: its commonest values that reach the floor, in alphabetical order, and the
     rows of its other values. The caller leaves out rows that do not count towards the floor."""
     values = list(map(Values, columns))
-    found = [_commonest(its) for its in find_values(coordinator, values, coordinator.floor.rows)]
+    found = find_values(coordinator, values, coordinator.floor.rows)
+    found = [_commonest(its, most) for its in found]
     named = spell_out(coordinator, values, found)
     return [(names, its.other_rows) for names, its in zip(named, found, strict=True)]
 
@@ -152,9 +153,8 @@ def spell_out(
     ]
 
 
-def _commonest(found: Found) -> Found:
-    """As many as have a code, with one code to spare for the rest."""
-    kept = np.sort(np.argsort(-found.rows, kind="stable")[: MAX_CODES - 1])
+def _commonest(found: Found, most: int) -> Found:
+    kept = np.sort(np.argsort(-found.rows, kind="stable")[:most])
     other_rows = found.other_rows + int(found.rows.sum() - found.rows[kept].sum())
     return Found(found.hashes[kept], found.rows[kept], other_rows, found.is_cut_short)
 

@@ -108,3 +108,11 @@ def test_a_job_that_fails_at_its_last_step_keeps_every_tree(protocol, tmp_path):
     sites.run(job, checkpoint=checkpoint, resume=True, progress=lambda n, _: rounds.append(n))
     assert rounds == [2]
     assert not checkpoint.exists() and not list(tmp_path.glob("*/unfinished-*"))
+
+
+def test_a_bad_feature_number_in_a_sites_checkpoint_is_refused(tmp_path):
+    interrupt(small(), divide(patients(), folder=tmp_path), tmp_path / "checkpoint", after=2)
+    for path in tmp_path.glob("*/unfinished-*"):
+        path.write_text(path.read_text().replace('"feature":', '"feature":9'))
+    with pytest.raises(hr.DataError, match="checkpoint is damaged"):
+        resume(small(), divide(patients(), folder=tmp_path), tmp_path / "checkpoint")

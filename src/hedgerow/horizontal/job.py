@@ -28,7 +28,7 @@ from hedgerow.models.target import Target, WantedTask
 MAX_ROWS = 100_000_000  # coarse sums must fit 32 bits, with room for gradients to grow
 CHANGED_TABLE = (
     "A site's table has changed since the job was interrupted. "
-    "Put it back, or train again without resuming."
+    "Put it back, or delete the job's checkpoint to start again."
 )
 
 

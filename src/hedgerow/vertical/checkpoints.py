@@ -27,6 +27,9 @@ class SiteCheckpoint(Stored, frozen=True):
         kept = vault.get(checkpoint_name(run), cls)
         if kept and kept.checksum != checksum:
             raise DataError(CHANGED_TABLE)
+        splits = (split for tree in getattr(kept, "splits", ()) for split in tree.values())
+        if kept and any(split.feature >= len(kept.features) for split in splits):
+            raise DataError("Its checkpoint is damaged.", private=f"Delete {checkpoint_name(run)}.")
         if kept is None:
             vault.releases.starts_afresh()
         return kept

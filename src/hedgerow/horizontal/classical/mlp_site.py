@@ -114,8 +114,8 @@ class Trainer:
         examples, parameters = self._training, parameters.copy()
         layers, sums = self._shape.layers(parameters), np.zeros((2, self._loss.n_outputs))
         for rows, block in examples.matrix.blocks():
-            scores = forward(layers, self._settings.activation, block)[-1].T
-            derivatives = np.stack(self._loss.derivatives(examples.labels[rows], scores))
+            *_, outputs = forward(layers, self._settings.activation, block)
+            derivatives = np.stack(self._loss.derivatives(examples.labels[rows], outputs.T))
             sums += derivatives @ (examples.weights[rows] / self._mean_weight)
         gradients, hessians = as_floats(self._coordinator.hidden_total(float_part(sums))[0])
         layers[-1][1][:] -= np.clip(gradients / (hessians + 1), -1, 1)

@@ -42,6 +42,8 @@ _UNMATCHED = "It could match no sum to a candidate, as when rows are drawn in se
 _ROUNDING_KNOWN = "sums whose rounding it knows, as it would if it were also a site"
 _MOST_ROUNDS = 30
 _MOST_TRIES = 1000  # nodes
+_MOST_SIDES = 300_000_000  # candidates times rows, over all the nodes
+_MOST_LINES = 4000  # of a boosted bag, since each is compared with every candidate
 _ENOUGH = 3  # equations for each row, after which its larger nodes are not worth their cost
 
 
@@ -114,10 +116,12 @@ def read_boosted_bags(view: View, labels: Labels, digest: int) -> Finding:
                 bags = [
                     Bag(keys, values, partial(candidates, number, halvings, place))
                     for n_rows, halvings, values, keys in rounds[number].bags
-                    if n_rows == len(rows)
+                    if n_rows == len(rows) and len(keys) <= _MOST_LINES
                 ]
                 yield Node(rows, place % len(labels.model.base), hessians, at_ends, bags)
 
+    if rounds and all(len(keys) > _MOST_LINES for *_, keys in rounds[0].bags):
+        raise NothingToTryError(f"every bag has over {_MOST_LINES:,} lines")
     seen = _equations(nodes(None), labels, plan, partial(_by_likeness, labels))
     exact = _equations(nodes(digest), labels, plan, partial(_by_key, labels, is_listed=True))
     inference = replace(SHUFFLED, control=_ROUNDING_KNOWN) if exact else SHUFFLED
@@ -254,15 +258,17 @@ def _equations(nodes: Iterable[Node], labels: Labels, plan: Any, match: Match) -
     """Small nodes give the most equations for their cost, and come first."""
     bins = bin_rows(list(labels.sample.cells(labels.model)), plan.bins)
     known, seen, room, tries = np.zeros(labels.prior.shape), [], MOST_TERMS, _MOST_TRIES
+    work = _MOST_SIDES
     for node in sorted((its for its in nodes if its.bags), key=lambda its: len(its.rows)):
         rows = node.rows
         if np.mean(known[node.output, rows] >= _ENOUGH) > 0.9:
             continue
-        if room <= 0 or (tries := tries - 1) < 0:
+        if min(room, work) <= 0 or (tries := tries - 1) < 0:
             break
         for bag in node.bags:
             splits = bag.candidates()
             sides = np.take_along_axis(splits.goes_left, bins[:, rows][splits.column], axis=1)
+            work -= sides.size
             if found := match(node, sides, bag):
                 sets, totals, noise = found
                 at_ends = [sets * its[rows] for its in node.at_ends]

@@ -282,3 +282,15 @@ def test_a_rare_code_is_not_singled_out_by_reading_its_column_both_ways():
     with pytest.raises(hr.PolicyError, match="read 'code' the other way"):
         both_ways(hospitals(frame))
     both_ways(hospitals(frame[1:]))
+
+
+def test_metrics_on_a_rare_label_do_not_give_its_one_case_away(floor):
+    frame = patients("squared_error")[["dose", "y"]].assign(rare=1.0 * (np.arange(600) == 7))
+    sites = hospitals(frame, floor)
+    model = hr.LinearRegression().fit(sites, "y", drop="rare")
+    if floor == 20:
+        with pytest.raises(hr.PolicyError, match="differs from its commonest value"):
+            model.evaluate(sites, "rare")
+        return
+    scores, error = model.predict(frame), model.evaluate(sites, "rare")["rmse"]
+    assert ((scores**2).sum() + 1 - 600 * error**2) / 2 == pytest.approx(scores[7])

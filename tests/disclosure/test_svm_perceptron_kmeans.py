@@ -208,7 +208,8 @@ def test_no_two_jobs_with_chosen_starts_differ_by_a_row():
         gaps = np.vstack([a[:, None] - b for b, a in combinations(sums, 2)]).reshape(-1, 1, 8)
         return np.count_nonzero(np.abs(gaps - table.to_numpy()).max(axis=2).min(axis=0) < 0.05)
 
-    assert found(binds=True) == 0
+    with pytest.raises(hr.PolicyError, match="Given centres are refused"):
+        found(binds=True)
     assert found(binds=False) > 0
 
 

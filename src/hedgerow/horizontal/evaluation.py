@@ -17,7 +17,8 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, exact_sum
-from hedgerow.horizontal.job import MAX_ROWS
+from hedgerow.horizontal.agreeing.target import require_floor
+from hedgerow.horizontal.job import MAX_ROWS, SiteRows
 from hedgerow.models import metrics
 from hedgerow.models.binning import Cells, sorted_keys
 from hedgerow.models.classical.model import ClassicalModel
@@ -96,12 +97,9 @@ def coordinate(job: EvaluationJob, sites: CoordinatorChannel, hooks: Hooks) -> M
 def serve(job: EvaluationJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
     if job.test_fold:
         table = table.take(split_jointly(table, coordinator, None, 0, job.test_fold).tests)
-    elif coordinator.floor.binds and job.model.target and job.model.target.classes:
+    elif coordinator.floor.binds and job.model.target:
         # Everyone knows whose rows these are, so an exact loss would name a few odd ones out.
-        target = job.model.target
-        own = np.bincount(job.model.labels(table).astype(np.intp), minlength=len(target.classes))
-        (sizes,) = coordinator.hidden_total(counted(coordinator, own))
-        require_rows(coordinator.floor, sizes, f"Each class of {target.name!r}")
+        require_floor(coordinator, job.model.target, SiteRows.whole(table, coordinator.floor))
     share_measures(coordinator, job.model, table)
 
 

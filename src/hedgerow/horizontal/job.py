@@ -144,6 +144,12 @@ class SiteRows:
         return rows._with_totals(job, len(weights), weights.sum(), (weights**2).sum())
 
     @classmethod
+    def whole(cls, table: Table, floor: Floor) -> "SiteRows":
+        """All the rows, with no weights, for a job that trains nothing."""
+        every = np.ones(table.n_rows, bool)
+        return cls(table, table.units, every.astype(float), every, ~every, floor)
+
+    @classmethod
     def _of(cls, job: RowsJob, table: Table, split: Split, floor: Floor) -> "SiteRows":
         if table.n_rows > MAX_ROWS:
             raise DataError(f"It has more rows than the limit of {MAX_ROWS:,}. Use a sample.")

@@ -5,7 +5,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.table import Table
-from hedgerow.errors import DataError, SettingError
+from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, require
@@ -104,6 +104,11 @@ def coordinate(job: KMeansJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
 
 @one_blas_thread()
 def serve(job: KMeansJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
+    if job.settings.init is not None and coordinator.floor.binds and coordinator.floor.rows > 1:
+        raise PolicyError(
+            "Given centres are refused, since whether each has enough rows is a count of chosen "
+            "people. Leave out init, or ask the sites for min_leaf = 1."
+        )
     rows, agreement = share_design(job, table, coordinator)
     settings, state = job.settings, rounds.first_state(coordinator, Progress(agreement))
     course = _Course(settings, rows, agreement, coordinator, state.draws)
@@ -142,8 +147,6 @@ class _Course:
         bound = mean_square(agreement.design, settings.scale)
         self.pool = Pool(settings, rows, clustered, bound, coordinator, draws)
         self._tolerance = settings.tol * bound / self.design.width
-        # Given centres must not be measured: two jobs' sizes could differ by a chosen row.
-        self._hides_start = coordinator.floor.binds and settings.init is not None
         # A given start is meant to end where Lloyd's would, which may be past a slow stretch.
         self._patience = 1 if settings.init is None else _PATIENCE
 
@@ -182,7 +185,7 @@ class _Course:
             centres=as_grid(centres + (cells.means - centres) / calm if calm > 1 else cells.means),
             steps=descent.steps + 1,
             calm=calm,
-            sound=() if self._hides_start and not descent.steps else descent.centres,
+            sound=descent.centres,
             sizes=tuple(sizes.tolist()),
             is_settled=bool(moves.sum() <= self._tolerance or calm >= self._patience or is_last),
         )

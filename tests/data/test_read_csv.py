@@ -238,11 +238,15 @@ def test_a_column_that_stops_being_plain_numbers_in_a_later_batch(read):
     assert (table["a"].values[-1], table["b"].values.tolist()) == (3, [2] * 20_000 + [1000])
 
 
-@pytest.mark.parametrize("marks", [None, {"age": None}])
 @pytest.mark.parametrize("last", ['"', "ok"])
-def test_ditto_marks_swallow_no_rows(read, marks, last):
-    table = read(f'age\tnote\n30\t"\n40\tok\n50\t{last}\n60\tok\n', marks=marks)
+def test_ditto_marks_swallow_no_rows(read, last):
+    table = read(f'age\tnote\n30\t"\n40\tok\n50\t{last}\n60\tok\n')
     assert table["age"].values.tolist() == [30, 40, 50, 60]
+
+
+def test_one_cell_cannot_become_several_rows_of_a_private_job(read, caplog):
+    assert read('age,note\n30,"\n40,ok\n50,"\n', marks={"age": None}).n_rows == 1
+    assert "may be rows" in caplog.text
 
 
 def test_a_blank_row_that_moves_later_ones_is_noted(read, caplog):

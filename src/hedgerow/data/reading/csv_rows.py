@@ -130,9 +130,12 @@ class Rows:
             return row
         plain = [its.rstrip("\r\n").split(self.separator) for its in self._taken]
         are_rows = all(len(cells) in widths for cells in (plain[:1] if row is None else plain))
-        is_ditto = are_rows and all(its.strip() == '"' for its in plain[0] if '"' in its)
+        ends = plain[0] if row is None else plain[0] + plain[-1]
+        is_ditto = are_rows and all(its.strip() == '"' for its in ends if '"' in its)
+        # A person could write such lines in one cell, and so count as several rows.
+        is_ditto &= row is None or not self._alone
         if row is not None and not is_ditto and (len(row) in widths or not self._alone):
-            if are_rows and len(row) > 2 and not self.is_repeat:
+            if are_rows and len(row) > 1 and widths.start and not self.is_repeat:
                 log.warning("Row %d has a quoted cell that spans what may be rows.", self._number)
             return row
         self._ahead.extendleft(reversed(self._taken[1:]))

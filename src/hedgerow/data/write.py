@@ -1,5 +1,6 @@
 """Writing predictions as CSV or Parquet."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,7 +51,9 @@ def write_table(path: PathLike, columns: Mapping[str, NDArray[Any]]) -> None:
         try:
             database.execute(query, {"path": str(scratch.absolute())})
         except duckdb.IOException as error:
-            raise OSError(f"Cannot write {path}: {str(error).rpartition(': ')[2]}.") from None
+            if cause := re.search(r'"errno":"(\d+)"', str(error)):
+                raise OSError(int(cause[1]), os.strerror(int(cause[1]))) from None
+            raise OSError(f"Cannot write {path}: {error}") from None
 
 
 def _prepared(values: NDArray[Any], is_csv: bool) -> NDArray[Any]:

@@ -1,6 +1,5 @@
 """A party's name, its key, and the self-signed certificate that others keep of it."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -14,7 +13,7 @@ from cryptography.x509.oid import NameOID
 
 from hedgerow.crypto.keys import SigningKey, VerifyingKey, new_signing_key
 from hedgerow.errors import SettingError
-from hedgerow.files import PathLike, write_atomically
+from hedgerow.files import PathLike, replacing, write_atomically
 
 DEFAULT_DAYS = 730
 # TLS insists on a host name. Every certificate has this one, so the real address is free to change.
@@ -149,11 +148,9 @@ def generate(name: str, folder: PathLike, *, days: int = DEFAULT_DAYS) -> tuple[
                     f"{existing} already exists. To replace a key, first move its .key and .crt "
                     "files away. Keep the .crt: old audit log entries are checked against it."
                 )
-        with open(key_path, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(_KEY_HEADING + b"\n" + identity.key_pem + identity.certificate.pem)
-            file.flush()
-            os.fsync(file.fileno())
-        write_atomically(certificate_path, identity.certificate.pem)
+        with replacing(key_path, private=True) as scratch:  # so that there are both, or neither
+            scratch.write_bytes(_KEY_HEADING + b"\n" + identity.key_pem + identity.certificate.pem)
+            write_atomically(certificate_path, identity.certificate.pem)
     except OSError as error:
         raise SettingError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
     return key_path, certificate_path

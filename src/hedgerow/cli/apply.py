@@ -1,8 +1,9 @@
 """Commands that take a trained model: `predict`, `evaluate`, `open`, `rules` and `export`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -14,6 +15,7 @@ from hedgerow.outputs import EXPORT, PREDICTIONS
 
 if TYPE_CHECKING:
     from hedgerow.data.study import Study
+    from hedgerow.data.table import Table
     from hedgerow.models.fitted import AnyModel
 
 
@@ -41,7 +43,15 @@ def predict(
     if not where.files or not out:
         raise SettingError("Give the file of rows to predict for, and --out.")
     options.check_output(out, [model_file, *where.inputs], PREDICTIONS)
-    _predict_here(model_file, where.files, out, horizon or [], where.dask, where.load_study())
+    _predict_here(
+        model_file, where.files, out, horizon or [], where.dask, where.load_study(), where.read
+    )
+
+
+def _checked_predictions(model: "AnyModel", unchecked: list[str], table: "Table") -> Any:
+    from hedgerow.data.usual import checked
+
+    return model.predict(checked(model.features, table, unchecked))
 
 
 def _predict_here(
@@ -51,10 +61,13 @@ def _predict_here(
     horizons: list[float],
     dask: str | None,
     study: "Study | None",
+    read: options.Read,
 ) -> None:
     import numpy as np
 
     from hedgerow.data.deriving import read_for_prediction
+    from hedgerow.data.source import declared
+    from hedgerow.data.usual import settled_by
     from hedgerow.data.write import write_table
     from hedgerow.models.classical.regression import horizon_columns
     from hedgerow.models.fitted import load_model
@@ -65,14 +78,18 @@ def _predict_here(
     if cluster and study:
         raise SettingError("Predicting with --study does not go with --dask. Leave one out.")
     parts = []
+    predict = partial(_checked_predictions, model, study.names("unchecked") if study else [])
     for file in files:
+        source = declared(read.of(file), settled=settled_by(model.features))
         if cluster:
-            parts.append(predict_on(cluster, file, model.predict, model.text_columns))
+            parts.append(predict_on(cluster, source, predict, model.text_columns))
             continue
         try:
-            parts.append(model.predict(read_for_prediction(study, file, model.text_columns)))
+            parts.append(predict(read_for_prediction(study, source, model.text_columns)))
         except DataError as error:
-            raise DataError(f"{file}: {error}") from None
+            is_absent = not study and error.public.startswith("There is no column")
+            hint = " If a study derives it, give --study." * is_absent
+            raise DataError(f"{file}: {error}{hint}") from None
     predictions = np.concatenate(parts)
     chances = horizon_columns(model, predictions, horizons)
     write_table(out, model.prediction_columns(predictions) | chances)

@@ -25,6 +25,9 @@ class Columns:
     """The fields of `Roles`."""
 
     label: Annotated[str | None, _column("What to predict.")] = None
+    positive: Annotated[
+        str | None, Option(metavar="CLASS", help="Of two: the one that scores are for.")
+    ] = None
     event: Annotated[str | None, _column("For survival: true if the event was seen.")] = None
     entry: Annotated[str | None, _column("For Cox: the time at which a row came under study.")] = (
         None
@@ -190,10 +193,17 @@ class Request:
     subset: options.Subset = None
 
     def under(self, study: "Study | None") -> "Request":
-        """With the study's label, if it declares just one and none is given."""
-        if study is None or self.columns.label or self.model == "kmeans":
+        """With the study's label and survival columns, where it declares one and none is given."""
+        if study is None or self.model == "kmeans":
             return self
-        return replace(self, columns=replace(self.columns, label=study.only("label")))
+        own, settings = self.columns, self.settings
+        columns = replace(own, label=own.label or study.only("label"))
+        is_open = self.task == "survival" or not (self.task or settings.loss or settings.criterion)
+        if is_open and (self.task or study.only("label")):
+            columns = replace(columns, event=own.event or study.only("event"))
+        if columns.event and self.model == "linear":
+            columns = replace(columns, entry=own.entry or study.only("entry"))
+        return replace(self, columns=columns)
 
     def job(self, study: "Study | None" = None) -> "TrainingJob":
         request = self.under(study)
@@ -206,7 +216,7 @@ class Request:
             self.model,
             values,
             request.columns.roles(),
-            self.wanted_task(),
+            request.wanted_task(),
             id_columns=tuple(self.id_columns or ()),
             label_site=self.label_site,
             study=study,

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from hedgerow.cli import options
-from hedgerow.cli.display import print_json
+from hedgerow.cli.display import note, print_json
 from hedgerow.cli.groups import with_groups
 from hedgerow.cli.request import Request
 from hedgerow.errors import DataError, HedgerowError, SettingError
@@ -57,6 +57,7 @@ def train(
         training.train(job, where, out, report, resume=resume, as_json=as_json)
     except HedgerowError as error:
         lacks_label = f"no column {request.columns.label!r}. The columns are" in str(error)
+        lacks_label |= "but the table has no such column" in str(error)
         if lacks_label and not ids and len(where.files or ()) > 1:
             hint = "If the sites have different columns about the same people, add --id."
             raise DataError(f"{error} {hint}") from None
@@ -70,8 +71,13 @@ def _report_findings(findings: "Findings", as_json: bool) -> None:
         for name in findings.roster:
             state = "is connected and willing" if name in findings.connected else "is not connected"
             print(findings.refusals.get(name, f"Site {name!r} {state}."))
-        for disagreement in findings.disagreements:
+        for disagreement in [*findings.disagreements, *findings.warnings]:
             print(disagreement)
-        print("The job can run." if findings.is_ready else "The job cannot run yet.")
+        if findings.is_ready and findings.warnings:
+            print("Nothing forbids the job, but look into the above before it runs.")
+        else:
+            print("The job can run." if findings.is_ready else "The job cannot run yet.")
+        if findings.is_ready:
+            note("The sizes of classes and of sets are checked when it runs.")
     if not findings.is_ready:
         raise typer.Exit(1)

@@ -71,7 +71,8 @@ def _report(run: Run, model: AnyModel | VerticalModel, *, is_inferred: bool, as_
         task, target, sites = model.target.task if model.target else "clustering", model.target, {}
     named = f" ({', '.join(map(str, target.classes))})" if target and target.classes else ""
     origin = ", inferred from the label" if is_inferred and task != "clustering" else ""
-    (note if as_json else print)(f"Task: {task}{named}{origin}.")
+    positive = f" The positive class is {target.classes[1]}." if target and task == "binary" else ""
+    (note if as_json else print)(f"Task: {task}{named}{origin}.{positive}")
     if as_json:
         print_json(
             {

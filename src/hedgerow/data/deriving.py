@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up
-from hedgerow.data.expressions import TYPES, Expression, kind_of
+from hedgerow.data.expressions import TYPES, Expression, kind_of, parse
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.roles import without
@@ -32,7 +32,8 @@ def read_study(
     else:
         table = read(without(texts, replaced), marks)
     study.check_columns(table.names)
-    table = table.knowing(id_kinds=study.ids) if study.ids else table
+    rewritten = {n: its for n, its in study.derive.items() if not without([n], parse(its).columns)}
+    table = table.knowing(id_kinds=study.ids, replaced=rewritten)
     derived: dict[str, Column | Unreadable] = {}
     for key, name, expression in study.expressions:
         try:

@@ -30,6 +30,7 @@ class Usual(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     signs: tuple[Literal[-1, 0, 1], ...] = ()
     has_few_values: bool = False  # of text: nearly all its rows have a common value
     day_first: bool | None = None
+    is_replaced: bool = False  # a study derived it from the column of the same name
 
     @property
     def is_flag(self) -> bool:

@@ -117,6 +117,12 @@ class Study:
                 wanted.update(map(fold, found))
         return found
 
+    def apply(self, source: object) -> Table:
+        """New rows with their derived columns, for a model that was trained under this study."""
+        from hedgerow.data.deriving import read_for_prediction  # which imports this module
+
+        return read_for_prediction(self, source, ())
+
     def digests(self) -> dict[str, str]:
         """For each key, a hash that ignores comments, spacing, letter case and idle order."""
         parts: dict[str, Any] = {key: sorted(map(fold, self.names(key))) for key in _LISTS}

@@ -137,12 +137,9 @@ class Unreadable:
 
     problem: str
     private: str = ""
-    by_order: tuple[Column, Column] | None = None  # month and day first, if that is the only doubt
 
     def take(self, rows: Rows) -> "Unreadable":
-        if self.by_order is None:
-            return self
-        return replace(self, by_order=(self.by_order[0].take(rows), self.by_order[1].take(rows)))
+        return self
 
     def error(self, subject: str) -> DataError:
         return DataError(f"{subject} {self.problem}", private=self.private)
@@ -154,6 +151,7 @@ class Known:
 
     levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # as its study lists them
     id_kinds: Mapping[str, "IdKind"] = field(default_factory=dict)
+    replaced: Mapping[str, str] = field(default_factory=dict)  # by the study's expressions
     usual: Mapping[str, "Usual"] = field(default_factory=dict)  # for a vertical model to store
 
 

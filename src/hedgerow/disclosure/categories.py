@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import hash_texts, mix_each
 from hedgerow.data.table import Column, fold
+from hedgerow.data.values import canonical, distinct, is_numeral, places_of, zeros_count
 from hedgerow.disclosure.cells import RADIX, RADIX_BITS, count_parts, parts_of, require_few_cells
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
@@ -28,9 +29,8 @@ _HALF = np.uint64(32)
 
 @dataclass(frozen=True)
 class Category:
-    name: str
+    name: str  # in its canonical form, if its rows spell it in several ways
     rows: int
-    is_spelt_alike: bool  # if its rows differ in letter case, `name` is in lower case
 
 
 class Found(NamedTuple):
@@ -47,7 +47,7 @@ class Values:
 
     def __init__(self, column: Column) -> None:
         text = column.as_text()
-        hashes = hash_texts(map(fold, text.levels))
+        hashes = hash_texts(map(canonical, text.levels))
         self._texts, self._order = text.levels, np.argsort(hashes)
         present = text.values[~text.missing()].astype(np.intp)
         self._hashes = hashes = hashes[self._order]
@@ -65,6 +65,10 @@ class Values:
         running = self._running
         parts = count_parts(self._hashes, lows, bits - RADIX_BITS, running[:, 0])
         return np.hstack([running[stops, 1:] - running[starts, 1:], parts.reshape(-1, RADIX)])
+
+    def has_twins(self, names: Sequence[str]) -> bool:
+        """Whether this site has two of these that differ only in their zeros."""
+        return zeros_count(set(map(canonical, names)) & set(map(canonical, self._texts)))
 
     def spellings(self, hashed: np.uint64) -> list[tuple[str, int]]:
         """Of one value, each with its rows."""
@@ -142,15 +146,35 @@ def spell_out(
     letters = np.zeros((2, lengths.sum()), np.int64)  # folded, and as written
     for sums, spellings in zip(np.split(letters, np.cumsum(lengths), axis=1), held, strict=False):
         for text, rows in spellings:
-            for out, form in zip(sums, (fold(text), text.strip()), strict=True):
+            for out, form in zip(sums, (canonical(text), text.strip()), strict=True):
                 raw = np.frombuffer(form.encode()[: len(out)], np.uint8)
                 out[: len(raw)] += rows * raw.astype(np.int64)
     (letters,) = coordinator.hidden_total((Integers(letters.shape), letters))
     named = map(_category, np.split(letters, np.cumsum(lengths), axis=1), sizes.tolist())
-    return [
+    spelt = [
         sorted((next(named) for _ in its.hashes), key=lambda category: fold(category.name))
         for its in found
     ]
+    return _merged(coordinator, columns, spelt)
+
+
+def _merged(
+    coordinator: SiteChannel, columns: Sequence[Values], spelt: Sequence[list[Category]]
+) -> list[list[Category]]:
+    """One category for Y and yes, and for 01 and 1 unless some site has both."""
+    names = [[category.name for category in its] for its in spelt]
+    keeps_zeros = np.zeros(len(names), bool)
+    if doubtful := [at for at, its in enumerate(names) if zeros_count(its)]:
+        own = np.array([columns[at].has_twins(names[at]) for at in doubtful], np.int64)
+        keeps_zeros[doubtful] = coordinator.hidden_total((Integers(own.shape), own))[0] > 0
+    merged = []
+    for categories, written, keeps in zip(spelt, names, keeps_zeros.tolist(), strict=True):
+        kept = distinct(written, keeps)
+        rows = np.bincount(
+            np.array(places_of(written, kept), np.intp), [its.rows for its in categories], len(kept)
+        )
+        merged.append([Category(name, int(n)) for name, n in zip(kept, rows, strict=True)])
+    return merged
 
 
 def _commonest(found: Found, most: int) -> Found:
@@ -163,10 +187,11 @@ def _category(sums: NDArray[np.int64], rows: int) -> Category:
     folded, written = (
         bytes(its.astype(np.uint8)).decode(errors="replace").rstrip("\0") for its in sums // rows
     )
-    is_alike = fold(written) == folded and not (sums % rows).any()
-    return Category(written if is_alike else folded, rows, is_alike)
+    is_alike = canonical(written) == folded and not (sums % rows).any()
+    return Category(written if is_alike else folded, rows)
 
 
 def _length(text: str) -> int:
     """Room for any spelling: a few capitals take a byte more than their small letters."""
-    return sum(1 if letter.isascii() else 4 for letter in fold(text))
+    key = canonical(text)
+    return sum(1 if letter.isascii() else 4 for letter in key) + len(".0") * is_numeral(key)

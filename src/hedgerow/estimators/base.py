@@ -12,11 +12,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from hedgerow.data.roles import Roles
+from hedgerow.data.roles import Roles, without
 from hedgerow.data.table import Table, spelt
+from hedgerow.data.usual import checked
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators import joint
 from hedgerow.estimators.inputs import (
+    as_settled,
     as_table,
     column_names,
     has_names,
@@ -28,7 +30,7 @@ from hedgerow.estimators.partitions import by_partition, heading
 from hedgerow.files import PathLike, write_atomically
 from hedgerow.horizontal.evaluation import evaluation_job
 from hedgerow.models.export.formats import exported, format_for
-from hedgerow.models.fitted import AnyModel
+from hedgerow.models.fitted import AnyModel, with_features
 from hedgerow.models.model import Metrics, Model, Record
 from hedgerow.models.target import WantedTask
 from hedgerow.privacy.budget import Guarantee
@@ -74,6 +76,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         drop: str | Sequence[str] = (),
         subset: str | None = None,
         label_site: str | None = None,
+        positive: Any = None,
         checkpoint: PathLike | None = None,
         resume: bool = False,
         progress: Callable[[int, int], None] | None = None,
@@ -82,11 +85,22 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
 
         `y`, `sample_weight`, `event`, `entry`, `offset`, `person` and `validation` each name a
         column or, beside one table, may be its values. `y` may be left out if the sites' study
-        declares one label, and `subset` is a name in that study. `progress` gets the rounds done
-        and the rounds in all.
+        declares one label, and `subset` is a name in that study. The `positive` class, of two,
+        comes second in `classes_`. `progress` gets the rounds done and the rounds in all.
         """
         sites, job = self._job(
-            X, y, sample_weight, event, offset, person, validation, drop, label_site, entry, subset
+            X,
+            y,
+            sample_weight,
+            event,
+            offset,
+            person,
+            validation,
+            drop,
+            label_site,
+            entry,
+            subset,
+            positive,
         )
         run = sites.run(job, checkpoint=checkpoint, resume=resume, progress=progress)
         if isinstance(job, VerticalJob):
@@ -123,13 +137,28 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         columns["event"] = target.event if event is None else event
         if not isinstance(X, Federation) and not is_on_cluster(X):
             is_named = isinstance(columns["label"], str)
-            X = as_table(X, model.text_columns) if is_named else self._table(X)
+            X = as_table(as_settled(model, X), model.text_columns) if is_named else self._table(X)
             if isinstance(columns["event"], str) and columns["event"] not in X:
                 raise SettingError("Survival needs the events too: use evaluate(X, y, event=...).")
         sites, roles = sites_and_roles(X, columns)
         target = msgspec.structs.replace(target, name=roles.label, event=roles.event)
         job = evaluation_job(msgspec.structs.replace(model, target=target))
         return sites.run(on_subset(job, subset)).result
+
+    def uncheck(self, *columns: str) -> Self:
+        """Forget what these columns were like in training, so that rows which differ are warned of
+        and not refused. That changes the model's hash: sites use their study's `unchecked`."""
+        model = self._ordinary()
+        if unknown := without(columns, [feature.name for feature in model.features]):
+            raise SettingError(f"The model has no feature {unknown[0]!r}.")
+        features = [
+            its
+            if without([its.name], columns)
+            else msgspec.structs.replace(its, usual=msgspec.UNSET)
+            for its in model.features
+        ]
+        self.model_ = with_features(model, features)
+        return self
 
     def deliver(self, sites: Federation, *, metrics: bool = False) -> str:
         """Have real sites score their common rows with a sealed model. Returns the name of the
@@ -162,12 +191,17 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         label_site: str | None = None,
         entry: Any = None,
         subset: str | None = None,
+        positive: Any = None,
     ) -> tuple[Federation, TrainingJob]:
         start = self._start()
         validation = self._validation(validation)
         source = X
         if y is None and isinstance(X, Federation) and X.study:
             y = X.study.only("label")
+        if isinstance(X, Federation) and X.study and self._task() == "survival":
+            event = X.study.only("event") if event is None else event
+            if entry is None and self._model_name() == "linear":
+                entry = X.study.only("entry")
         if is_on_cluster(source):
             X = heading(source)
         elif not isinstance(X, Federation):
@@ -181,6 +215,7 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
             columns | {"validation": validation},
             {"label": start.target.name, "event": start.target.event} if start else {},
             drop=as_names(drop),
+            **({} if positive is None else {"positive": spelt(positive)}),
             categorical=column_names(self.categorical_features, X),
         )
         job = training_job(
@@ -284,7 +319,8 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
 
     def _table(self, X: Any) -> Table:
         by_name = hasattr(self, "feature_names_in_")
-        return table_for(self._ordinary(), X, by_name, type(self).__name__)
+        model = self._ordinary()
+        return checked(model.features, table_for(model, X, by_name, type(self).__name__))
 
 
 def usual_metric(metrics: Metrics) -> str:

@@ -14,9 +14,10 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from hedgerow.data.read import Rereadable, read_column, read_table
 from hedgerow.data.roles import Roles
-from hedgerow.data.source import Source, bare
+from hedgerow.data.source import Source, bare, declared
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table
+from hedgerow.data.usual import settled_by
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators.partitions import STAYS_ON_CLUSTER, with_series
 from hedgerow.models.fitted import AnyModel
@@ -49,12 +50,18 @@ def as_table(X: Any, as_text: Sequence[str] = ()) -> Table:
     return Rereadable(table, lambda texts, marks: read_table(X, as_text=texts, marks=marks))
 
 
+def as_settled(model: AnyModel, X: Any) -> Any:
+    """A source that is read as training's was, wherever its own cells leave that open."""
+    is_read_here = has_names(X) and not is_on_cluster(X) and not isinstance(X, Table)
+    return declared(X, settled=settled_by(model.features)) if is_read_here else X
+
+
 def table_for(model: AnyModel, X: Any, by_name: bool, estimator: str) -> Table:
     """Rows to predict on, under the model's names for the columns."""
     if isinstance(X, Federation):
         raise SettingError("This model predicts on a table. To score a federation, use evaluate.")
     if by_name and has_names(X):
-        return as_table(X, model.text_columns)
+        return as_table(as_settled(model, X), model.text_columns)
     table = as_table(X)
     if len(table.names) != len(model.features):
         raise DataError(
@@ -99,12 +106,21 @@ def table_and_roles(
             )
         names[role], table = name, table.with_column(name, column)
 
+    label = names.get("label")
+    if isinstance(label, str) and label in table and _are_strings(added.get(label, ())):
+        # Codes are otherwise ordered as numbers, but scikit-learn's metrics sort strings as text.
+        table = table.with_declared_levels({label: tuple(sorted(table[label].levels))})
+
     def again(as_text: Collection[str], marks: Marks) -> Table:
         read = partial(read_table, as_text=as_text, marks=marks)
         beside = {name: read({name: values}).stored(name) for name, values in added.items()}
         return read(given).with_columns(beside)
 
     return Rereadable(table, again), checked(Roles, names | options)
+
+
+def _are_strings(values: Any) -> bool:
+    return isinstance(next(iter(values), None), str)
 
 
 def _free_name(usual_names: Mapping[str, Any], role: str, values: Any, table: Table) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import CROWD, Feature
-from hedgerow.data.table import Column, fold
+from hedgerow.data.table import Column
+from hedgerow.data.values import canonical, distinct
 from hedgerow.models.binning import Bins, Cells, choose_thresholds, sorted_keys
 
 
@@ -18,12 +19,13 @@ def own_categories(name: str, column: Column, limit: int, floor: int = CROWD) ->
     rows: Counter[str] = Counter()
     spellings: dict[str, str] = {}
     for level, count in sorted(zip(text.levels, counts.tolist(), strict=True)):
-        key = fold(level)
+        key = canonical(level)
         rows[key] += count
         spellings[key] = key if key in spellings else level  # a rare spelling is a cell value
     common = sorted(key for key, count in rows.most_common(limit) if count >= floor)
     rare_rows = rows.total() - sum(rows[key] for key in common)
-    return Feature(name, "text", tuple(spellings[key] for key in common), rare_rows >= floor)
+    categories = distinct([spellings[key] for key in common], keeps_zeros=True)
+    return Feature(name, "text", tuple(categories), rare_rows >= floor)
 
 
 def own_bins(feature: Feature, encoded: NDArray[Any], max_bins: int) -> Bins:

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from hedgerow.data.deriving import subset_columns
+from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Named, without
 from hedgerow.data.schema import Read
 from hedgerow.data.study import Study
@@ -221,6 +222,11 @@ class Admission:
         elif subset is not msgspec.UNSET and subset not in study.subsets:
             others = f", only {', '.join(map(repr, study.subsets))}" if study.subsets else ""
             yield f"It has no subset {subset!r} under [subsets]{others}."
+        if isinstance(job, VerticalJob) and not study.person and _may_split_people(job, self.named):
+            yield (
+                "With an id of several columns, one person's rows could be on both sides of the "
+                "validation split. Name the person's column, with --person or in the study."
+            )
         if isinstance(job, PrivateJob):
             yield from rule.contradictions(study, job.privacy.schema, self.demands.columns)
             if study.private and study.person and not job.privacy.person:
@@ -298,15 +304,25 @@ def settle_samples(admissions: Sequence[Admission]) -> None:
         admission._settle(distinct, unlisted)
 
 
+def _may_split_people(job: VerticalJob, named: Named) -> bool:
+    holds_label = any(role == "label" for role, _ in named)
+    return holds_label and len(job.id_columns) > 1 and job.roles.validation_share is not None
+
+
 def copy_of(study: Study | None, job: Job) -> StudyCopy:
     return StudyCopy((study or Study.declaring(job.named)).digests())
 
 
+def carried_features(job: Job) -> list[Feature]:
+    """Those of the model that the job goes on from, evaluates or scores with."""
+    models = (getattr(job, its, None) for its in ("start", "model", "part"))
+    return [feature for model in models for feature in getattr(model, "features", ())]
+
+
 def _named_features(job: Job) -> list[str]:
     """The features that a job's options or its model name."""
-    models = (getattr(job, its, None) for its in ("start", "model", "part"))
     return [
         *getattr(getattr(job, "roles", job), "categorical", ()),
         *getattr(getattr(job, "settings", None), "monotonic_cst", ()),
-        *(feature.name for model in models for feature in getattr(model, "features", ())),
+        *(feature.name for feature in carried_features(job)),
     ]

@@ -19,7 +19,8 @@ from hedgerow.federation.observer import Observer
 from hedgerow.federation.pipe import Pipe
 from hedgerow.federation.wire import printable, public_reason
 from hedgerow.files import PathLike
-from hedgerow.runtime import admission, dry_run
+from hedgerow.horizontal.evaluation import EvaluationJob
+from hedgerow.runtime import admission, dry_run, inspection
 from hedgerow.runtime.checkpoint import Checkpoint
 from hedgerow.runtime.protocols import (
     PROTOCOLS,
@@ -119,7 +120,7 @@ class Federation:
                         with suppress(HedgerowError):  # a checkpoint left behind does no harm
                             wire.send(Saved())
                 run.sites = state.sites
-                if len(run.sites) > 1 or sites.floor.binds:
+                if len(run.sites) > 1 or sites.floor.binds or isinstance(job, EvaluationJob):
                     for note in run.notes:
                         warnings.warn(escaped(note), stacklevel=3)
                 return run
@@ -153,9 +154,12 @@ class Federation:
             sites.broadcast(Invitation(job.for_sites(), sites.names, attempt))
             introduce_sites(sites)
             admission.coordinate(job, sites)
-            run.result = PROTOCOLS[type(job)].coordinate(job, sites, state)
+            inspection.coordinate(job, sites)
+            result = PROTOCOLS[type(job)].coordinate(job, sites, state)
+            endings = sites.gather(Done)
+            run.result = inspection.with_usual(result, endings[sites.names[0]].usual)
             digest = model_hash(run.result)
-            for name, done in sites.gather(Done).items():
+            for name, done in endings.items():
                 if done.model_hash != digest:
                     raise ProtocolError(f"Site {name!r} ended with another model.")
                 sites.notes += map(printable, done.notes)

@@ -1,4 +1,5 @@
-"""Asking the sites whether they would do a training job, without computing on any row."""
+"""Asking the sites whether they would do a training job. If all would, they rehearse its set-up:
+horizontal sites compare their values, and vertical ones count their common ids."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,16 +8,21 @@ from typing import Any
 from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.errors import HedgerowError
-from hedgerow.federation.channel import CoordinatorChannel
+from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.handshake import introduce_sites
 from hedgerow.federation.job import Vault
 from hedgerow.federation.messages import require
+from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
+from hedgerow.federation.wire import printable
 from hedgerow.horizontal.agreeing import columns
 from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
-from hedgerow.runtime import admission
-from hedgerow.runtime.protocols import AnyJob, Invitation, Willing
-from hedgerow.vertical import cast
+from hedgerow.runtime import admission, inspection
+from hedgerow.runtime.protocols import AnyJob, Done, Invitation, Rehearse, Willing
+from hedgerow.vertical import cast, matching
 from hedgerow.vertical.job import VerticalJob
+from hedgerow.vertical.twoparty.job import TwoPartyJob
+from hedgerow.vertical.twoparty.line import Line
 
 
 @dataclass
@@ -25,6 +31,8 @@ class Findings:
     roster: list[str]
     refusals: dict[str, str] = field(default_factory=dict)
     disagreements: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    is_rehearsed: bool = False
 
     @property
     def is_ready(self) -> bool:
@@ -35,13 +43,16 @@ def ask(invitation: Invitation, sites: CoordinatorChannel) -> Findings:
     findings, job = Findings(sites.names, invitation.sites), invitation.job
     expected = cast.Offer if isinstance(job, VerticalJob) else columns.Columns
     answers: dict[str, Any] = {}
+    rehearsing: list[str] = []
     copies: dict[str, admission.StudyCopy] = {}
     for name in sites.names:
         try:
             sites.tell(name, invitation)
             if admission.is_horizontal(job):
                 copies[name] = sites.hear(name, admission.StudyCopy)
-            answer = sites.hear(name, Willing).columns
+            willing = sites.hear(name, Willing)
+            answer = willing.columns
+            rehearsing += [name] * willing.rehearses
             require(isinstance(answer, expected), f"site {name!r} answered another question")
             answers[name] = answer
         except HedgerowError as error:
@@ -49,7 +60,50 @@ def ask(invitation: Invitation, sites: CoordinatorChannel) -> Findings:
     findings.disagreements = admission.differences(copies) + _disagreements(
         job, answers, is_everyone=len(answers) == len(invitation.sites)
     )
+    goes_on = findings.is_ready and rehearsing == invitation.sites
+    holders = (name for name, its in answers.items() if getattr(its, "has_label", False))
+    order = Rehearse(goes_on, next(holders, None))
+    try:
+        for name in rehearsing:
+            sites.tell(name, order)
+        if goes_on:
+            _rehearse(job, sites, findings)
+    except HedgerowError as error:
+        findings.disagreements.append(str(error))
+        for wire in sites.wires.values():
+            wire.abort(error)
     return findings
+
+
+def _rehearse(job: AnyJob, sites: CoordinatorChannel, findings: Findings) -> None:
+    introduce_sites(sites)
+    admission.coordinate(job, sites)
+    inspection.coordinate(job, sites)
+    if isinstance(job, TwoPartyJob):
+        sites.relay(MAX_MESSAGE_BYTES)
+        sites.relay(MAX_MESSAGE_BYTES)
+    elif isinstance(job, VerticalJob):
+        matching.count_common(sites)
+    for name in sites.names:
+        try:
+            sites.notes += map(printable, sites.hear(name, Done).notes)
+        except HedgerowError as error:
+            findings.refusals[name] = str(error)
+    findings.warnings, findings.is_rehearsed = list(dict.fromkeys(sites.notes)), True
+
+
+def count_ids(job: VerticalJob, table: Table, coordinator: SiteChannel, holder: str | None) -> None:
+    """A vertical site's side of the rehearsal."""
+    ids = canonical_ids(table, job.id_columns)
+    if not isinstance(job, TwoPartyJob):
+        matching.send_tokens(coordinator, ids, coordinator.floor)
+        return
+    from hedgerow.vertical.twoparty.intersection import count_common  # which loads PyNaCl
+
+    is_holder = cast.holds_label(job, table, coordinator.name)
+    is_right = holder in coordinator.names and is_holder == (holder == coordinator.name)
+    require(is_right, "the wrong site is named as the label holder")
+    count_common(Line(coordinator, holder or ""), ids)
 
 
 def answer(job: AnyJob, table: Table, site: str, vault: Vault) -> Willing:

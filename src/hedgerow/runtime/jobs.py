@@ -67,6 +67,11 @@ def training_job(
     """`values` has the settings, with those of the strategy, the protocol and privacy. None stands
     for the default. Errors call them by their `aliases`. The coordinator's `study` has the usual
     terms of a private job."""
+    if roles.positive:
+        if not roles.label or task not in (None, "classification", "binary"):
+            raise SettingError("A positive class is for a label with two classes.")
+        task = task or "classification"
+    schema = values.get("schema")
     if not id_columns:
         values, person = private_terms(values, roles.person, study)
         roles = replace(roles, person=person)
@@ -89,7 +94,10 @@ def training_job(
     if privacy := take_privacy(given, roles.person, aliases):
         if start or id_columns or strategy != "joint":
             raise SettingError("An epsilon is for joint training, and from the beginning.")
-        return private_job(model, privacy, given, roles, task, aliases)
+        job = private_job(model, privacy, given, roles, task, aliases)
+        studies = [its for its in (study, schema) if its is not None]
+        is_declared = any(Study.of(its).declares("label", roles.label) for its in studies)
+        return replace(job, keeps_order=True) if is_declared else job
 
     settings = _settings(model, given, bool(id_columns), aliases)
     shared: dict[str, Any] = {"roles": roles, "settings": settings, "task": task}

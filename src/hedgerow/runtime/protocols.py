@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 
+from hedgerow.data.encoding import Usual
 from hedgerow.data.table import Table
 from hedgerow.disclosure.scope import Scope
 from hedgerow.federation.channel import SiteChannel
@@ -92,11 +93,20 @@ class Willing(Message):
     """The answer to a dry run: what the site would say of its columns in the job itself."""
 
     columns: columns.Columns | cast.Offer
+    rehearses: bool = False  # whether it would go on to compare its values or ids with the others'
+
+
+class Rehearse(Message):
+    """Whether a dry run goes on, now that every site has answered."""
+
+    goes_on: bool
+    label_holder: SiteName | None = None
 
 
 class Done(Message):
     model_hash: str | None
     notes: Annotated[tuple[str, ...], msgspec.Meta(max_length=1000)] = ()
+    usual: dict[str, Usual] = msgspec.field(default_factory=dict)  # for the model to store
 
 
 class Saved(Message):

@@ -9,10 +9,14 @@ from functools import partial, reduce
 from operator import add
 from typing import Any
 
+import msgspec
+
 from hedgerow.crypto.keys import SigningKey, VerifyingKey
 from hedgerow.data.deriving import subset_columns
+from hedgerow.data.encoding import Usual
 from hedgerow.data.roles import without
 from hedgerow.data.table import Table, fold
+from hedgerow.data.usual import settled_by
 from hedgerow.disclosure.draws import SIMULATED_SECRET
 from hedgerow.disclosure.scope import Scope, has_small_cell
 from hedgerow.errors import ConnectionLostError, PolicyError, RemoteError, RemotePolicyError
@@ -29,14 +33,15 @@ from hedgerow.horizontal.job import Counted
 from hedgerow.models.fitted import AnyModel
 from hedgerow.privacy.releases import JobKind, Reading
 from hedgerow.privacy.row_sketch import Names, Sketch, sketch_rows
-from hedgerow.runtime import dry_run
-from hedgerow.runtime.admission import Admission, copy_of, is_horizontal
+from hedgerow.runtime import dry_run, inspection
+from hedgerow.runtime.admission import Admission, carried_features, copy_of, is_horizontal
 from hedgerow.runtime.cluster.table import ClusterTable, SpreadTable, each_shard
 from hedgerow.runtime.consent import KnownModels, carried_model
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.protocols import (
     Done,
     Invitation,
+    Rehearse,
     Saved,
     describe,
     has_site_checkpoints,
@@ -47,6 +52,7 @@ from hedgerow.runtime.protocols import (
 from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.vault import MemoryVault
 from hedgerow.vertical.cast import Offer
+from hedgerow.vertical.job import VerticalJob
 from hedgerow.vertical.linear.job import VerticalLinearJob
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 
@@ -112,6 +118,8 @@ class Site:
     def read_for(self, job: Job) -> Table:
         if isinstance(self.read, ClusterTable):
             self.read.admit(job)
+        dates = (its for its in carried_features(job) if its.kind == "date")
+        self.read.settled = settled_by(dates)
         return self.read(job.text_columns(), job.marks())
 
     def serve(self, pipe: Pipe) -> None:
@@ -129,15 +137,11 @@ class Site:
             admitted = self._admit(invitation)
             charge = self._charge(admitted, invitation)
             if invitation.is_dry_run:
-                channel.send(dry_run.answer(admitted.job, admitted.table, self.name, self.vault))
+                self._rehearse(admitted, invitation, channel, meter.charging(charge))
                 return
-            channel.floor = self._floor(admitted.demands)
-            meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
-            admitted.require_consent(self.policy, channel.floor)
-            if channel.floor.binds and is_horizontal(admitted.job):
-                admitted.settle_jointly(channel)
+            usual = self._set_up(admitted, invitation, channel)
             with meter.charging(charge), self.vault.deferring() as checkpoints:
-                done = self._work(admitted, channel)
+                done = self._work(admitted, channel, usual)
                 # Logged first, so that no crash leaves the coordinator finished and this site not.
                 traffic = {"sent": wire.sent_with(done), "received": wire.received}
                 self.record("finished", started, model_hash=done.model_hash, **traffic)
@@ -170,18 +174,52 @@ class Site:
             warnings.warn(note, stacklevel=2)
         return admitted.scope.apply(admitted.whole, self.secret, self.name), floor
 
-    def _work(self, admitted: Admission, channel: SiteChannel) -> Done:
+    def _set_up(
+        self, admitted: Admission, invitation: Invitation, channel: SiteChannel
+    ) -> dict[str, Usual]:
+        channel.floor = self._floor(admitted.demands)
+        meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
+        if channel.floor.binds and is_horizontal(admitted.job):
+            admitted.settle_jointly(channel)
+        return inspection.inspect_jointly(admitted, channel)
+
+    def _rehearse(
+        self,
+        admitted: Admission,
+        invitation: Invitation,
+        channel: SiteChannel,
+        charging: AbstractContextManager[None],
+    ) -> None:
+        """A dry run. One that the operator would have to approve uses no row."""
+        job = admitted.job
+        rehearses = not admitted.demands.is_private and not (
+            self.policy and self.policy.approve_each_job
+        )
+        willing = dry_run.answer(job, admitted.table, self.name, self.vault)
+        channel.send(msgspec.structs.replace(willing, rehearses=rehearses))
+        if not rehearses or not (order := channel.receive_own(Rehearse)).goes_on:
+            return
+        self._set_up(admitted, invitation, channel)
+        if isinstance(job, VerticalJob):
+            # A label holder that coordinates chooses its own ids, so its questions are counted.
+            is_asked = self.coordinating_site not in (None, self.name)
+            with charging if is_asked else nullcontext():
+                dry_run.count_ids(job, admitted.table, channel, order.label_holder)
+        channel.send(Done(None, tuple(dict.fromkeys(admitted.notes + channel.notes))[:_MOST_NOTES]))
+
+    def _work(self, admitted: Admission, channel: SiteChannel, usual: dict[str, Usual]) -> Done:
         job, table, scope = admitted.job, admitted.whole, admitted.scope
         channel.notes += admitted.notes
         if isinstance(table, SpreadTable):
             result = table.serve(job, channel, scope, self.secret)
         else:
             result = serve_rows(job, table, channel, self.vault, scope, self.secret)
+        result = inspection.with_usual(result, usual)
         if isinstance(result, AnyModel):
             self.keep(result)
             if self.has_rules:
                 self.models.add(result)
-        return Done(model_hash(result), tuple(dict.fromkeys(channel.notes))[:_MOST_NOTES])
+        return Done(model_hash(result), tuple(dict.fromkeys(channel.notes))[:_MOST_NOTES], usual)
 
     def _floor(self, demands: Demands) -> Floor:
         if self.has_rules:
@@ -225,6 +263,7 @@ class Site:
             if self._approved != request and not self.approve(invitation):
                 raise PolicyError("Its operator did not approve the job (approve_each_job).")
             self._approved = request
+        inspection.inspect_alone(admitted, self._floor(demands).rows)
         return admitted
 
     def _refusals(self, admitted: Admission, invited: Sequence[str]) -> list[PolicyError]:

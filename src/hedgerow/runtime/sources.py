@@ -41,6 +41,9 @@ class LoadedTable:
         self._source, self._policy = declared(source, policy.read) if policy else source, policy
         self._preparation = policy.preparation if policy else Preparation()
         self.settled: Mapping[str, Settled] = {}  # by the table's new names
+        if study:
+            id_kinds = {fold(name): kind for name, kind in study.ids.items()}
+            self._preparation = replace(self._preparation, id_kinds=id_kinds)
         self._texts: set[str] = set()
         self._stamp: object = None
         self._table: Table | None = None

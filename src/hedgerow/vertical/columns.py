@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import LARGEST, Feature, encode_table, finite
 from hedgerow.data.table import Column, Kind, Table
+from hedgerow.data.usual import with_usual
 from hedgerow.disclosure.bins import bin_sums, merging_notes, own_bins, require_splits, settle_bins
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
@@ -39,12 +40,13 @@ def partner_floor(job: VerticalJob, floor: Floor) -> int:
 def choose_features(
     table: Table, kinds: Mapping[str, Kind], n_bins: int, floor: int
 ) -> tuple[Feature, ...]:
-    return tuple(
+    features = (
         _categorical(name, table[name], n_bins - 2, floor)
         if kind == "text"
         else Feature(name, kind)
         for name, kind in kinds.items()
     )
+    return with_usual(features, table.known.usual)
 
 
 @contextmanager

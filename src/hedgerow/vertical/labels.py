@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hedgerow.data.fingerprint import salt, uniform
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
+from hedgerow.data.values import own_values
 from hedgerow.disclosure.draws import split_rows
 from hedgerow.disclosure.floor import effective_rows, require_rows, require_sets
 from hedgerow.disclosure.sets import require_apart
@@ -140,18 +141,18 @@ def own_target(job: VerticalJob, table: Table, floor: Floor = NO_FLOOR) -> Targe
     column = table[name]
     if np.isinf(column.values).any():
         raise DataError(f"The label column {name!r} holds infinity.")
-    n_values = len(np.unique(column.values))
+    is_text = column.kind == "text"
+    n_values = len(own_values(column.levels) if is_text else np.unique(column.values))
+    declared = table.declared_levels(name)
+    wanted = job.task or ("classification" if declared else None)
     has_fractions = column.kind == "number" and bool((column.values % 1).any())
     if floor.binds and n_values < 2:  # in the words for a second class of too few rows
         _require_classes(floor, name, 0)
-    task = infer_task(name, column.kind, job.task, n_values, table.n_rows, has_fractions)
+    task = infer_task(name, column.kind, wanted, n_values, table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)
-    names = column.as_text().levels
-    if len(set(map(fold, names))) < len(names):
-        raise DataError(f"The label {name!r} has a class in more than one letter case.")
-    classes = in_declared_order(classes_from(column.kind, names), table.declared_levels(name))
-    return Target(name, task, classes)
+    classes = classes_from(column.kind, own_values(column.as_text().levels))
+    return Target(name, task, in_declared_order(classes, declared, job.roles.positive or None))
 
 
 def set_weights(

@@ -27,7 +27,7 @@ from hedgerow.models.metrics import measure_locally
 from hedgerow.models.target import Target
 from hedgerow.models.vertical.sealed import Part
 from hedgerow.vertical.job import IdColumns, own_columns, own_part
-from hedgerow.vertical.matching import find_common_rows
+from hedgerow.vertical.matching import SPELLING, find_common_rows
 
 TableForm = Literal["csv", "csv.gz", "tsv", "parquet"]
 Form = Literal[TableForm, "npy", "metrics"]
@@ -141,7 +141,7 @@ def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: 
     all, so that no row goes without a score in silence."""
     if not job.part.label:
         vault.releases.count_scores(_people(job, table, common))
-    elif job.form == "metrics":  # bad labels must stop the job before any score
+    elif job.form == "metrics" and len(common):  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
     vault.charge_scoring(job.model, len(common))
 
@@ -166,6 +166,14 @@ def shows_columns(part: Part) -> bool:
     partners = set().union(*outline.trees) - {-1, outline.label_holder}
     own = part.n_used_columns if part.n_varying is msgspec.UNSET else part.n_varying
     return own + len(partners) - 1 < FEW_COLUMNS
+
+
+def deliver_blanks(job: JointScoringJob, table: Table, vault: Vault) -> None:
+    """If no id is at every site."""
+    if job.form == "metrics":
+        raise DataError(f"The sites have 0 ids in common. {SPELLING}")
+    if label := job.part.label:
+        deliver(job, table, np.empty(0, np.int64), np.empty((label.loss.n_outputs, 0)), vault)
 
 
 def deliver(

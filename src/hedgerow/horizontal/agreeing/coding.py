@@ -17,7 +17,7 @@ from hedgerow.horizontal.job import RowsJob, SiteRows
 from hedgerow.models.binning import Bins
 from hedgerow.models.model import Model
 from hedgerow.models.settings import TreeSettings
-from hedgerow.models.target import Target
+from hedgerow.models.target import Target, in_declared_order
 
 
 class Coding(Message):
@@ -51,12 +51,14 @@ def help_with_coding(
     roles, table, settings = job.roles, rows.table, cast(TreeSettings, job.settings)
     if start and not is_target_of(start.target, roles):
         raise DataError(f"The model to go on from predicts {start.target.name!r}, not this label.")
+    if (
+        start
+        and in_declared_order(start.target.classes, (), roles.positive or None)
+        != start.target.classes
+    ):
+        raise DataError("The model to go on from has another positive class.")
     label = kind_of(kinds, roles.label)
-    target = (
-        start.target
-        if start
-        else agree_on_target(coordinator, table, *label, roles.event, job.task)
-    )
+    target = start.target if start else agree_on_target(coordinator, table, *label, roles, job.task)
     require_floor(coordinator, target, rows)
     if start:
         agreed = start.features

@@ -32,6 +32,18 @@ def agreed_kinds(described: Mapping[str, Columns], drop: Sequence[str]) -> dict[
     return {name: _merged(by_site) for name, by_site in _by_column(described).items()}
 
 
+def shared_kinds(described: Mapping[str, Columns]) -> dict[str, Kind]:
+    """Of the columns on which the sites do not disagree."""
+    kinds = {}
+    for name, by_site in _by_column(described).items():
+        usual = _merged(by_site)
+        if len(by_site) == len(described) and all(
+            are_compatible(k, usual) for k in by_site.values()
+        ):
+            kinds[name] = usual
+    return kinds
+
+
 def share_columns(coordinator: SiteChannel, table: Table, drop: Sequence[str]) -> dict[str, Kind]:
     coordinator.send(describe(table, drop))
     kinds = coordinator.receive(Columns).kinds

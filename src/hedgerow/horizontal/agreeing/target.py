@@ -1,13 +1,12 @@
 """The sites' agreement on the task and, for a classifier, on its classes, from hidden totals."""
 
-from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
 
 from hedgerow.data.roles import Roles, require_complete
 from hedgerow.data.table import Column, Kind, Table, fold
-from hedgerow.disclosure.categories import Category, Values, find_values, spell_out
+from hedgerow.disclosure.categories import Values, find_values, spell_out
 from hedgerow.disclosure.cells import counted_values, varies
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.errors import DataError
@@ -16,7 +15,6 @@ from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.target import (
     MAX_CLASSES,
-    Class,
     Target,
     WantedTask,
     classes_from,
@@ -34,12 +32,12 @@ def agree_on_target(
     table: Table,
     name: str,
     kind: Kind,
-    event: str | None,
+    roles: Roles,
     wanted: WantedTask,
 ) -> Target:
     """`name` and `kind` are the label's, as agreed. Follow this with `require_floor`."""
     if wanted in TASKS_WITHOUT_CLASSES:
-        return Target(name, wanted, event=event)
+        return Target(name, wanted, event=roles.event)
     label, declared = checked_label(table, name), table.declared_levels(name)
     wanted = wanted or ("classification" if declared else None)
     if kind == "number" and label.kind == "boolean":
@@ -55,11 +53,16 @@ def agree_on_target(
     n_values = MAX_CLASSES + 1 if found.is_cut_short or counts[2] else len(found.rows)
     if is_regression(kind, wanted, n_values, n_rows, has_fractions):
         return Target(name, "regression")
-    if coordinator.floor.binds and n_values <= most:  # a second class that is absent is too small
+    if n_values > most:
+        infer_task(name, kind, wanted, n_values, n_rows, has_fractions)  # which says why not
+    if coordinator.floor.binds:  # a second class that is absent is too small
         _require_classes(coordinator, name, [*found.rows, *[0] * (n_values < 2)])
-    task = infer_task(name, kind, wanted, n_values, n_rows, has_fractions)
-    classes = classes_of(name, kind, spell_out(coordinator, values, [found])[0])
-    return Target(name, task, in_declared_order(classes, declared))
+    if kind != "text":  # whose values may prove to be fewer, once they are spelt
+        infer_task(name, kind, wanted, n_values, n_rows, has_fractions)
+    names = [its.name for its in spell_out(coordinator, values, [found])[0]]
+    task = infer_task(name, kind, wanted, len(names), n_rows, has_fractions)
+    classes = in_declared_order(classes_from(kind, names), declared, roles.positive or None)
+    return Target(name, task, classes)
 
 
 def require_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> None:
@@ -100,12 +103,3 @@ def is_target_of(target: Target, roles: Roles) -> bool:
     return fold(target.name) == fold(roles.label) and fold(target.event or "") == fold(
         roles.event or ""
     )
-
-
-def classes_of(label: str, kind: Kind, named: Sequence[Category]) -> tuple[Class, ...]:
-    if unclear := [category.name for category in named if not category.is_spelt_alike]:
-        raise DataError(
-            f"The label {label!r} has the class {unclear[0]!r} in more than one letter case. "
-            "Spell it one way, or use different words if they are different classes."
-        )
-    return classes_from(kind, [category.name for category in named])

@@ -92,7 +92,7 @@ def _agreement(
         target = None
         if job.has_target:
             label = kind_of(kinds, roles.label)
-            target = agree_on_target(lane, rows.table, *label, roles.event, job.task)
+            target = agree_on_target(lane, rows.table, *label, roles, job.task)
         return target, sum_labels(job, target, counting.through(lane))
 
     (target, labels), found = side_by_side(
@@ -147,7 +147,9 @@ def _require_named(job: ClassicalJob, design: Design, fewest: int) -> None:
 def _notes(found: Survey, design: Design, fewest: int) -> tuple[str, ...]:
     used = {feature.name for feature, _ in design.columns}
     changes = {
-        "Left out, as constant or resting on too few rows": left_out(found.design, design),
+        "Left out, as constant, nearly a copy or resting on too few rows": left_out(
+            found.design, design
+        ),
         "Clipped, since a few extreme values would expose their rows": [
             feature.name for feature, term in design.scaled if term.clip
         ],

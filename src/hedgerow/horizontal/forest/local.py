@@ -110,7 +110,9 @@ def assemble(
         site: Columns({feature.name: feature.kind for feature in grove.features})
         for site, grove in groves.items()
     }
-    forest = unite(groves, agreed_kinds(columns, ()), job.settings, job.task)
+    forest = unite(
+        groves, agreed_kinds(columns, ()), job.settings, job.task, job.roles.positive or None
+    )
     votes = _hold_vote(job, forest, groves, sites) if ways.needs_votes(job.combining) else None
     members = Members(sites=tuple(groves), roles=job.roles, combining=job.combining, groves=groves)
     return replace(ways.combined(forest, groves, job.combining, votes), members=members)

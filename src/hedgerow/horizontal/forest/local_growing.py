@@ -12,6 +12,7 @@ from hedgerow.data.encoding import Feature
 from hedgerow.data.fingerprint import salt
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold, spelt
+from hedgerow.data.values import own_values, places_of
 from hedgerow.disclosure.bins import own_bins
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.disclosure.leaves import prune_small_leaves
@@ -113,7 +114,7 @@ def _own_target(job: RowsJob, table: Table) -> Target:
     label = table[name]
     if np.isinf(label.values).any():
         raise DataError(f"The label column {name!r} holds infinity.")
-    values = label.as_text().levels
+    values = own_values(label.as_text().levels)
     has_fractions = label.kind == "number" and bool((label.values % 1).any())
     # One class is enough here, since other sites may have the rest.
     declared = table.declared_levels(name)
@@ -121,8 +122,6 @@ def _own_target(job: RowsJob, table: Table) -> Target:
     task = infer_task(name, label.kind, wanted, max(len(values), 2), table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)
-    if len(set(map(fold, values))) < len(values):
-        raise DataError(f"The label {name!r} has a class in more than one letter case.")
     return Target(name, task, in_declared_order(classes_from(label.kind, values), declared))
 
 
@@ -145,8 +144,7 @@ def _own_class_weights(
 ) -> tuple[float, ...]:
     wanted = settings.class_weight
     if isinstance(wanted, dict):  # it may name classes that only other sites have
-        here = {fold(spelt(name)) for name in target.classes}
-        here |= {str(int(name)) for name in target.classes if isinstance(name, bool)}
-        wanted = {name: weight for name, weight in wanted.items() if fold(name) in here}
+        places = places_of(list(wanted), list(map(spelt, target.classes)))
+        wanted = {name: wanted[name] for name, at in zip(wanted, places, strict=True) if at >= 0}
     totals = [math.fsum(weights[labels == number]) for number in range(len(target.classes))]
     return class_weights(target, wanted, totals)

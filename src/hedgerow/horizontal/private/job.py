@@ -9,14 +9,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import look_up
+from hedgerow.data.encoding import truths
 from hedgerow.data.roles import Named, named_roles, without
 from hedgerow.data.schema import Read, Schema
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, fold, spelt
+from hedgerow.data.usual import ENOUGH
 from hedgerow.errors import SettingError
 from hedgerow.federation.job import Action, Demands, Job
-from hedgerow.models.target import Class, Target, WantedTask
+from hedgerow.models.target import Class, Target, WantedTask, in_declared_order
 from hedgerow.privacy.accounting import USUAL_DELTA
 from hedgerow.privacy.budget import Delta, Epsilon, Limits, SiteCount
 
@@ -60,6 +61,8 @@ class PrivateJob(Job, kw_only=True):
     task: WantedTask = None
     validation: Annotated[float, msgspec.Meta(gt=0, lt=1)] | str | None = None
     drop: tuple[str, ...] = ()
+    positive: str | msgspec.UnsetType = msgspec.UNSET
+    keeps_order: bool | msgspec.UnsetType = msgspec.UNSET  # of the classes, as a study lists them
 
     def __post_init__(self) -> None:
         if len(set(map(fold, self.special))) < len(self.special):
@@ -103,6 +106,8 @@ class PrivateJob(Job, kw_only=True):
         classes = _classes(domain.categories, domain.names)
         if len(classes) < 2 or (task == "binary" and len(classes) > 2):
             raise SettingError(f"The schema lists the wrong number of classes for {name!r}.")
+        listed = domain.names if self.keeps_order else ()
+        classes = in_declared_order(classes, listed, self.positive or None)
         return Target(name, "binary" if len(classes) == 2 else "multiclass", classes)
 
     def allowance(self, site: str, limits: Limits) -> float:
@@ -140,6 +145,10 @@ class PrivateJob(Job, kw_only=True):
             fitted = domain.fit_label(column) if name == self.label else domain.fit(column)
             if (n_lost := (fitted.missing() & ~column.missing()).sum()) > _FEW * table.n_rows:
                 log.warning(_MISFIT, f"{n_lost / table.n_rows:.0%}", name, _REMEDIES[domain.kind])
+            if table.n_rows >= ENOUGH and column.missing().mean() > 0.9:
+                log.warning("Column %r is mostly blank.", name)
+            elif domain.kind == "number" and _is_mostly_outside(column, *domain.bounds):
+                log.warning("Column %r is mostly outside the schema's range.", name)
             columns[fold(name)] = fitted
         for name in without(self.special, used):
             columns[fold(name)] = table[name].as_text()
@@ -186,11 +195,16 @@ class PrivateRows:
         weights = counts / np.maximum(sizes / job.privacy.max_rows_per_person, 1)[units]
 
         if isinstance(job.validation, str):
-            held_back = look_up(table[job.validation], ["1", "1.0", "true", "yes"], -1) >= 0
+            held_back = truths(table[job.validation]) == 1
         else:
             draws = np.random.default_rng(int.from_bytes(secret)).random(len(sizes))
             held_back = draws[units] < (job.validation or 0)
         return cls([_encoded(table[name]) for name in features], labels, weights, held_back)
+
+
+def _is_mostly_outside(column: Column, low: float, high: float) -> bool:
+    n_outside = int(np.count_nonzero((column.values < low) | (column.values > high)))
+    return column.kind == "number" and n_outside >= max(ENOUGH, column.n_rows / 2)
 
 
 def _encoded(column: Column) -> NDArray[np.float32]:

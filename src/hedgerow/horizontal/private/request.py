@@ -54,6 +54,7 @@ def job_fields(
         "task": task,
         "validation": roles.validation,
         "drop": roles.drop,
+        "positive": roles.positive,
     }
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table, fold
+from hedgerow.data.usual import with_usual
 from hedgerow.models.binning import MAX_CODES
 from hedgerow.models.classical.design import Design, Term, is_moderate, levels_of, require_moderate
 from hedgerow.models.classical.matrix import Floats
@@ -137,4 +138,4 @@ def own_design(
             )
         features.append(feature)
         terms.append(term)
-    return Design(tuple(features), tuple(terms))
+    return Design(with_usual(features, table.known.usual), tuple(terms))

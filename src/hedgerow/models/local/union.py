@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Kind, fold, spelt
+from hedgerow.data.values import distinct, own_values, places_of, zeros_count
 from hedgerow.errors import DataError
 from hedgerow.models.binning import MAX_CODES
 from hedgerow.models.forest.planting import forest_loss
@@ -33,6 +34,7 @@ def unite(
     kinds: Mapping[str, Kind],
     settings: ForestSettings,
     task: WantedTask,
+    positive: str | None = None,
 ) -> Model:
     """Every tree, in the groves' order and with the same weight. `kinds` are the agreed kinds of
     the features."""
@@ -40,6 +42,7 @@ def unite(
     if not grown:
         raise DataError("No rows are left to train on: all are held back or have zero weight.")
     target = _united_target({site: grove.target for site, grove in groves.items()}, task)
+    target = replace(target, classes=in_declared_order(target.classes, (), positive))
     class_weights(target, settings.class_weight, ())  # refuses a class that no site has
     own_features = [{fold(f.name): f for f in grove.features} for grove in groves.values()]
     features = tuple(
@@ -77,11 +80,7 @@ def _united_target(targets: Mapping[str, Target], wanted: WantedTask) -> Target:
         return first
     met = [name for target in targets.values() for name in target.classes]
     kind = _kind_of(met)
-    names = {_spelling(name, kind) for name in met}
-    if len(set(map(fold, names))) < len(names):
-        raise DataError(
-            f"The label {first.name!r} has a class in more than one letter case. Spell it one way."
-        )
+    names = _united_names([[_spelling(n, kind) for n in its.classes] for its in targets.values()])
     task = infer_task(
         first.name, kind, wanted or "classification", len(names), 0, has_fractions=False
     )
@@ -104,13 +103,18 @@ def _spelling(name: Class, kind: Kind) -> str:
     return spelt(int(name) if isinstance(name, bool) and kind == "number" else name)
 
 
+def _united_names(by_site: Sequence[Sequence[str]]) -> list[str]:
+    names = own_values([name for its in by_site for name in its])
+    return distinct(names, keeps_zeros=any(map(zeros_count, by_site)))
+
+
 def _united_feature(name: str, kind: Kind, own: Sequence[Feature]) -> Feature:
     """If there are too many categories for a model, those that the fewest sites name are pooled."""
-    spellings = {fold(text): text for feature in reversed(own) for text in feature.categories}
-    sites = Counter(fold(text) for feature in own for text in feature.categories)
-    kept = sorted(sites, key=lambda key: (-sites[key], key))[: MAX_CODES - 1]
+    names = sorted(_united_names([feature.categories for feature in own]), key=fold)
+    sites = Counter(place for feature in own for place in places_of(feature.categories, names))
+    kept = sorted(sites, key=lambda place: (-sites[place], place))[: MAX_CODES - 1]
     pools_rare = len(kept) < len(sites) or any(feature.pools_rare for feature in own)
-    return Feature(name, kind, tuple(spellings[key] for key in sorted(kept)), pools_rare)
+    return Feature(name, kind, tuple(names[place] for place in sorted(kept)), pools_rare)
 
 
 class _Translation:
@@ -126,7 +130,7 @@ class _Translation:
         ]
         kind = _kind_of(model.target.classes)
         names = [_spelling(name, kind) for name in model.target.classes]
-        self._classes = [names.index(_spelling(name, kind)) for name in grove.target.classes]
+        self._classes = places_of([_spelling(name, kind) for name in grove.target.classes], names)
 
     def trees(self) -> list[Tree]:
         return [self._with_leaves(self._with_splits(tree), tree) for tree in self._grove.trees]
@@ -159,7 +163,7 @@ def with_leaves(tree: Tree, leaves: NDArray[np.float64]) -> Tree:
 
 def _own_codes(own: Feature, united: Feature) -> list[int | None]:
     """For each united code, the site's code for the same text, or None if it counts as missing."""
-    codes = {fold(text): code for code, text in enumerate(own.categories)}
+    codes = {at: code for code, at in enumerate(places_of(own.categories, united.categories))}
     other = len(own.categories) if own.pools_rare else None
-    named = [codes.get(fold(text), other) for text in united.categories]
+    named = [codes.get(place, other) for place in range(len(united.categories))]
     return named + [other] * united.pools_rare

@@ -21,7 +21,13 @@ from hedgerow.models.vertical.linear import LinearOutline, LinearPart
 from hedgerow.vertical.columns import privately
 from hedgerow.vertical.job import own_columns
 from hedgerow.vertical.matching import Overlap, match
-from hedgerow.vertical.results import FEW_COLUMNS, JointScoringJob, deliver, rows_to_score
+from hedgerow.vertical.results import (
+    FEW_COLUMNS,
+    JointScoringJob,
+    deliver,
+    deliver_blanks,
+    rows_to_score,
+)
 from hedgerow.vertical.shares import words
 
 _STEPS = 256  # in a unit of score, so that a probability moves by 0.0005 at most
@@ -69,7 +75,8 @@ def coordinate(job: LinearScoringJob, sites: CoordinatorChannel, hooks: Hooks) -
     assert job.outline is not None
     job.check_sites(sites.names)
     overlap = match(sites)
-    sites.relay(MAX_MESSAGE_BYTES)
+    if overlap.common:
+        sites.relay(MAX_MESSAGE_BYTES)
     return overlap
 
 
@@ -77,6 +84,9 @@ def serve(job: LinearScoringJob, table: Table, coordinator: SiteChannel, vault: 
     part = job.part
     assert part is not None
     outline, common = part.outline, rows_to_score(job, table, coordinator, vault)
+    if not len(common):
+        deliver_blanks(job, table, vault)
+        return
     with privately():
         own = part.scores(table.take(common))
     holder, context = outline.label_site, coordinator.common_key()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Column, fold
+from hedgerow.data.values import FLAG_PAIRS, is_numeral, places_of, unpadded
 from hedgerow.vertical.oblivious.circuits import are_equal
 from hedgerow.vertical.oblivious.parties import Party
 from hedgerow.vertical.oblivious.rings import WORDS
@@ -21,7 +22,7 @@ def slot_codes(feature: Feature) -> tuple[NDArray[np.int64], int]:
 
     A blank has the first slot, and the code `n_codes`.
     """
-    other = len(feature.categories) if feature.pools_rare else feature.n_codes
+    other = feature.n_named if feature.pools_rare else feature.n_codes
     return np.array([feature.n_codes, *_codes(feature).values()]), other
 
 
@@ -48,7 +49,18 @@ def matches(party: Party, slots: Words, cells: Words) -> Bits:
 
 
 def _codes(feature: Feature) -> dict[str, int]:
-    return {fold(name): code for code, name in enumerate(feature.categories)}
+    """By folded spelling. Other spellings, such as Y for yes, take the slots that are spare."""
+    names, codes = feature.categories, feature.codes
+    known = {fold(name): code for name, code in zip(names, codes, strict=True)}
+    others = [
+        unpadded(name) + ending for ending in ("", ".0") for name in filter(is_numeral, names)
+    ]
+    others += [word for pair in FLAG_PAIRS for word in pair]
+    room = max(32, 1 << len(names).bit_length()) - 1
+    for text, place in zip(others, places_of(others, names), strict=True):
+        if place >= 0 and len(known) < room:
+            known.setdefault(text, codes[place])
+    return known
 
 
 def _digests(names: Iterable[str]) -> list[int]:

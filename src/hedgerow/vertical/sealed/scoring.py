@@ -17,7 +17,13 @@ from hedgerow.models.vertical.sealed import Outline, Part
 from hedgerow.vertical.columns import OwnColumns
 from hedgerow.vertical.forest import Forest
 from hedgerow.vertical.matching import Overlap, match
-from hedgerow.vertical.results import JointScoringJob, deliver, rows_to_score, shows_columns
+from hedgerow.vertical.results import (
+    JointScoringJob,
+    deliver,
+    deliver_blanks,
+    rows_to_score,
+    shows_columns,
+)
 from hedgerow.vertical.rounding import deal_opening, open_to_label_holder
 from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
 
@@ -48,6 +54,8 @@ def coordinate(job: ScoringJob, sites: CoordinatorChannel, hooks: Hooks) -> Over
     assert job.outline is not None
     job.check_sites(sites.names)
     overlap = match(sites)
+    if not overlap.common:
+        return overlap
     dealer, forest = Dealer(sites, job.outline.sites), Forest(job.outline)
     for rows in _batches(forest, overlap.common):
         hooks.progress(rows.start, overlap.common)
@@ -61,6 +69,9 @@ def serve(job: ScoringJob, table: Table, coordinator: SiteChannel, vault: Vault)
     part = job.part
     assert part is not None
     common = rows_to_score(job, table, coordinator, vault)
+    if not len(common):
+        deliver_blanks(job, table, vault)
+        return
     party = Shareholder(coordinator, part.outline.sites)
     shares = _add_up_trees(party, part, OwnColumns(part.features, table.take(common)))
     total = open_to_label_holder(party, part.outline.label_holder, shares, part.outline.score_bits)

@@ -13,6 +13,7 @@ from hedgerow.data.ids import Ids
 from hedgerow.errors import DataError
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
+from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.vertical.matching import NO_FLOOR, Overlap, require_common
 from hedgerow.vertical.twoparty.line import Line
 
@@ -45,7 +46,7 @@ def lead_matching(line: Line, ids: Ids, floor: Floor = NO_FLOOR) -> tuple[Indice
         found[at_ours], counts[partner] = at_theirs, len(theirs)
     is_common = (places >= 0).all(axis=0)
     overlap = Overlap(int(is_common.sum()), counts)
-    overlap.require(floor)
+    line.coordinator.notes += overlap.require(floor)
     for found, partner in zip(places, line.partners, strict=True):
         line.send(partner, Shared(found[is_common].astype(np.uint32)))
     line.coordinator._observe("own", ("rows", rows[is_common]))
@@ -65,12 +66,35 @@ def follow_matching(line: Line, ids: Ids, floor: Floor = NO_FLOOR) -> Indices:
     line.send(line.holder, Blinded(twice))
     places = expect(line.receive(line.holder, Shared).places, np.uint32, None)
     require(
-        0 < len(places) == len(np.unique(places)) <= len(theirs) and places.max() < len(rows),
+        (len(places) > 0 or floor is NO_FLOOR)
+        and len(places) == len(np.unique(places)) <= len(theirs)
+        and (places < len(rows)).all(),
         "the common ids are not among this site's",
     )
     require_common(floor, len(places))
     line.coordinator._observe("own", ("rows", rows[places]))
     return rows[places]
+
+
+def count_common(line: Line, ids: Ids) -> None:
+    """For a dry run, while the coordinator relays twice. Each partner learns how many ids it shares
+    with the label holder, and nobody learns which."""
+    channel, is_holder = line.coordinator, line.coordinator.name == line.holder
+    peers = line.partners if is_holder else [line.holder]
+    blinder, rows, points = _blind(line, ids, channel.floor)
+    sent = channel.exchange(
+        dict.fromkeys(peers, Blinded(points)), Blinded, peers, MAX_MESSAGE_BYTES
+    )
+    twice = {name: blinder.blind(_points(its))[:, :_COMPARED_BYTES] for name, its in sent.items()}
+    if is_holder:
+        shuffled = {name: Blinded(its[np.argsort(_keys(its))]) for name, its in twice.items()}
+        channel.exchange(shuffled, Blinded, [])
+        return
+    returned = channel.exchange({}, Blinded, peers, MAX_MESSAGE_BYTES)[line.holder].points
+    ours, theirs = expect(returned, np.uint8, len(rows), _COMPARED_BYTES), twice[line.holder]
+    sizes = {channel.name: len(ours), line.holder: len(theirs)}
+    overlap = Overlap(len(np.intersect1d(_keys(ours), _keys(theirs))), sizes)
+    channel.notes += overlap.require(channel.floor)
 
 
 def _blind(line: Line, ids: Ids, floor: Floor) -> tuple[Blinder, Indices, Points]:

@@ -21,7 +21,7 @@ from hedgerow.federation.messages import Array, Message, expect
 from hedgerow.models.vertical.two_party import SCORE_BITS
 from hedgerow.vertical.columns import OwnColumns
 from hedgerow.vertical.matching import Overlap
-from hedgerow.vertical.results import admit, deliver, ids_to_score
+from hedgerow.vertical.results import admit, deliver, deliver_blanks, ids_to_score
 from hedgerow.vertical.rounding import DIGIT_BITS, RESULT_BITS, digits_of
 from hedgerow.vertical.shares import Words, batches, pack
 from hedgerow.vertical.twoparty.intersection import follow_matching, lead_matching
@@ -74,6 +74,9 @@ def score(
     line, terms = Line(coordinator, outline.label_site), Terms(outline)
     common, overlap = lead_matching(line, ids) if label else (follow_matching(line, ids), None)
     admit(job, table, common, vault)
+    if not len(common):
+        deliver_blanks(job, table, vault)
+        return overlap
     factors = Factors(terms, part, OwnColumns(part.features, table.take(common)))
     cells = max(len(terms.forest.owners), 4 * terms.n_variants)
     spans = batches(len(common), max(1, _BATCH_CELLS // cells))

@@ -1,0 +1,305 @@
+"""Noticing a column that is mostly unknown, newly blank or out of range.
+
+A column is held against what training settled, against the other sites' rows, or against a study.
+"""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import UNSET
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from hedgerow.data.batches import by_columns
+from hedgerow.data.deriving import as_listed
+from hedgerow.data.encoding import Feature, Usual, as_float32, look_up
+from hedgerow.data.fingerprint import hash_texts
+from hedgerow.data.schema import Domain
+from hedgerow.data.source import Settled
+from hedgerow.data.table import Column, Kind, Table, fold
+from hedgerow.data.values import truth, unpadded
+from hedgerow.errors import DataError
+from hedgerow.native import in_parallel, kernel
+
+Counts = NDArray[np.int64]
+ENOUGH = 20  # rows, to refuse a column or to judge its blanks
+_FEW = 5  # rows, to warn of its values
+_SAMPLE = 2000  # rows are enough to tell a share
+_BLANK_SHARES = (0.0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
+_FAR = 4  # times beyond the usual sizes
+# A tally has 128 cells, for the hashes of text or for the signs and powers of two of numbers.
+_SIZES, _CELLS, _SMALLEST = 64, 128, -24
+_ZEROS, _BLANKS, _VARIES, _MONTH_FIRST, _DAY_FIRST, WIDTH = range(_CELLS, _CELLS + 6)
+_EDGES = 2.0 ** np.arange(_SMALLEST, _SMALLEST + _SIZES + 1)
+REMEDY = "Correct the table, or if it is right, name the column as `unchecked`."
+
+
+class Finding(NamedTuple):
+    """`problem` continues a sentence that starts with the column's name, and quotes no cell."""
+
+    column: str
+    problem: str
+    refuses: bool = False
+    example: str = ""  # for the table's owner alone
+
+    @property
+    def sentence(self) -> str:
+        return f"Column {self.column!r} {self.problem}."
+
+
+def tallies(table: Table, names: Sequence[str], coded: Collection[str] = ()) -> Counts:
+    """(columns, WIDTH), which add up over sites. Numbers that are `coded` are tallied as text."""
+    found: dict[str, Counts] = {}
+    for few in by_columns(table, names):
+        columns = [few[n].as_text() if fold(n) in coded else few[n] for n in few.names]
+        found.update(zip(map(fold, few.names), in_parallel(_tally, columns), strict=True))
+    return np.array([found[fold(name)] for name in names], np.int64).reshape(-1, WIDTH)
+
+
+def _tally(column: Column) -> Counts:
+    tally = np.zeros(WIDTH, np.int64)
+    if column.kind == "text":
+        rows = np.bincount(column.values + 1, minlength=len(column.levels) + 1)
+        keys = (unpadded(its) if truth(its) is None else str(truth(its)) for its in column.levels)
+        np.add.at(tally, (hash_texts(keys) % _CELLS).astype(np.intp), rows[1:])
+        tally[_BLANKS] = rows[0]
+    else:
+        _tally_numbers(as_float32(column.values).view(np.uint32), tally)
+    if column.day_first is not None:
+        tally[_MONTH_FIRST + column.day_first] = 1
+    return tally
+
+
+@kernel
+def _tally_numbers(floats: NDArray[np.uint32], tally: Counts) -> None:
+    first = -1
+    for word in floats:
+        bits: Any = np.int64(word)
+        size = bits & 0x7FFFFFFF
+        if size > 0x7F800000:
+            tally[_BLANKS] += 1
+            continue
+        if first < 0:
+            first = bits
+        elif bits != first:
+            tally[_VARIES] = 1
+        power = min(max(int(size >> 23) - 127 - _SMALLEST, 0), _SIZES - 1)
+        tally[_ZEROS if size == 0 else power + _SIZES * (bits >> 31)] += 1
+
+
+def usual_of(tally: Counts, kind: Kind, floor: int) -> Usual | None:
+    """None if there are too few rows to say anything."""
+    floor, cells = max(floor, ENOUGH), tally[:_CELLS]
+    n_blanks, n_values = tally[_BLANKS], tally[:_BLANKS].sum()
+    if n_blanks + n_values < 2 * floor:
+        return None
+    share = 1 if n_values < floor else n_blanks / (n_blanks + n_values) * (n_blanks >= floor)
+    blanks = max(its for its in _BLANK_SHARES if its <= share)
+    if kind == "date":
+        orders = np.flatnonzero(tally[_MONTH_FIRST:])
+        return Usual(blanks, day_first=bool(orders[0]) if len(orders) == 1 else None)
+    if kind == "text":
+        common = np.sort(cells[cells >= 2 * floor])[-_CELLS // 4 :].sum()
+        return Usual(blanks, has_few_values=bool(common >= max(0.8 * n_values, 1)))
+    by_sign = {-1: cells[_SIZES:].sum(), 0: tally[_ZEROS], 1: cells[:_SIZES].sum()}
+    signs: Any = tuple(sign for sign in (-1, 0, 1) if by_sign[sign] >= floor)
+    running, sizes = np.cumsum(cells[:_SIZES] + cells[_SIZES:]), None
+    if running[-1] >= 2 * floor:
+        outer = max(floor, running[-1] // 100)
+        low, high = running.searchsorted([outer, running[-1] - outer + 1]).tolist()
+        if low > 0 and high < _SIZES - 1:  # the end cells have no edges
+            sizes = float(_EDGES[low]), float(_EDGES[high + 1])
+    return Usual(blanks, sizes, signs)
+
+
+def own_usual(table: Table, names: Sequence[str], floor: int) -> dict[str, Usual]:
+    pairs = zip(names, tallies(table, names), strict=True)
+    own = {fold(n): usual for n, its in pairs if (usual := usual_of(its, table[n].kind, floor))}
+    return marking_replaced(own, table)
+
+
+def marking_replaced(usual: Mapping[str, Usual], table: Table) -> dict[str, Usual]:
+    """`usual` is by folded name."""
+    replaced = [name for name in table.known.replaced if name in table]
+    return {**usual, **{n: replace(usual.get(n, Usual()), is_replaced=True) for n in replaced}}
+
+
+def with_usual(features: Iterable[Feature], usual: Mapping[str, Usual]) -> tuple[Feature, ...]:
+    """`usual` is by folded name. What an earlier model settled stays."""
+    return tuple(replace(f, usual=f.usual or usual.get(fold(f.name), UNSET)) for f in features)
+
+
+def settled_by(features: Iterable[Feature]) -> dict[str, Settled]:
+    """For reading what a short file leaves open, such as whether 01/02/2024 is in January."""
+    return {f.name: Settled(f.kind, (f.usual or Usual()).day_first) for f in features}
+
+
+def sample_of(table: Table, names: Sequence[str]) -> Table:
+    """Evenly spaced rows of the columns that can be read."""
+    readable = [name for name in names if name in table and isinstance(table.stored(name), Column)]
+    chosen = Table({name: table[name] for name in readable}, table.n_rows)
+    step = table.n_rows // _SAMPLE
+    return chosen.take(slice(None, None, step | 1)) if step > 1 else chosen
+
+
+def against_model(
+    features: Sequence[Feature], table: Table, enough: int = ENOUGH, most_blanks: float = 0.05
+) -> Iterator[Finding]:
+    """Blanks are refused only if training had `most_blanks` or fewer: beyond that, one of its sites
+    may have had no values."""
+    for name in (its.name for its in features if its.usual and its.usual.is_replaced):
+        if fold(name) not in table.known.replaced:
+            remedy = "give --study, or in Python study.apply(table)"
+            yield Finding(
+                name, f"was derived by a study in training. Unless it has been here, {remedy}"
+            )
+    if table.n_rows < _FEW:
+        return
+    sample = sample_of(table, [f.name for f in features if f.kind != "empty"])
+    for feature in features:
+        if feature.name not in sample:
+            continue
+        name, column, usual = feature.name, sample[feature.name], feature.usual or Usual()
+        blanks = np.count_nonzero(column.missing()) / sample.n_rows
+        can_refuse = bool(feature.usual) and sample.n_rows >= enough
+        if sample.n_rows >= enough and blanks > (usual.blanks + 0.5 if feature.usual else 0.99):
+            refuses = bool(can_refuse and blanks > 0.9 and usual.blanks <= most_blanks)
+            yield Finding(
+                name, "is mostly blank" + ", as it was not in training" * can_refuse, refuses
+            )
+        elif feature.kind == "text":
+            yield from _unknown(feature, column, enough)
+        elif feature.kind == column.kind == "number":
+            tally = _tally(column)
+            can_refuse &= bool(tally[:_BLANKS].sum() >= enough)
+            yield from _out_of_range(name, tally, usual, "in training", 0.5 if can_refuse else 1)
+
+
+def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]:
+    has_few = not feature.pools_rare or (feature.usual and feature.usual.has_few_values)
+    text = column.as_text()
+    n_values = np.count_nonzero(~text.missing())
+    if not feature.categories or n_values < _FEW:
+        return
+    rows = np.bincount(text.values[look_up(text, feature.categories, -1) < 0], minlength=1)
+    # Training would have named a value that has so many rows.
+    is_new = not feature.pools_rare or rows.max() >= enough
+    share = rows.sum() / n_values
+    if rows.sum() < _FEW or (share <= 0.25 if has_few else share < 1 or not is_new):
+        return
+    refuses = bool(feature.usual and has_few and is_new and share > 0.5 and n_values >= enough)
+    yield Finding(
+        feature.name,
+        f"has {'mostly' if share > 0.5 else 'many'} values that the model does not know",
+        refuses,
+        f"One is {text.levels[rows.argmax()][:60]!r}, and it knows {feature.categories[0][:60]!r}.",
+    )
+
+
+def _out_of_range(
+    name: str, tally: Counts, usual: Usual, where: str, refused_share: float
+) -> Iterator[Finding]:
+    n_values = tally[:_BLANKS].sum()
+    if usual.sizes is None or n_values < _FEW:
+        return
+    (low, high), cells = usual.sizes, tally[:_CELLS].reshape(2, _SIZES)
+    if -1 in usual.signs or high > 64 * low:  # such numbers come as near to zero as they like
+        low = 0
+
+    def beyond(factor: float) -> NDArray[np.bool_]:
+        return np.tile((_EDGES[:-1] >= high * factor) | (_EDGES[1:] <= low / factor), (2, 1))
+
+    far, outside = beyond(_FAR), beyond(1)
+    share = cells[far].sum() / n_values
+    if -1 not in usual.signs:
+        far[1] = outside[1] = True
+    # A code for missing, such as -999, has no neighbours, as the tail of a distribution has.
+    padded = np.pad(cells, ((0, 0), (1, 1)))
+    lone = cells[far & (padded[:, :-2] + padded[:, 2:] == 0)].max(initial=0)
+    if share > 0.5 or (cells[outside].sum() > 0.9 * n_values and n_values >= ENOUGH):
+        refuses = bool(share > refused_share and tally[_VARIES])
+        yield Finding(name, f"is mostly outside its range {where}, as if in other units", refuses)
+    elif lone >= max(_FEW, 0.05 * n_values):
+        yield Finding(name, f"has values far outside its range {where}, like a code for missing")
+    elif low and 0 not in usual.signs and tally[_ZEROS] >= max(ENOUGH, 0.5 * n_values):
+        yield Finding(name, f"is mostly 0, as it is not {where}, like a code for missing")
+
+
+def against_others(
+    name: str, kind: Kind, own: Counts, total: Counts, floor: int, n_sites: int
+) -> Iterator[Finding]:
+    """Sites may rightly differ, so only one that is far from others that agree is refused."""
+    others, enough = total - own, max(floor, ENOUGH)
+    usual, n_values = usual_of(others, kind, floor), own[:_BLANKS].sum()
+    if usual is None or n_values + own[_BLANKS] < enough:
+        return
+    if own[_BLANKS] > 9 * n_values and usual.blanks < 0.5:
+        yield Finding(name, "is mostly blank, as it is not at the other sites")
+    elif n_values < enough:
+        return
+    elif kind == "text" and usual.has_few_values:
+        if own[:_CELLS][others[:_CELLS] == 0].sum() > max(0.5 * n_values, enough):
+            yield Finding(name, "has mostly values that no other site has")
+    elif kind == "number" and usual.sizes:
+        is_clear = n_sites > 2 and usual.signs == (1,) and usual.sizes[1] <= 16 * usual.sizes[0]
+        yield from _out_of_range(name, own, usual, "at the other sites", 0.9 if is_clear else 1)
+
+
+def label_against_others(
+    name: str, own: Counts, total: Counts, floor: int, may_refuse: bool
+) -> Iterator[Finding]:
+    """Two classes here and two others elsewhere are the same two, written in different ways."""
+    floor, ours, theirs = max(floor, ENOUGH), own[:_CELLS], (total - own)[:_CELLS]
+    unshared = ours[theirs == 0]
+    if np.count_nonzero(theirs) == 2 >= np.count_nonzero(ours) and unshared.sum() >= floor:
+        refuses = may_refuse and np.count_nonzero(unshared) == 2
+        yield Finding(name, "has classes that no other site has, as if coded another way", refuses)
+
+
+def against_study(
+    domains: Mapping[str, Domain], table: Table, enough: int = ENOUGH
+) -> Iterator[Finding]:
+    sample = sample_of(table, list(domains))
+    for name in sample.names:
+        domain, column = domains[name], sample[name]
+        n_values = np.count_nonzero(~column.missing())
+        if n_values < enough:
+            continue
+        if domain.categories:
+            if np.count_nonzero(~as_listed(domain, column).missing()) < n_values / 2:
+                yield Finding(name, "has mostly values that the study does not list", True)
+        elif domain.range and column.kind == domain.kind:
+            low, high = domain.range
+            n_outside = np.count_nonzero(
+                (column.values < low) | (column.values > high + domain.dates)
+            )
+            if n_outside > n_values / 2:
+                yield Finding(name, "is mostly outside the study's range", True)
+            elif n_outside >= max(enough, 0.05 * n_values):
+                yield Finding(name, "has many values outside the study's range")
+
+
+def sorted_out(
+    findings: Iterable[Finding], unchecked: Collection[str]
+) -> tuple[list[Finding], list[Finding]]:
+    """The refusals and the warnings."""
+    spared, found = set(map(fold, unchecked)), list(dict.fromkeys(findings))
+    refusals = [its for its in found if its.refuses and fold(its.column) not in spared]
+    return refusals, [its for its in found if its not in refusals]
+
+
+def refusal(findings: Sequence[Finding]) -> DataError:
+    public = " ".join([*(its.sentence for its in findings[:8]), REMEDY])
+    return DataError(public, private=findings[0].example)
+
+
+def checked(features: Sequence[Feature], table: Table, unchecked: Collection[str] = ()) -> Table:
+    """Rows that their owner is to predict on."""
+    refusals, doubts = sorted_out(against_model(features, table), unchecked)
+    if refusals:
+        raise refusal(refusals)
+    for finding in doubts:
+        warnings.warn(f"{finding.sentence} {finding.example}".strip(), stacklevel=4)
+    return table

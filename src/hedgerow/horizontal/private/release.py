@@ -188,7 +188,7 @@ class Teller(_Purse):
         secret = self._ledger.open_run(run.token, purpose, self._allowance)
         self.rows = PrivateRows.of(job, table, [feature.name for feature in self.features], secret)
         if self._ledger.has_other_rows(run.token, self._digest(secret)):
-            log.warning(_CHANGED_TABLE, coordinator.name)  # a refusal would depend on a cell
+            log.error(_CHANGED_TABLE, coordinator.name)  # a refusal would depend on a cell
         self._take_stake(strictness)
         coordinator.send(Terms(self._allowance, self._stake.own))
         self.receive(Begin)

@@ -176,6 +176,13 @@ def test_sites_that_spell_differently_agree(estimator, flags):
     assert roc_auc_score(frame.y, estimator.predict_proba(frame)[:, 1]) > 0.7
 
 
+def test_a_small_sites_spelling_of_the_label_is_no_small_class():
+    frame = people(220)
+    tables = [frame[:100], frame[100:200], frame[200:].assign(y=lambda f: f.y.map(YES_NO))]
+    fitted = boosting().fit(hr.simulate(tables, study={"label": "y"}))
+    assert list(fitted.classes_) == ["no", "yes"] and fitted.n_rows_ == 220
+
+
 def test_codes_that_a_site_tells_apart_by_zeros_stay_apart():
     frame = people().assign(ward=lambda f: f.ward.map({"01": "0389", "02": "389"}))
     assert boosting().fit(three(frame), "y").model_.features[3].categories == ("0389", "389")

@@ -6,6 +6,7 @@ import numpy as np
 
 from hedgerow.data.roles import Roles, require_complete
 from hedgerow.data.table import Column, Kind, Table, fold
+from hedgerow.data.values import FLAG_PAIRS, canonical, truth
 from hedgerow.disclosure.categories import Values, find_values, spell_out
 from hedgerow.disclosure.cells import counted_values, varies
 from hedgerow.disclosure.floor import effective_rows, require_rows
@@ -45,7 +46,18 @@ def agree_on_target(
     n_fractions = np.count_nonzero(label.values % 1) if kind == "number" else 0
     # Amounts are never spelt as text or counted by value, which would be slow and tell much.
     has_many = label.kind == "number" and len(np.unique(label.values)) > MAX_CLASSES
-    (counts,) = coordinator.hidden_total((Integers((3,)), [table.n_rows, n_fractions, has_many]))
+    words = set(map(canonical, label.levels))
+    counts, pairs, others = coordinator.hidden_total(
+        (Integers((3,)), [table.n_rows, n_fractions, has_many]),
+        (Integers((len(FLAG_PAIRS),)), [words.issuperset(pair) for pair in FLAG_PAIRS]),
+        (Integers(()), None in map(truth, words)),
+    )
+    if pairs.any() and not others:  # so that a small site's Y counts towards the floor as yes
+        pair = FLAG_PAIRS[np.flatnonzero(pairs)[0]]
+        respelt = (
+            its if canonical(its) in pair else pair[bool(truth(its))] for its in label.levels
+        )
+        label = Column("text", label.as_text().values, tuple(respelt))
     n_rows, has_fractions = int(counts[0]), bool(counts[1])
     most = most_classes(kind, wanted, has_fractions)
     values = [Values(label.take(slice(0)) if counts[2] else label)]

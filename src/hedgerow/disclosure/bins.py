@@ -13,6 +13,7 @@ from hedgerow.disclosure.floor import effective_rows, in_steps, require_rows
 from hedgerow.federation.floor import Floor
 from hedgerow.models.binning import Bins, Cells, bin_rows, choose_thresholds, sorted_keys
 
+MOST_CATEGORIES = 4095  # that joint trees name in a column; beyond MAX_CODES they share codes
 Sums = NDArray[np.int64]  # (2, bins): weights in steps, and their squares; the missing bin is last
 
 
@@ -94,11 +95,15 @@ def merging_notes(features: Sequence[Feature], bins: Sequence[Bins], floor: int)
     pairs = list(zip(features, bins, strict=True))
     unused = [f.name for f, its in pairs if not can_split(f, its)]
     merged = [f.name for f, its in pairs if can_split(f, its) and (f.pools_rare or its.merged)]
+    grouped = [f.name for f in features if f.groups]
+    cut_short = [f.name for f in features if len(f.categories) == MOST_CATEGORIES and f.pools_rare]
     return [
         text.format(floor=floor, names=listing(names))
         for names, text in [
             (unused, "No split leaves {floor} rows on each side, so these go unused: {names}."),
             (merged, "Categories or blanks of under {floor} rows were merged in {names}."),
+            (grouped, "Categories with like mean labels were merged into 254 groups in {names}."),
+            (cut_short, f"All but the {MOST_CATEGORIES:,} commonest were merged in {{names}}."),
         ]
         if names
     ]

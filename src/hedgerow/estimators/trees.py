@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import encode_table, finite
@@ -23,7 +24,8 @@ class TreeEstimator(Estimator[Model]):
 
     def encode(self, X: Any) -> NDArray[np.float32]:
         """The matrix that an exported model takes: categories as codes, dates as days."""
-        columns = encode_table(self._ordinary().features, self._table(X))
+        features = [replace(feature, groups=()) for feature in self._ordinary().features]
+        columns = encode_table(features, self._table(X))
         return np.column_stack([finite(column) for column in columns])
 
     def rules(self, tree: int = 0) -> str:

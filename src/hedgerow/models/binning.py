@@ -94,14 +94,15 @@ def rows_per_bin(sizes: NDArray[np.int64], n_bins: int) -> float:
     return float(shares[np.argmax(heaviest <= shares)])
 
 
+def even_bins(sizes: NDArray[np.int64], n_bins: int) -> NDArray[np.int64]:
+    """Each cell joins the bin that its middle falls in, so a heavy cell has one to itself."""
+    filled = np.minimum(sizes / rows_per_bin(sizes, n_bins), 1)
+    return np.minimum((np.cumsum(filled) - filled / 2).astype(int), n_bins - 1)
+
+
 def choose_thresholds(cells: Cells, n_bins: int) -> tuple[float, ...]:
     """At most `n_bins` - 1 thresholds, each midway between two occupied cells."""
-    sizes = cells.sizes
-    size = rows_per_bin(sizes, n_bins)
-    filled = np.minimum(sizes / size, 1)
-    # A cell joins the bin that its middle falls in, so a heavy cell has one to itself.
-    bins = np.minimum((np.cumsum(filled) - filled / 2).astype(int), n_bins - 1)
-    ends = np.flatnonzero(np.diff(bins))
+    ends = np.flatnonzero(np.diff(even_bins(cells.sizes, n_bins)))
     least, greatest = cells.value_ranges()
     middles = ((greatest[ends] + least[ends + 1]) / 2).astype(np.float32)
     return tuple(np.where(middles > greatest[ends], middles, least[ends + 1]).tolist())

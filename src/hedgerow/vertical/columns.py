@@ -139,6 +139,11 @@ class BinnedColumns(OwnColumns):
                 f"Site {coordinator.name!r} has merged categories or blanks of under {self._floor} "
                 "rows, or left out a column that cannot be split into parts of that size."
             )
+        if any(f.pools_rare and len(f.categories) == self._n_bins - 2 for f in features):
+            coordinator.notes.append(
+                f"Site {coordinator.name!r} has merged all but the {self._n_bins - 2} commonest "
+                "categories of a column. More bins (max_bins, or --bins) keep more, up to 254."
+            )
 
     def _fill(self, bins: Sequence[Bins]) -> None:
         self._bins = [_padded(its, self._n_bins) for its in bins]

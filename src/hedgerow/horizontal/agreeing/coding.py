@@ -63,7 +63,7 @@ def help_with_coding(
     if start:
         agreed = start.features
     else:
-        agreed = features.agree_on_features(coordinator, rows, _feature_kinds(roles, kinds))
+        agreed = features.agree_on_features(coordinator, rows, _feature_kinds(roles, kinds), target)
     _check_features(agreed, roles, table)
     bins = features.agree_on_bins(coordinator, rows, agreed, settings.max_bins)
     named = [*roles.categorical, *getattr(settings, "monotonic_cst", ())]

@@ -127,7 +127,7 @@ def _codes(graph: _Graph, feature: Feature) -> str:
     # ONNX can fold letter case only under a locale, so the usual spellings are listed instead.
     codes = {"": np.nan} | {
         spelling: float(code)
-        for code, name in enumerate(feature.categories)
+        for code, name in zip(feature.codes, feature.categories, strict=True)
         for spelling in (name.lower(), name.upper(), name.title(), name.capitalize(), name)
     }
     return graph.add(
@@ -136,7 +136,7 @@ def _codes(graph: _Graph, feature: Feature) -> str:
         domain=_ML,
         keys_strings=list(codes),
         values_floats=list(codes.values()),
-        default_float=float(len(feature.categories)) if feature.pools_rare else np.nan,
+        default_float=float(feature.n_named) if feature.pools_rare else np.nan,
     )
 
 

@@ -43,7 +43,8 @@ def condition(feature: Feature, tree: Tree, node: int) -> str:
     codes, threshold = tree.left_categories.get(node), tree.value[node]
     if codes is not None:
         names = [*map(repr, feature.categories), "any other value"]
-        test = f"is {' or '.join(names[code] for code in codes)}" if codes else ""
+        pairs = zip(names, [*feature.codes, feature.n_named], strict=True)
+        test = f"is {' or '.join(name for name, code in pairs if code in codes)}" if codes else ""
     elif threshold <= -LARGEST:
         test = ""
     elif feature.kind == "boolean":

@@ -82,12 +82,7 @@ def _tree(tree: Tree, number: int, base: float, features: tuple[Feature, ...]) -
     values = np.array(tree.value, np.float32)
     values[is_leaf] += np.float32(base)
     nodes = sorted(tree.left_categories)
-    n_codes = [features[tree.feature[node]].n_codes for node in nodes]
-    # XGBoost refuses an empty set, so where only blanks go right it gets a code that no value has.
-    going_right = [
-        sorted(set(range(n)) - set(tree.left_categories[node])) or [n]
-        for node, n in zip(nodes, n_codes, strict=True)
-    ]
+    going_right = [_others(features[tree.feature[n]], tree.left_categories[n]) for n in nodes]
     sizes = [len(codes) for codes in going_right]
     return {
         "id": number,
@@ -114,15 +109,24 @@ def _tree(tree: Tree, number: int, base: float, features: tuple[Feature, ...]) -
     }
 
 
+def _others(feature: Feature, left: list[int]) -> list[int]:
+    """The places of the categories whose codes do not go left. XGBoost refuses an empty set, so
+    where only blanks go right it gets a place that no value has."""
+    codes = [*feature.codes, *[feature.n_named] * feature.pools_rare]
+    return np.flatnonzero(~np.isin(codes, left)).tolist() or [len(codes)]
+
+
 def _categories(features: tuple[Feature, ...]) -> dict[str, Any]:
     """The names by which XGBoost recodes a data frame's categorical columns."""
-    names = [[name.encode() for name in (*f.categories, RARE)[: f.n_codes]] for f in features]
+    names = [[name.encode() for name in (*f.categories, *[RARE] * f.pools_rare)] for f in features]
     if not any(names):
         return {"enc": [], "feature_segments": [], "sorted_idx": []}
     return {
         "enc": [
             {
                 "offsets": [0, *accumulate(map(len, its))] if its else [],
+                # XGBoost 3.5 reads the first and deprecates the second, which earlier ones need.
+                "utf8_bytes": list(b"".join(its)),
                 "values": np.frombuffer(b"".join(its), np.int8).tolist(),
             }
             for its in names

@@ -31,7 +31,7 @@ class Size(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     numbers: Annotated[int, Meta(ge=0)]  # columns
     texts: Annotated[int, Meta(ge=0)]
-    slots: Literal[32, 64, 128, 256]  # for each text column's categories and its blank
+    slots: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096]  # a column's categories and its blank
     splits: Annotated[int, Meta(ge=0)]  # padded; 0 for a linear model
     outputs: Annotated[int, Meta(ge=1, le=MAX_CLASSES)]
     precision: Annotated[int, Meta(ge=0, le=53)]  # a score's significant bits; 0 for a class alone

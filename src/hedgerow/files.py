@@ -51,8 +51,8 @@ def is_stream(path: Path) -> bool:
 def replacing(path: PathLike, *, private: bool = False, edits: bool = False) -> Iterator[Path]:
     """Yield a scratch file that takes the place of `path` if the block succeeds.
 
-    A new `private` file is readable by its owner alone. Only a caller that `edits` the file, and
-    so has read it, may replace one of any kind.
+    A new `private` file is readable by its owner alone. Only a caller that `edits` a file which it
+    has read, or has named itself, may replace one of any kind.
     """
     if is_stream(Path(path)):
         with tempfile.TemporaryDirectory() as folder, _naming(path, Path(folder)):

@@ -16,6 +16,7 @@ from hedgerow.data.write import write_table
 from hedgerow.privacy.ledger import Ledger
 from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.identity import Identity
+from hedgerow.vertical.results import Evaluation, Values
 from tests.deployment import consortium
 
 FRAME = consortium.patients(seed=0)[["age", "ward", "ill"]]
@@ -111,6 +112,13 @@ def test_a_vertical_model_and_its_predictions():
     assert hr.load("v").open()
     Path("v/bank.json").write_text("{}")
     assert "holds other files" in hedgerow(train).err
+
+
+@pytest.mark.parametrize("result", [Evaluation({"auc": 0.5}), Values(FRAME.age.to_numpy())])
+def test_a_retried_scoring_job_replaces_its_result(result):
+    for _ in range(2):
+        result.save("result")
+    assert repr(type(result).load("result")) == repr(result)
 
 
 def mode(path):

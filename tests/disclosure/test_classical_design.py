@@ -1,5 +1,6 @@
 """What the set-up of a classical model releases. In each control, the floor is a single row."""
 
+import json
 from fractions import Fraction
 
 import numpy as np
@@ -161,7 +162,9 @@ def test_a_checkpoint_cannot_choose_the_design(binds, tmp_path):
     sites, path = guarded(FRAME) if binds else scatter(FRAME), tmp_path / "checkpoint"
     with pytest.raises(KeyboardInterrupt):
         fit("regression", sites, checkpoint=path, progress=interrupt_after(0))
-    path.write_text(path.read_text().replace('"west"', '"zanzibar"'))
+    forged = json.loads(path.read_text().replace('"west"', '"zanzibar"'))
+    del forged["checkpoint"]["checksum"]
+    path.write_text(json.dumps(forged))
     model = fit("regression", sites, checkpoint=path, resume=True)
     assert ("ward=zanzibar" in model.terms_) != binds
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import msgspec
@@ -111,8 +110,6 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
                 self.classes_ = own_classes(run.result.target, X, y)
         self._run_notes = run.notes
         self.cost_ = {"seconds": run.seconds, "bytes_sent": run.bytes_sent, "rounds": run.rounds}
-        if checkpoint is not None:
-            Path(checkpoint).unlink(missing_ok=True)
         return self
 
     @property

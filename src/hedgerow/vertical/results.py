@@ -102,7 +102,7 @@ class Values:
     def save(self, path: PathLike) -> None:
         content = io.BytesIO()
         np.save(content, self.values)
-        write_atomically(path, content.getvalue())
+        write_atomically(path, content.getvalue(), edits=True)  # a retry has the same name
 
     @classmethod
     def load(cls, path: PathLike) -> "Values":
@@ -114,7 +114,7 @@ class Evaluation:
     metrics: dict[str, float]
 
     def save(self, path: PathLike) -> None:
-        write_atomically(path, msgspec.json.encode(self.metrics) + b"\n")
+        write_atomically(path, msgspec.json.encode(self.metrics) + b"\n", edits=True)
 
     @classmethod
     def load(cls, path: PathLike) -> "Evaluation":

@@ -108,6 +108,19 @@ def fit_both(estimator, sites, *arguments, **options):
     return [clone(estimator).fit(its, *arguments, **options) for its in sites[::-1]][::-1]
 
 
+def test_declarations_and_object_columns_reach_the_workers(tmp_path, system):
+    rows = ROWS[["age", "dose", "ill"]]
+    expected = clone(BOOSTING).fit(rows, "ill")
+    written = rows.fillna(-999).astype({"age": object})
+    found = clone(BOOSTING).fit(hr.Source(spread(written), missing=-999), "ill")
+    assert found.model_ == expected.model_
+    folder = as_folder(rows.fillna(-999), tmp_path / "rows")
+    sites = hr.simulate([hr.Source(folder, missing=-999)], dask=system.address)
+    assert clone(BOOSTING).fit(sites, "ill").model_.trees == expected.model_.trees
+    chances = found.predict_proba(hr.Source(spread(written), missing=-999))
+    np.testing.assert_array_equal(chances, expected.predict_proba(rows))
+
+
 @pytest.mark.parametrize(
     ("estimator", "label", "options"),
     [

@@ -196,3 +196,12 @@ def test_stored_files_open(tmp_path):
                 agent.open_site(workspace.installed(tmp_path, kind))
     shutil.copy(STORED / "nvflare-site-2.json", tmp_path / workspace.SETUP_FILE)
     assert workspace.installed(tmp_path, agent.SiteSetup).load_study() == hr.Study(label="ill")
+
+
+def test_a_workspace_keeps_how_its_file_is_written(consortium):
+    file = consortium.files["leeds"]
+    file.write_bytes(file.read_text().encode("utf-16"))
+    assert "--encoding" in set_up(consortium, "leeds").err
+    assert not set_up(consortium, "leeds", "--encoding", "utf-16", "--missing", "-9").failed
+    site, _, _ = agent.open_site(workspace.installed(kit(consortium, "leeds"), agent.SiteSetup))
+    assert site.read.checked().n_rows == 200

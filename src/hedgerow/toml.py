@@ -24,4 +24,6 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hints = [hint for signs, hint in _HINTS.items() if any(s in str(error) for s in signs)]
+        if "\N{NO-BREAK SPACE}" in text:
+            hints = ["It has a no-break space, as text copied from a page may. Retype that line"]
         raise ValueError(". ".join([f"It is not valid TOML: {error}", *hints])) from None

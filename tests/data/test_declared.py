@@ -206,6 +206,7 @@ def test_parquet_that_cannot_be_decoded_is_not_called_damaged(tmp_path):
 def test_toml_files_name_the_remedy(tmp_path, load):
     for text, encoding, remedy in [
         ("# Zürich", "cp1252", "save it as UTF-8"),
+        ("a\xa0= 1", "utf-8", "no-break space"),
         ("a = 1", "utf-16", "save it as UTF-8"),
         ('a = "C:\\Users\\me"', "utf-8", "backslash"),
         ('a = "C:\\data"', "utf-8", "backslash"),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from hedgerow.data.reading.asked import Asked
 from hedgerow.data.reading.read_frames import read_frame
+from hedgerow.data.source import bare
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.runtime.cluster.connection import current_cluster, is_dask, is_on_cluster
@@ -21,7 +22,7 @@ STAYS_ON_CLUSTER = (
 
 def heading(frame: Any) -> Table:
     """The frame's columns, with no rows."""
-    return cast(Table, read_frame(frame._meta, Asked(frozenset())))
+    return cast(Table, read_frame(bare(frame)._meta, Asked()))
 
 
 def with_series(

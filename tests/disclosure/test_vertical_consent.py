@@ -104,3 +104,32 @@ def test_too_few_common_ids_are_no_free_test_of_membership():
     with pytest.raises(hr.PolicyError, match="ids that every site has"):
         stumps(1).fit(sites, "y")
     assert sites.vaults["telco"].releases.jobs()["vertical jobs"] == 1
+
+
+def two_companies(labels, **bank_policy):
+    rows = np.arange(len(labels))
+    tables = {
+        "bank": pd.DataFrame({"id": rows, "y": labels}),
+        "telco": pd.DataFrame({"id": rows, "calls": rows % 97}),
+    }
+    return hr.simulate(tables, id="id", policy={"bank": hr.Policy(**bank_policy)})
+
+
+def test_class_weights_in_trees_need_the_label_holders_consent():
+    labels = np.arange(400) % 8 == 0
+    model = hr.ForestClassifier(1, max_depth=1, class_weight="balanced")
+    with pytest.raises(hr.PolicyError, match="allow_class_weights"):
+        model.fit(two_companies(labels), "y")
+    assert model.fit(two_companies(labels, allow_class_weights=True), "y").n_rows_ == 400
+
+
+def test_a_class_weight_does_not_tell_an_absent_class_from_a_small_one():
+    def refusal(name, **policy):
+        sites = two_companies(["rare", *["a", "b"] * 100], allow_class_weights=True, **policy)
+        try:
+            hr.BoostingClassifier(1, max_depth=1, class_weight={name: 2}).fit(sites, "y")
+        except hr.HedgerowError as error:
+            return str(error)
+
+    assert refusal("rare") == refusal("absent") is not None
+    assert refusal("rare", min_leaf=1) != refusal("absent", min_leaf=1)

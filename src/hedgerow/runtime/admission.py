@@ -29,6 +29,7 @@ from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing.columns import site_list
 from hedgerow.horizontal.private.job import PrivateJob
+from hedgerow.models.settings import TreeSettings
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.runtime.policy import Policy
 from hedgerow.vertical.cast import holds_label
@@ -143,11 +144,20 @@ class Admission:
     def require_consent(self, policy: Policy | None, floor: Floor) -> None:
         """For what needs this site's own policy, even if only another site's floor binds."""
         job = self.job
-        if not (floor.binds and isinstance(job, TwoPartyJob) and job.samples_by_gradient):
+        if not (floor.binds and isinstance(job, VerticalJob)):
             return
-        if holds_label(job, self.whole, self.site) and not (
-            policy and policy.allow_gradient_sampling
-        ):
+        if not holds_label(job, self.whole, self.site):
+            return
+        policy = policy or Policy()
+        is_weighted = isinstance(job.settings, TreeSettings) and job.settings.class_weight
+        if is_weighted and not policy.allow_class_weights:
+            raise PolicyError(
+                "With class weights, the trees' shapes show the partners who is in the heavier "
+                "class. Leave them out, or give the label holder a policy with "
+                "allow_class_weights = true."
+            )
+        is_sampled = isinstance(job, TwoPartyJob) and job.samples_by_gradient
+        if is_sampled and not policy.allow_gradient_sampling:
             raise PolicyError(
                 "Sampling by gradient shows the partners nearly all the labels. Leave it out, or "
                 "give the label holder a policy with allow_gradient_sampling = true."

@@ -46,6 +46,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_row_epsilon: Epsilon | None = None
     allow_few_columns: bool = False
     allow_gradient_sampling: bool = False  # as the label holder
+    allow_class_weights: bool = False  # as the label holder, for trees
     approve_each_job: bool = False
     privacy: Limits = Limits()
     read: ReadOptions = ReadOptions()

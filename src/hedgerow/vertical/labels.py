@@ -20,11 +20,13 @@ from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message
 from hedgerow.models.losses import MeanCount, least_rate
 from hedgerow.models.target import (
+    MAX_CLASSES,
     Target,
     class_weights,
     classes_from,
     in_declared_order,
     infer_task,
+    is_regression,
 )
 from hedgerow.models.vertical.sealed import Label
 from hedgerow.vertical.job import SealedJob, VerticalJob
@@ -146,8 +148,13 @@ def own_target(job: VerticalJob, table: Table, floor: Floor = NO_FLOOR) -> Targe
     declared = table.declared_levels(name)
     wanted = job.task or ("classification" if declared else None)
     has_fractions = column.kind == "number" and bool((column.values % 1).any())
-    if floor.binds and n_values < 2:  # in the words for a second class of too few rows
-        _require_classes(floor, name, 0)
+    if floor.binds and not is_regression(
+        column.kind, wanted, n_values, table.n_rows, has_fractions
+    ):
+        # Before any other error could tell a class that is absent from one that is too small.
+        sizes = np.unique(column.values, return_counts=True)[1]
+        if len(sizes) == n_values <= MAX_CLASSES:
+            _require_classes(floor, name, sizes if n_values > 1 else 0)
     task = infer_task(name, column.kind, wanted, n_values, table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)

@@ -179,6 +179,7 @@ class Site:
     ) -> dict[str, Usual]:
         channel.floor = self._floor(admitted.demands)
         meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
+        admitted.require_consent(self.policy, channel.floor)
         if channel.floor.binds and is_horizontal(admitted.job):
             admitted.settle_jointly(channel)
         return inspection.inspect_jointly(admitted, channel)

@@ -134,14 +134,20 @@ def test_a_site_that_ends_with_another_model_is_named():
     assert kinds_from("york", caught(meddle, "Site 'york' ended with another model"))[-1] == "Done"
 
 
-def test_a_site_whose_sums_are_noise_cannot_make_the_search_explode():
+@pytest.mark.parametrize("stage", [1, 2], ids=["comparing values", "searching"])
+def test_a_site_whose_sums_are_noise_cannot_make_the_search_explode(stage):
     random, steps = np.random.default_rng(0), []
+
+    def has_come():
+        """The search starts after the second list of columns, and the count of rows."""
+        lists = [at for at, kind in enumerate(steps) if kind == "Columns"]
+        return len(lists) >= stage and (stage == 1 or "HiddenSum" in steps[lists[-1] :])
 
     def meddle(message):
         if message.is_to_site:
             assert len(message.data) < 1 << 20, "each step asks about more cells than the last"
-            steps.append(message.kind)
-        elif (message.site, message.kind) == ("york", "HiddenSum") and "Columns" in steps:
+            steps.extend([message.kind] * (message.site == "york"))
+        elif (message.site, message.kind) == ("york", "HiddenSum") and has_come():
             parts = message.fields["parts"]
             for plane in (plane for part in parts for plane in part):
                 plane[-1] = msgpack.Ext(1, random.bytes(len(plane[-1].data)))

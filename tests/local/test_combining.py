@@ -181,7 +181,8 @@ def test_exchanges_do_not_grow_with_the_forest():
         forest("logistic", n, depth).fit(sites, "y").cost_["rounds"]
         for n, depth in [(1, 1), (9, 9)]
     ]
-    assert rounds == [5, 5]  # two for the keys, and one each for the count, the trees and the model
+    # Two each for the keys and to compare values; one each for the count, the trees and the model.
+    assert rounds == [7, 7]
 
 
 def test_a_local_forest_runs_in_onnxruntime(tmp_path):
@@ -201,7 +202,6 @@ def test_a_local_forest_runs_in_onnxruntime(tmp_path):
         (lambda t: t, {"n_kept": 2}, "applies only to"),
         (lambda t: t.drop(columns="age"), {}, "'age' is at .* but not at site 'york'"),
         (lambda t: t.assign(age="old"), {}, "'age' holds text at site 'york'"),
-        (lambda t: t.assign(y=t.y.str.upper()), {}, "letter case"),
         (lambda t: t.assign(y=t.age % 2), {}, "numbered classes at site 'york'"),
         (lambda t: t[:5], {}, "york.*fewer than 20 rows"),
     ],

@@ -108,6 +108,7 @@ def inspect_jointly(admitted: Admission, coordinator: SiteChannel) -> dict[str, 
     require(kinds.keys() <= own_kinds.keys(), "a column to compare is not the job's")
     ours = np.sum(each_shard(admitted.whole, _tallies, admitted.scope, list(kinds), label), axis=0)
     (totals,) = coordinator.hidden_total((Integers(ours.shape, 32), ours))
+    require((totals >= ours).all(), "the sites' sums do not add up")
 
     findings: list[Finding] = []
     settled, n_sites = {}, len(coordinator.names)

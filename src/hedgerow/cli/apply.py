@@ -172,16 +172,14 @@ def export(
 ) -> None:
     """Write a model in another library's format."""
     from hedgerow.files import write_atomically
-    from hedgerow.models.export.formats import exported
+    from hedgerow.models.export.formats import exported, format_for
     from hedgerow.models.model import Model
 
     options.check_output(out, [model_file], EXPORT)
-    if format is None and out.suffix.lower() == ".onnx":
-        format = "onnx"
     model = _ordinary(model_file)
-    write_atomically(out, exported(model, format))
+    write_atomically(out, exported(model, chosen := format_for(out, format)))
     note(f"Wrote {out}.")
-    if format == "onnx" or not isinstance(model, Model):
+    if chosen == "onnx" or not isinstance(model, Model):
         return
     if any(feature.kind == "text" for feature in model.features):
         note(

@@ -62,8 +62,9 @@ class SiteOptions:
     def setup(self) -> "SiteSetup":
         from hedgerow.runtime.agent import SiteSetup
 
-        roles: dict[str, Any] = {"label": tuple(self.label or ()), "id": tuple(self.id or ())}
-        return SiteSetup(**vars(self) | roles | {"read": self.read.options})
+        given: dict[str, Any] = {"label": tuple(self.label or ()), "id": tuple(self.id or ())}
+        given["read"] = self.read.options
+        return SiteSetup(**vars(self) | given)
 
 
 @with_groups()

@@ -107,7 +107,8 @@ class Read:
     def options(self) -> "ReadOptions":
         from hedgerow.data.source import ReadOptions
 
-        return ReadOptions(**vars(self) | {"missing": tuple(self.missing or ())})
+        missing = tuple(self.missing or ())
+        return ReadOptions(self.encoding, self.decimal, self.day_first, self.sheet, missing)
 
     def of(self, file: Path) -> Any:
         from hedgerow.data.source import declared

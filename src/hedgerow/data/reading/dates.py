@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +50,7 @@ SELECT coalesce(CASE WHEN needs_order THEN epoch_us(try_strptime(day, '%m %d %Y'
 FROM either"""
 
 
-def parse_dates(cells: Sequence[str]) -> list[NDArray[np.float64]]:
+def parse_dates(cells: Sequence[str]) -> list[NDArray[Any]]:
     """Days since 1970 or NaN, with the month first and with the day first; and which cells are
     of a form, such as 01/02/2024, that has such an order."""
     text = BREAK.join(cell.replace(BREAK, " ") if cell.isascii() else "" for cell in cells)

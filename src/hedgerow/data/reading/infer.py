@@ -74,7 +74,7 @@ def infer(
         times = np.array(list(map(spellings.parse_clock, levels)), np.float64)
         return _chosen("times", text, [times], None) or text
     shapes = {DIGITS.sub("0", level) for level in sample if level not in spellings.STROKES}
-    if len(levels) > 20 and len(shapes) == 1 and MEASURE.fullmatch(*shapes):
+    if len(levels) > 20 and len(shapes) == 1 and MEASURE.fullmatch(min(shapes)):
         problem = f"has numbers with a unit. Remove the unit. {_IF_CATEGORIES}"
         return Unreadable(problem, f"One is {levels[0][:60]!r}.")
     return text

@@ -8,7 +8,8 @@ from typer.core import TyperCommand, TyperGroup
 _LONG_LIST = 20
 _OPTIONS = {
     "What to train": "--model --task --seed --study --subset",
-    "Columns": "--label --positive --event --drop --categorical --weight --balance-classes --person",
+    "Columns": "--label --positive --event --drop --categorical --weight --balance-classes "
+    "--person",
     "Rows held back": "--validation --patience",
     "Sites from files": "--site-column --transport --policy --dask",
     "How files are written": "--encoding --decimal --day-first --sheet --missing",

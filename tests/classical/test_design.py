@@ -12,6 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import hedgerow as hr
 from hedgerow.data.encoding import Feature
 from hedgerow.data.read import read_table
+from hedgerow.data.usual import own_usual, with_usual
 from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.models.classical.design import Design, Term
 from hedgerow.models.classical.drafting import own_design
@@ -51,7 +52,8 @@ def test_sites_agree_on_the_design_of_the_pooled_rows():
     frame = FRAME.replace({"ward": {"west": long_name}}).assign(empty=np.nan).sort_values("ward")
     model = fit("binary", cut(frame, 5, 400)).model_
     own = own_design(table := read_table(frame), [*NAMES, "empty"], minimum=20, reference=True)
-    assert model.design.features == own.features and long_name in own.features[4].categories
+    assert model.design.features == with_usual(own.features, own_usual(table, table.names, 20))
+    assert long_name in own.features[4].categories
     assert_allclose(model.design.matrix(table), own.matrix(table), atol=1e-12)
 
 

@@ -19,7 +19,7 @@ PRIVATE = "--epsilon 1 --schema schema.toml"
 TRIALS = """
     --event e | --weight w | --offset o | --drop d | --categorical x | --validation 0.2
     --person p | --patience 3 + --validation 0.2 | --seed 7 | --task poisson | --balance-classes
-    --strategy bagging | --combine all | --keep-trees 3 + --combine random
+    --positive no | --strategy bagging | --combine all | --keep-trees 3 + --combine random
     --id k | --label-site a | --protocol secureboost | --share-first-tree | --mechanism distance
     --gradient-sampling + --subsample 0.5
     --epsilon 2 + --schema schema.toml | --schema other.toml | --delta 1e-7 | --honest-sites 1
@@ -108,4 +108,6 @@ def test_an_option_changes_the_job_or_is_refused(way, tmp_path, monkeypatch):
         if option.strip() not in way and (job := job_of(f"{way} {needed} {option}")):
             assert job != job_of(f"{way} {needed}"), f"--{name} is ignored"
             taken.add(name)
-    assert taken == {*TAKES[way].split(), *["subset"] * ("--id" not in way)}
+    has_classes = "kmeans" not in way and PRIVATE not in way  # whose schema has a range for y
+    general = [*["subset"] * ("--id" not in way), *["positive"] * has_classes]
+    assert taken == {*TAKES[way].split(), *general}

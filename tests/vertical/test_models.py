@@ -48,7 +48,7 @@ def test_sites_that_keep_files(model, tmp_path):
 
 
 def test_values_that_training_never_met(model):
-    rows = ROWS.assign(ward="annexe", age=np.nan, dose=np.inf)
+    rows = ROWS[:15].assign(ward="annexe", age=np.nan, dose=np.inf)  # more would be refused
     assert_predicts_as_opened(model, divide(rows), rows)
 
 

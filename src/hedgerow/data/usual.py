@@ -109,9 +109,15 @@ def usual_of(tally: Counts, kind: Kind, floor: int) -> Usual | None:
     if running[-1] >= 2 * floor:
         outer = max(floor, running[-1] // 100)
         low, high = running.searchsorted([outer, running[-1] - outer + 1]).tolist()
-        if low > 0 and high < _SIZES - 1:  # the end cells have no edges
+        if low > 0 and high < _SIZES - 1 and _is_telling(running, low, high, floor):
             sizes = float(_EDGES[low]), float(_EDGES[high + 1])
     return Usual(blanks, sizes, signs)
+
+
+def _is_telling(running: Counts, low: int, high: int, floor: int) -> bool:
+    """Leaving the floor's rows out at each end of a short column may leave only its median."""
+    n_outside = running[low - 1] + running[-1] - running[high]
+    return bool(running[-1] >= 4 * floor or n_outside < floor)
 
 
 def own_usual(table: Table, names: Sequence[str], floor: int) -> dict[str, Usual]:

@@ -5,6 +5,7 @@ from typing import Any, Final
 import numpy as np
 
 from hedgerow.data.roles import Roles, require_complete
+from hedgerow.data.spellings import PLAIN_NUMBER
 from hedgerow.data.table import Column, Kind, Table, fold
 from hedgerow.data.values import FLAG_PAIRS, canonical, truth
 from hedgerow.disclosure.categories import Values, find_values, spell_out
@@ -12,6 +13,7 @@ from hedgerow.disclosure.cells import counted_values, varies
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.messages import require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.target import (
@@ -72,6 +74,8 @@ def agree_on_target(
     if kind != "text":  # whose values may prove to be fewer, once they are spelt
         infer_task(name, kind, wanted, n_values, n_rows, has_fractions)
     names = [its.name for its in spell_out(coordinator, values, [found])[0]]
+    are_numbers = all(PLAIN_NUMBER.fullmatch(its) for its in names)
+    require(kind != "number" or are_numbers, "the sites' sums do not add up")
     task = infer_task(name, kind, wanted, len(names), n_rows, has_fractions)
     classes = in_declared_order(classes_from(kind, names), declared, roles.positive or None)
     return Target(name, task, classes)

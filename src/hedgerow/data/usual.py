@@ -26,6 +26,7 @@ from hedgerow.native import in_parallel, kernel
 Counts = NDArray[np.int64]
 ENOUGH = 20  # rows, to refuse a column or to judge its blanks
 _FEW = 5  # rows, to warn of its values
+_FEW_VALUES = 32
 _SAMPLE = 2000  # rows are enough to tell a share
 _BLANK_SHARES = (0.0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
 _FAR = 4  # times beyond the usual sizes
@@ -101,7 +102,7 @@ def usual_of(tally: Counts, kind: Kind, floor: int) -> Usual | None:
         orders = np.flatnonzero(tally[_MONTH_FIRST:])
         return Usual(blanks, day_first=bool(orders[0]) if len(orders) == 1 else None)
     if kind == "text":
-        common = np.sort(cells[cells >= 2 * floor])[-_CELLS // 4 :].sum()
+        common = np.sort(cells[cells >= 2 * floor])[-_FEW_VALUES:].sum()
         return Usual(blanks, has_few_values=bool(common >= max(0.8 * n_values, 1)))
     by_sign = {-1: cells[_SIZES:].sum(), 0: tally[_ZEROS], 1: cells[:_SIZES].sum()}
     signs: Any = tuple(sign for sign in (-1, 0, 1) if by_sign[sign] >= floor)
@@ -195,7 +196,9 @@ def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]
     share = rows.sum() / n_values
     if rows.sum() < _FEW or (share <= 0.25 if has_few else share < 1 or not is_new):
         return
-    refuses = bool(feature.usual and has_few and is_new and share > 0.5 and n_values >= enough)
+    # Among many categories, such as shops, a batch of new ones is to be expected.
+    is_closed = feature.usual and has_few and len(feature.categories) <= _FEW_VALUES
+    refuses = bool(is_closed and is_new and share > 0.5 and n_values >= enough)
     yield Finding(
         feature.name,
         f"has {'mostly' if share > 0.5 else 'many'} values that the model does not know",

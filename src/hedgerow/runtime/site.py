@@ -29,7 +29,9 @@ from hedgerow.federation.observer import Event, Observer
 from hedgerow.federation.pipe import Pipe
 from hedgerow.federation.wire import public_reason
 from hedgerow.horizontal.agreeing.columns import Columns
+from hedgerow.horizontal.classical.linear import own_copy_name
 from hedgerow.horizontal.job import Counted
+from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.fitted import AnyModel
 from hedgerow.privacy.releases import JobKind, Reading
 from hedgerow.privacy.row_sketch import Names, Sketch, sketch_rows
@@ -216,6 +218,8 @@ class Site:
         else:
             result = serve_rows(job, table, channel, self.vault, scope, self.secret)
         result = inspection.with_usual(result, usual)
+        if isinstance(result, ClassicalModel) and getattr(result.head, "own_baseline", None):
+            self.vault.put(own_copy_name(result), result)
         if isinstance(result, AnyModel):
             self.keep(result)
             if self.has_rules:

@@ -146,7 +146,6 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     if own_baseline:
         head = msgspec.structs.replace(head, own_baseline=own_baseline)
         model = msgspec.structs.replace(model, head=head)
-        vault.put(own_copy_name(model), model)
     return model
 
 

@@ -1,15 +1,20 @@
 """How loops are compiled and spread over threads."""
 
+import hashlib
+import numbers
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,7 +24,32 @@ Result = TypeVar("Result")
 
 def kernel(function: Function) -> Function:
     """Compile on first use, cache on disk, and release the GIL. Indices are not checked."""
-    return numba.njit(function, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    with suppress(RuntimeError):  # no folder can be written, so every process compiles
+        compiled._cache = _Cache(function)
+    return compiled
+
+
+class _Cache(FunctionCache):
+    """Numba's own key is the kernel's file, but it inlines kernels and constants from others."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        names = function.__globals__.items()
+        constants = [(name, its) for name, its in names if isinstance(its, numbers.Number)]
+        self._cache_file._source_stamp = self._cache_file._source_stamp, _sources(), repr(constants)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(OSError):  # a full disk
+            super().save_overload(signature, result)
+
+
+@cache
+def _sources() -> bytes:
+    """A hash of every file in the package that defines a kernel or an intrinsic."""
+    texts = map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))
+    compiled = (text for text in texts if b"@kernel" in text or b"@intrinsic" in text)
+    return hashlib.sha256(b"".join(compiled)).digest()
 
 
 @intrinsic

@@ -30,7 +30,7 @@ def kernel(function: Function) -> Function:
     return compiled
 
 
-class _Cache(FunctionCache):
+class _Cache(FunctionCache):  # type: ignore[misc]
     """Numba's own key is the kernel's file, but it inlines kernels and constants from others."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -100,7 +100,8 @@ def test_a_coordinator_killed_after_tree_7_of_20_resumes(real, uninterrupted, tm
 
     with real.listen() as sites, tapped(sites) as seen:
         assert fit(sites, 20, checkpoint=checkpoint, resume=True) == uninterrupted
-    assert "Counted" not in {message.kind for message in seen}, "set-up was repeated"
+    begun = [message.fields["resumes"] for message in seen if message.kind == "Begin"]
+    assert begun == [True] * 3, "set-up was repeated"
     assert not checkpoint.exists()
 
 

@@ -44,6 +44,7 @@ class Finding(NamedTuple):
     problem: str
     refuses: bool = False
     example: str = ""  # for the table's owner alone
+    n_rows: float = np.inf  # that it tells of, if they may be fewer than the floor
 
     @property
     def sentence(self) -> str:
@@ -204,6 +205,7 @@ def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]
         f"has {'mostly' if share > 0.5 else 'many'} values that the model does not know",
         refuses,
         f"One is {text.levels[rows.argmax()][:60]!r}, and it knows {feature.categories[0][:60]!r}.",
+        int(n_values),
     )
 
 
@@ -229,9 +231,11 @@ def _out_of_range(
     lone = cells[far & (padded[:, :-2] + padded[:, 2:] == 0)].max(initial=0)
     if share > 0.5 or (cells[outside].sum() > 0.9 * n_values and n_values >= ENOUGH):
         refuses = bool(share > refused_share and tally[_VARIES])
-        yield Finding(name, f"is mostly outside its range {where}, as if in other units", refuses)
+        problem = f"is mostly outside its range {where}, as if in other units"
+        yield Finding(name, problem, refuses, n_rows=n_values)
     elif lone >= max(_FEW, 0.05 * n_values):
-        yield Finding(name, f"has values far outside its range {where}, like a code for missing")
+        problem = f"has values far outside its range {where}, like a code for missing"
+        yield Finding(name, problem, n_rows=lone)
     elif low and 0 not in usual.signs and tally[_ZEROS] >= max(ENOUGH, 0.5 * n_values):
         yield Finding(name, f"is mostly 0, as it is not {where}, like a code for missing")
 
@@ -249,8 +253,8 @@ def against_others(
     elif n_values < enough:
         return
     elif kind == "text" and usual.has_few_values:
-        if own[:_CELLS][others[:_CELLS] == 0].sum() > max(0.5 * n_values, enough):
-            yield Finding(name, "has mostly values that no other site has")
+        if own[:_CELLS][others[:_CELLS] < enough].sum() > max(0.5 * n_values, enough):
+            yield Finding(name, "has mostly values that the other sites seldom or never have")
     elif kind == "number" and usual.sizes:
         is_clear = n_sites > 2 and usual.signs == (1,) and usual.sizes[1] <= 16 * usual.sizes[0]
         yield from _out_of_range(name, own, usual, "at the other sites", 0.9 if is_clear else 1)

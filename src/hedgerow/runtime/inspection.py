@@ -42,7 +42,8 @@ def inspect_alone(admitted: Admission, floor: int) -> None:
     checks = {} if scope.is_private else domains, features, enough, most_blanks
     first, *rest = each_shard(admitted.whole, _findings, scope, *checks)
     shared = [{(its.column, its.problem) for its in found} for found in rest]
-    _report(admitted, (f for f in first if all((f.column, f.problem) in its for its in shared)))
+    findings = (f for f in first if all((f.column, f.problem) in its for its in shared))
+    _report(admitted, findings, floor)
     if isinstance(job, VerticalJob):
         names = without(admitted.demands.columns, roles)
         own = usual.own_usual(scope.view(admitted.whole), names, floor)
@@ -63,7 +64,7 @@ def _findings(
     return found
 
 
-def _report(admitted: Admission, findings: Iterable[Finding]) -> None:
+def _report(admitted: Admission, findings: Iterable[Finding], floor: int) -> None:
     site, demands = admitted.site, admitted.demands
     refusals, doubts = usual.sorted_out(findings, admitted.study.unchecked)
     is_private = demands.is_private or demands.local_epsilons is not None
@@ -77,12 +78,13 @@ def _report(admitted: Admission, findings: Iterable[Finding]) -> None:
     if refusals:
         raise usual.refusal(refusals)
     for finding in doubts:
-        is_only_here = is_private or demands.hides_columns
+        is_secret = is_private or finding.n_rows < floor
+        is_only_here = is_secret or demands.hides_columns
         level = logging.WARNING if is_only_here else logging.INFO
         log.log(level, "At site %r: %s %s", site, finding.sentence, finding.example)
         if not is_only_here:
             admitted.notes.append(f"At site {site!r}, column {finding.column!r} {finding.problem}.")
-        elif not is_private:
+        elif not is_secret:
             admitted.notes.append(
                 f"Site {site!r} has a column that looks wrong. Its log has which."
             )
@@ -125,7 +127,7 @@ def inspect_jointly(admitted: Admission, coordinator: SiteChannel) -> dict[str, 
             continue
         is_declared = admitted.study.domain(name) is not None  # and has been held against that
         findings += (its._replace(refuses=its.refuses and not is_declared) for its in found)
-    _report(admitted, findings)
+    _report(admitted, findings, floor)
     # A local forest must be the same after a site has left as if it had never joined.
     return {} if isinstance(job, LocalForestJob) else usual.marking_replaced(settled, table)
 

@@ -202,6 +202,8 @@ class Site:
         channel.send(msgspec.structs.replace(willing, rehearses=rehearses))
         if not rehearses or not (order := channel.receive_own(Rehearse)).goes_on:
             return
+        if is_horizontal(job):  # two tallies of nearly the same rows would show the rest
+            self._check_rows(admitted)
         self._set_up(admitted, invitation, channel)
         if isinstance(job, VerticalJob):
             # A label holder that coordinates chooses its own ids, so its questions are counted.
@@ -295,28 +297,34 @@ class Site:
     def _charge(self, admitted: Admission, invitation: Invitation) -> AbstractContextManager[None]:
         """Refuse a job that is over a quota, or on nearly the rows of an earlier one. The job is
         counted on entering what this returns."""
-        demands, scope, releases = admitted.demands, admitted.scope, self.vault.releases
+        demands, releases = admitted.demands, self.vault.releases
         if demands.is_private or demands.action == "predict":  # these have their own accounts
             return nullcontext()
         kind: JobKind = "vertical jobs"
-        rows, whole = "", admitted.whole
+        rows = ""
         if not demands.hides_columns:
-
-            def sketcher(key: bytes, names: Sequence[Names]) -> Sketch:
-                return reduce(add, each_shard(whole, _sketch, scope, key, names))
-
             kind = "fits" if demands.action == "train" else "evaluations and statistics"
-            rows = releases.check_rows(
-                whole.without(*subset_columns(whole)),
-                scope.subset or "",
-                sketcher=sketcher,
-                is_dry_run=invitation.is_dry_run,
-            )
+            rows = self._check_rows(admitted, is_dry_run=invitation.is_dry_run)
         # A vertical regression resumes nothing, and the others' columns may be new at each attempt.
-        attempt = secrets.token_hex(8) if isinstance(admitted.job, VerticalLinearJob) else ""
+        # So may the label holder's ids at each two-party check.
+        anew = (VerticalLinearJob, TwoPartyJob) if invitation.is_dry_run else VerticalLinearJob
+        attempt = secrets.token_hex(8) if isinstance(admitted.job, anew) else ""
         identity = job_hash(invitation.job), invitation.sites, rows, attempt
         releases.require_room(kind, identity)
         return self._counting(kind, identity, self._readings(admitted))
+
+    def _check_rows(self, admitted: Admission, *, is_dry_run: bool = False) -> str:
+        whole, scope = admitted.whole, admitted.scope
+
+        def sketcher(key: bytes, names: Sequence[Names]) -> Sketch:
+            return reduce(add, each_shard(whole, _sketch, scope, key, names))
+
+        return self.vault.releases.check_rows(
+            whole.without(*subset_columns(whole)),
+            scope.subset or "",
+            sketcher=sketcher,
+            is_dry_run=is_dry_run,
+        )
 
     @contextmanager
     def _counting(

@@ -35,7 +35,8 @@ def check_replaceable(path: PathLike, kind: str | None, ids: Collection[str] = (
             return
         found = kind_of(target, ids)
     if found is None or found != kind:
-        what = f"is a Hedgerow {found}, not a" if found else "exists, and is not a Hedgerow"
+        a = "an" if kind and kind[0] in "aeiou" else "a"
+        what = f"is a Hedgerow {found}, not {a}" if found else "exists, and is not a Hedgerow"
         raise SettingError(
             f"{path} {what} {kind or 'file of this kind'}, so it is not replaced. "
             "Choose another name, or delete it first."

@@ -87,6 +87,11 @@ def test_python_is_held_to_the_same(model):
     assert not list(Path().glob(".*"))
 
 
+def test_a_refusal_names_both_kinds():
+    assert "is a Hedgerow model, not an export" in hedgerow("export m.json --out linear.json").err
+    assert "model, not a summary" in hedgerow("summary linear.json --out m.json").err
+
+
 def test_an_export_replaces_ours_but_not_xgboosts_own(model):
     xgboost = pytest.importorskip("xgboost")
     pytest.importorskip("onnx")

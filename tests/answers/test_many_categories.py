@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import r2_score
 
 import hedgerow as hr
+from hedgerow.federation.float_sums import as_floats
 from tests.helpers import scatter
 from tests.scoring.made_up import private
 
@@ -82,3 +83,20 @@ def test_a_vertical_model_reports_the_categories_that_have_no_bin():
     with pytest.warns(UserWarning) as notes:
         hr.BoostingRegressor(1, max_depth=1, max_bins=16).fit(sites, "y")
     assert any("all but the 14 commonest" in str(note.message) for note in notes)
+
+
+def test_a_site_cannot_subtract_its_rows_from_a_categorys_labels():
+    """Another site has one row of each category. The control is told the coordinator's totals."""
+    frame = shops([20] * 300)[0].sort_values("shop", ignore_index=True)
+    own, lone = frame[frame.index % 20 > 0], frame[::20]
+    sites = hr.simulate({"a": own, "b": lone[:150], "c": lone[150:]})
+    with sites.observe("a") as site, sites.observe() as coordinator:
+        hr.BoostingRegressor(1, max_depth=1).fit(sites, "y")
+
+    def labels_read(view):
+        totals = [np.asarray(its) for e in view if e.step == "total" for its in e.content]
+        found = [as_floats(its).ravel() for its in totals if its.shape == (3, 1, 300)]
+        rests = (its * n - own.groupby("shop").y.sum().to_numpy() for its in found for n in (1, 20))
+        return max((np.isclose(rest, lone.y).mean() for rest in rests), default=0)
+
+    assert labels_read(site) == 0 and labels_read(coordinator) == 1

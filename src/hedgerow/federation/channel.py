@@ -96,10 +96,10 @@ class CoordinatorChannel(_Channel):
         """Carry one `hidden_total` among the sites."""
         self._return_total(self.gather(HiddenSum, MAX_MESSAGE_BYTES))
 
-    def conclusion(self, kind: type[M]) -> M:
+    def conclusion(self, *kinds: type[M]) -> M:
         """Carry hidden totals until the sites `conclude`, and return what they all say."""
         for _ in range(_MOST_HIDDEN_SUMS):
-            heard = {n: self._hear(n, (HiddenSum, kind), MAX_MESSAGE_BYTES) for n in self.names}
+            heard = {n: self._hear(n, (HiddenSum, *kinds), MAX_MESSAGE_BYTES) for n in self.names}
             if all(isinstance(message, HiddenSum) for message in heard.values()):
                 self._return_total(heard)
                 continue

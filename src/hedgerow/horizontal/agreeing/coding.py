@@ -7,10 +7,10 @@ from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Roles
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure.bins import merging_notes, require_splits
-from hedgerow.errors import DataError
+from hedgerow.errors import DataError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
-from hedgerow.horizontal.agreeing import features, objective
+from hedgerow.horizontal.agreeing import features, grouping, objective
 from hedgerow.horizontal.agreeing.columns import kind_of
 from hedgerow.horizontal.agreeing.target import agree_on_target, is_target_of, require_floor
 from hedgerow.horizontal.job import RowsJob, SiteRows
@@ -35,7 +35,14 @@ def agree_on_coding(
         kind_of(kinds, name)
     if not _feature_kinds(job.roles, kinds):
         raise DataError("No columns are left to learn from.")
-    coding, settings = sites.conclusion(Coding), cast(TreeSettings, job.settings)
+    for _ in range(len(kinds)):
+        coding = sites.conclusion(Coding, grouping.SortCategories)
+        if isinstance(coding, Coding):
+            break
+        grouping.sort_categories(sites, cast(grouping.SortCategories, coding))
+    else:
+        raise ProtocolError("The sites have sorted more columns than they have.")
+    settings = cast(TreeSettings, job.settings)
     require(len(coding.bins) == len(coding.features), "each feature needs its bins")
     return coding, objective.agree_on_class_weights(sites, coding.target, settings)
 

@@ -13,11 +13,11 @@ from hedgerow.disclosure.bins import MOST_CATEGORIES, Sums, bin_sums, draft_bins
 from hedgerow.disclosure.categories import common_categories
 from hedgerow.disclosure.cells import search
 from hedgerow.federation.channel import SiteChannel
-from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.federation.secure_sum import Integers
+from hedgerow.horizontal.agreeing import grouping
 from hedgerow.horizontal.agreeing.tallies import Tallies
 from hedgerow.horizontal.job import SiteRows
-from hedgerow.models.binning import MAX_CODES, Bins, Cells, even_bins, rows_per_bin
+from hedgerow.models.binning import MAX_CODES, Bins, Cells, rows_per_bin
 from hedgerow.models.target import Target
 
 Rows = NDArray[np.bool_] | slice
@@ -37,35 +37,12 @@ def agree_on_features(
         features[name] = Feature(name, "text", categories, pools_rare=rare_rows > 0)
         if len(named) >= MAX_CODES:
             sizes = np.array([category.rows for category in named])
-            features[name] = _grouped(coordinator, rows, features[name], sizes, target)
+            counted = _counted(coordinator, rows)
+            places = features[name].encode(rows.table[name])[counted]
+            labels = target.labels(rows.table)[counted]
+            groups = grouping.agree_on_groups(coordinator, places, labels, sizes, target)
+            features[name] = replace(features[name], groups=groups)
     return tuple(features.values())
-
-
-def _grouped(
-    coordinator: SiteChannel,
-    rows: SiteRows,
-    feature: Feature,
-    sizes: NDArray[np.int64],
-    target: Target,
-) -> Feature:
-    """Categories with neighbouring mean labels share a code, as they would mostly share a leaf.
-    Each mean rests on the floor."""
-    counted = _counted(coordinator, rows)
-    places = feature.encode(rows.table[feature.name])[counted]
-    is_named = places < len(sizes)
-    places, labels = places[is_named].astype(np.intp), target.labels(rows.table)[counted][is_named]
-    parts = [labels == k for k in range(len(target.classes))] or np.atleast_2d(labels.T)
-    own = [np.bincount(places, np.clip(part, -1e12, 1e12), len(sizes)) for part in parts]
-    means = as_floats(coordinator.hidden_total(float_part(own))[0]) / sizes
-    if target.task == "multiclass":  # by the class that stands out most, and then by how much
-        excess = means - np.average(means, axis=1, weights=sizes)[:, None]
-        keys = excess.argmax(axis=0) + excess.max(axis=0)
-    else:
-        keys = means[1] / np.maximum(means[0], 1e-30) if target.event else means[-1]
-    order = np.argsort(keys, kind="stable")
-    groups = np.empty(len(sizes), np.intp)
-    groups[order] = np.unique(even_bins(sizes[order], MAX_CODES - 1), return_inverse=True)[1]
-    return replace(feature, groups=tuple(groups.tolist()))
 
 
 def agree_on_bins(

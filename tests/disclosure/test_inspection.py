@@ -81,3 +81,12 @@ def test_each_refused_check_by_a_coordinating_label_holder_is_counted():
     _, job = hr.BoostingClassifier(2, protocol="buckets", epsilon=2)._job(sites, "y")
     for words in ("at least 20 ids", "at least 20 ids", "max_vertical_jobs"):
         assert words in sites.check(job).refusals["telco"]
+
+
+def test_each_vertical_check_is_counted_under_a_third_party_too():
+    frame = people().assign(id=np.arange(300))
+    tables = {"bank": frame[["y", "id"]], "telco": frame.drop(columns="y")}
+    policy, study = hr.Policy(max_vertical_jobs=2), {"label": "y", "id": "id"}
+    sites = hr.simulate(tables, id="id", study=study, policy=policy)
+    assert check(sites).is_ready and check(sites).is_ready
+    assert "max_vertical_jobs" in check(sites).refusals["telco"]

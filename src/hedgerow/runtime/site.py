@@ -206,9 +206,7 @@ class Site:
             self._check_rows(admitted)
         self._set_up(admitted, invitation, channel)
         if isinstance(job, VerticalJob):
-            # A label holder that coordinates chooses its own ids, so its questions are counted.
-            is_asked = self.coordinating_site not in (None, self.name)
-            with charging if is_asked else nullcontext():
+            with charging:  # or it would be a free test of membership
                 dry_run.count_ids(job, admitted.table, channel, order.label_holder)
         channel.send(Done(None, tuple(dict.fromkeys(admitted.notes + channel.notes))[:_MOST_NOTES]))
 
@@ -306,8 +304,8 @@ class Site:
             kind = "fits" if demands.action == "train" else "evaluations and statistics"
             rows = self._check_rows(admitted, is_dry_run=invitation.is_dry_run)
         # A vertical regression resumes nothing, and the others' columns may be new at each attempt.
-        # So may the label holder's ids at each two-party check.
-        anew = (VerticalLinearJob, TwoPartyJob) if invitation.is_dry_run else VerticalLinearJob
+        # So may their ids at each check.
+        anew = VerticalJob if invitation.is_dry_run else VerticalLinearJob
         attempt = secrets.token_hex(8) if isinstance(admitted.job, anew) else ""
         identity = job_hash(invitation.job), invitation.sites, rows, attempt
         releases.require_room(kind, identity)

@@ -9,7 +9,7 @@ from hedgerow.data.encoding import KIND_WORDS, are_compatible
 from hedgerow.data.source import Source
 from hedgerow.data.spellings import Marks
 from hedgerow.data.study import Study
-from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
+from hedgerow.data.table import Column, Kind, Known, Table, Unreadable, fold
 from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import SiteChannel
@@ -67,6 +67,7 @@ class SpreadTable(Table):
             raise DataError("The table has no rows of data. Check the filter that made it.")
         n_rows = sum(outline.n_rows for outline in outlines.values())
         super().__init__(_merged_columns(list(outlines.values()), n_rows), n_rows)
+        self.known = Known(replaced=next(iter(outlines.values())).replaced)
         # `keep` may have emptied some. If it has emptied all, one still takes part.
         self._shards = [shard for shard, its in outlines.items() if its.n_rows] or [*outlines][:1]
 

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,15 +41,17 @@ class Outline(NamedTuple):
     columns: dict[str, Kind | Unreadable]
     n_rows: int
     checksum: int  # to notice if a rebuilt shard has other rows
+    replaced: Mapping[str, str]  # as in `Known`
 
     @classmethod
     def of(cls, table: Table | None) -> "Outline":
         if table is None:
-            return cls({}, 0, 0)
+            return cls({}, 0, 0, {})
         stored = {name: table.stored(name) for name in table.names}
         kinds = {name: its.kind for name, its in stored.items() if isinstance(its, Column)}
         columns = {n: its.kind if isinstance(its, Column) else its for n, its in stored.items()}
-        return cls(columns, table.n_rows, int(mix_each(fingerprints(table, list(kinds))).sum()))
+        checksum = int(mix_each(fingerprints(table, list(kinds))).sum())
+        return cls(columns, table.n_rows, checksum, table.known.replaced)
 
 
 class WorkerShard:

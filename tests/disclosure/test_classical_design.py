@@ -125,11 +125,11 @@ def test_a_rare_category_is_never_spelt_out(rows, is_named):
 
 @pytest.mark.parametrize("kind", [hr.LinearRegression, hr.MLPRegressor])
 def test_a_named_column_stops_the_job_and_any_other_gets_a_note(kind):
-    sites = guarded(FRAME.assign(odd=(ROWS < 5) * 1))
+    frame = FRAME.assign(odd=(ROWS < 5) * 1)
     with pytest.warns(UserWarning, match="Left out.*'odd'"):
-        kind(max_iter=2).fit(sites, "y")
+        kind(max_iter=2).fit(guarded(frame), "y")
     with pytest.raises(hr.PolicyError, match=r"'odd' would be left out.*lower min_leaf"):
-        kind(categorical_features=["odd"]).fit(sites, "y")
+        kind(categorical_features=["odd"]).fit(guarded(frame), "y")
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,8 @@ def test_a_class_cannot_be_weighted_away():
     with sites.observe("telco") as view:
         model.fit(sites, "y")
     assert np.unpackbits(view.messages(messages.Sapling)[0].sampled).sum() == sum(FRAME.y == "yes")
-    assert "classes" in refusal(model, divide(FRAME, policy=POLICY))
+    consenting = hr.Policy(strategies=POLICY.strategies, allow_class_weights=True)
+    assert "classes" in refusal(model, divide(FRAME, policy=consenting))
 
 
 @pytest.mark.parametrize(("protocol", "answer"), [({}, Common), (SECUREBOOST, Blinded)])

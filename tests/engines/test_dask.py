@@ -216,7 +216,7 @@ def test_policy_applies_to_every_partition(system, tmp_path):
 
 
 def test_a_column_whose_kind_differs_between_shards_is_refused(system, tmp_path):
-    rows = ROWS.assign(seen=["2020-01-01"] * 880 + ["never"] * 20)
+    rows = ROWS.assign(seen=["2020-01-01"] * 450 + ["never"] * 450)
     both = [hr.simulate([as_folder(rows, tmp_path / "rows")], dask=system.client), rows]
     with pytest.raises(hr.DataError, match="dates in some of the table's partitions, and text"):
         clone(BOOSTING).fit(both[0], "ill")

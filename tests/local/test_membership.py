@@ -51,8 +51,8 @@ def test_real_policies_see_a_revoked_site_as_a_dropout_until_it_is_off_the_roste
     with pytest.raises(hr.PolicyError, match="allow_dropouts"):
         revoke_site(whole, "bath", hr.simulate(tables, policy=strict))
     assert_same(
-        revoke_site(whole, "bath", hr.simulate(tables, policy=lenient)),
-        revoke_site(whole, "bath", hr.simulate(rest, policy=strict)),
+        revoke_site(whole, "bath", hr.simulate(tables, policy=lenient, models=whole)),
+        revoke_site(whole, "bath", hr.simulate(rest, policy=strict, models=whole)),
     )
 
 

@@ -48,7 +48,7 @@ def audit_of_a_sum(monkeypatch, epsilon, n_trials=20_000):
         Query(0.999, (n_trials,)),
     )
     tables = [np.arange(1, n_trials, 2), [n_trials], [n_trials]]
-    tables = [job.read_table(lambda _, its=its: read_table({"cell": its})) for its in tables]
+    tables = [job.read_table(lambda *_, its=its: read_table({"cell": its})) for its in tables]
     draws = watch_noise(monkeypatch)
 
     def serve(number, channel):

@@ -28,7 +28,7 @@ def test_constant_label():
 def test_weights_of_any_size(scale):
     frame = patients().assign(w=scale * (1 + np.arange(600) % 3))
     sites = divide(frame, own=("y", "w"))
-    model = small(n_estimators=6, l2_regularization=scale).fit(sites, "y", sample_weight="w")
+    model = small(n_estimators=6).fit(sites, "y", sample_weight="w")
     assert model.evaluate(sites)["auc"] > 0.85
 
 

@@ -4,7 +4,9 @@ import inspect
 import re
 import shlex
 import shutil
+import sqlite3
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -91,6 +93,9 @@ def examples(tmp_path_factory):
     for name, table in tables.items():
         table.to_csv(folder / f"{name}.csv", index=False)
     THIRDS[2].to_parquet(folder / "hull.parquet")
+    THIRDS[0].to_csv(folder / "kiel.csv", index=False, sep=";", decimal=",", encoding="cp1252")
+    with closing(sqlite3.connect(folder / "clinic.db")) as database:
+        PATIENTS.to_sql("patients", database)
     hr.BoostingClassifier(2, max_depth=2).fit(PATIENTS, "disease").save(folder / "model.json")
     (folder / "schema.toml").write_text(SCHEMA)
     (folder / "policy.toml").write_text("privacy.budget = 3")

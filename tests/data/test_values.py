@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+from typer.testing import CliRunner
 
 import hedgerow as hr
+from hedgerow.cli.main import app
 from hedgerow.data.ids import IdKind
 from hedgerow.data.preparation import Condition, Preparation
 from hedgerow.data.values import places_of
@@ -254,6 +256,55 @@ def test_other_units_and_other_classes_are_refused_by_check_too(change):
         boosting().fit(sites, "y")
     alike = findings(three(people()))
     assert alike.is_ready and not alike.warnings
+
+
+def labelled(*codings, **options):
+    tables = [people(200, seed) for seed in range(len(codings))]
+    pairs = zip(tables, codings, strict=True)
+    return hr.simulate([its.assign(y=np.resize(classes, 200)) for its, classes in pairs], **options)
+
+
+def test_two_codings_of_the_label_are_refused_when_two_sites_have_each():
+    codings = [["yes", "no"], ["dead", "alive"]] * 2
+    with pytest.raises(HedgerowError, match=r'coded another way.*unchecked = \["y"\].*--study'):
+        boosting().fit(labelled(*codings), "y")
+    study = {"label": "y", "columns": {"y": {"categories": ["yes", "no", "dead", "alive"]}}}
+    assert findings(labelled(*codings, study=study)).is_ready
+
+
+@pytest.mark.parametrize(
+    "codings",
+    [
+        [[0, 1], [2, 3]],
+        [["0", "1"], ["2", "3"]],
+        [["cat", "dog"], ["hen", "fox"]],
+        [["yes", "no"], ["yes", "no", "maybe", "unknown"]],
+    ],
+)
+def test_sites_that_may_rightly_hold_other_classes_are_only_warned(codings):
+    found = findings(labelled(*codings * 2))
+    assert found.is_ready and any("coded another way" in its for its in found.warnings)
+
+
+def test_flags_of_different_types_train_as_categorical():
+    tables = [people(), people(seed=1).assign(smoker=lambda f: f.smoker == "yes")]
+    with pytest.raises(HedgerowError, match="categorical"):
+        boosting().fit(hr.simulate(tables), "y")
+    fitted = boosting(categorical_features=["smoker"]).fit(hr.simulate(tables), "y")
+    assert fitted.model_.features[2].categories == ("no", "yes")
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ("rows.csv", "Give --out."),
+        ("--out p.csv", "Give the file of rows to predict for."),
+        ("rows.csv --day-first --month-first", "Give --day-first or --month-first, not both."),
+    ],
+)
+def test_predict_names_only_what_is_wrong(given, complaint):
+    result = CliRunner().invoke(app, ["predict", "model.json", *given.split()])
+    assert str(result.exception) == complaint
 
 
 DOMAINS = {"chol": {"range": [2, 12]}, "y": {"categories": ["yes", "no"]}}

@@ -128,6 +128,19 @@ def test_a_stranger_with_a_members_name_and_a_member_with_bad_trees(us, tmp_path
             verify_trees([tmp_path / "file"], federation=us.roster)
 
 
+def test_files_with_no_class_in_common_are_refused(us):
+    def written(site, *classes):
+        table = {"x": np.arange(200.0), "y": np.resize(classes, 200)}
+        us.write(site, f"{classes[0]}.trees", table)
+        return us.folder / f"{classes[0]}.trees"
+
+    first = written("york", "yes", "no")
+    with pytest.raises(hr.DataError, match="between site 'york' and site 'hull'"):
+        combine_trees([first, written("hull", "dead", "alive")], federation=us.roster)
+    alike = combine_trees([first, written("hull", "Y", "N")], federation=us.roster)
+    assert list(alike.classes_) == ["no", "yes"]
+
+
 def test_refusals(us, tmp_path):
     us.write("hull", "sizeless.trees", with_size=False)
     us.write("hull", "more.trees", model=forest("softmax", 4))

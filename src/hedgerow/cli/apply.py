@@ -41,7 +41,8 @@ def predict(
         return
     replace(where, dask=None, study=None).refuse_unless("a vertical model")
     if not where.files or not out:
-        raise SettingError("Give the file of rows to predict for, and --out.")
+        needed = {"the file of rows to predict for": where.files, "--out": out}
+        raise SettingError(f"Give {', and '.join(n for n, its in needed.items() if not its)}.")
     options.check_output(out, [model_file, *where.inputs], PREDICTIONS)
     _predict_here(
         model_file, where.files, out, horizon or [], where.dask, where.load_study(), where.read

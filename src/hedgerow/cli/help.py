@@ -12,7 +12,7 @@ _OPTIONS = {
     "--person",
     "Rows held back": "--validation --patience",
     "Sites from files": "--site-column --transport --policy --dask",
-    "How files are written": "--encoding --decimal --day-first --sheet --missing",
+    "How files are written": "--encoding --decimal --day-first --month-first --sheet --missing",
     "Real sites": "--federation --key --listen --wait --allow-dropouts",
     "Several kinds of model": "--min-leaf --learning-rate --l1 --l2 --max-iter --batch-size",
     "Boosting, forests and trees": "--trees --depth --bins --column-share --strategy",

@@ -94,21 +94,29 @@ class Read:
     decimal: Annotated[
         Literal[".", ","] | None, typer.Option(help="The decimal mark of written numbers.")
     ] = None
-    day_first: Annotated[
-        bool | None, typer.Option("--day-first/--month-first", help="The order in 01/02/2024.")
-    ] = None
+    day_first: Annotated[bool, typer.Option("--day-first", help="01/02/2024 is in February.")] = (
+        False
+    )
+    month_first: Annotated[
+        bool, typer.Option("--month-first", help="01/02/2024 is in January.")
+    ] = False
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook.")] = None
     missing: Annotated[
         list[str] | None,
         typer.Option(metavar="VALUE", help="Stands for a blank, in any column. Repeatable."),
     ] = None
 
+    def __post_init__(self) -> None:
+        if self.day_first and self.month_first:
+            raise SettingError("Give --day-first or --month-first, not both.")
+
     @property
     def options(self) -> "ReadOptions":
         from hedgerow.data.source import ReadOptions
 
         missing = tuple(self.missing or ())
-        return ReadOptions(self.encoding, self.decimal, self.day_first, self.sheet, missing)
+        day_first = self.day_first if self.day_first or self.month_first else None
+        return ReadOptions(self.encoding, self.decimal, day_first, self.sheet, missing)
 
     def of(self, file: Path) -> Any:
         from hedgerow.data.source import declared

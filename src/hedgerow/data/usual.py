@@ -3,6 +3,7 @@
 A column is held against what training settled, against the other sites' rows, or against a study.
 """
 
+import json
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from hedgerow.data.fingerprint import hash_texts
 from hedgerow.data.schema import Domain
 from hedgerow.data.source import Settled
 from hedgerow.data.table import Column, Kind, Table, fold
-from hedgerow.data.values import truth, unpadded
+from hedgerow.data.values import is_numeral, truth, unpadded
 from hedgerow.errors import DataError
 from hedgerow.native import in_parallel, kernel
 
@@ -34,7 +35,7 @@ _FAR = 4  # times beyond the usual sizes
 _SIZES, _CELLS, _SMALLEST = 64, 128, -24
 _ZEROS, _BLANKS, _VARIES, _MONTH_FIRST, _DAY_FIRST, WIDTH = range(_CELLS, _CELLS + 6)
 _EDGES = 2.0 ** np.arange(_SMALLEST, _SMALLEST + _SIZES + 1)
-REMEDY = "Correct the table, or if it is right, name the column as `unchecked`."
+_NO_FLAGS, _ONLY_FLAGS = _MONTH_FIRST, _DAY_FIRST  # which a label has no other use for
 
 
 class Finding(NamedTuple):
@@ -260,15 +261,34 @@ def against_others(
         yield from _out_of_range(name, own, usual, "at the other sites", 0.9 if is_clear else 1)
 
 
+def _flag_cells() -> NDArray[np.intp]:
+    return (hash_texts(["False", "True"]) % _CELLS).astype(np.intp)
+
+
+def mark_label(tally: Counts) -> None:
+    """Adds to a whole site's tally whether none of its classes is yes or no, or all are."""
+    n_flags = tally[_flag_cells()].sum()
+    tally[_NO_FLAGS], tally[_ONLY_FLAGS] = n_flags == 0, 0 < n_flags == tally[:_CELLS].sum()
+
+
 def label_against_others(
-    name: str, own: Counts, total: Counts, floor: int, may_refuse: bool
+    name: str, label: Column, own: Counts, total: Counts, floor: int, n_sites: int
 ) -> Iterator[Finding]:
     """Two classes here and two others elsewhere are the same two, written in different ways."""
     floor, ours, theirs = max(floor, ENOUGH), own[:_CELLS], (total - own)[:_CELLS]
     unshared = ours[theirs == 0]
     if np.count_nonzero(theirs) == 2 >= np.count_nonzero(ours) and unshared.sum() >= floor:
-        refuses = may_refuse and np.count_nonzero(unshared) == 2
+        refuses = n_sites > 2 and np.count_nonzero(unshared) == 2
         yield Finding(name, "has classes that no other site has, as if coded another way", refuses)
+    elif np.count_nonzero(ours) == 2 and ours.sum() >= floor and not total[_VARIES]:
+        n_lacked = np.count_nonzero(theirs[ours == 0] >= floor)
+        # Sites may rightly hold 0 and 1 or else 2 and 3, but not yes and no or else two others.
+        is_worded = label.kind != "number" and not any(map(is_numeral, label.levels))
+        is_apart = ours[_flag_cells()].all() and total[_NO_FLAGS] + total[_ONLY_FLAGS] == n_sites
+        is_shared = total[_NO_FLAGS] > 1  # a site that differs alone is the one to refuse
+        if n_lacked >= 2:
+            problem = "has two classes and lacks others that sites have, as if coded another way"
+            yield Finding(name, problem, bool(is_worded and is_apart and is_shared))
 
 
 def against_study(
@@ -304,7 +324,12 @@ def sorted_out(
 
 
 def refusal(findings: Sequence[Finding]) -> DataError:
-    public = " ".join([*(its.sentence for its in findings[:8]), REMEDY])
+    names = ", ".join(json.dumps(its.column, ensure_ascii=False) for its in findings[:8])
+    remedy = (
+        f"Correct the table, or if it is right, put `unchecked = [{names}]` in the study "
+        f"(--study), or for a trained model call `model.uncheck({names})` in Python."
+    )
+    public = " ".join([*(its.sentence for its in findings[:8]), remedy])
     return DataError(public, private=findings[0].example)
 
 

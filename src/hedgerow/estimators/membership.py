@@ -11,12 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.study import AnyStudy, Study
+from hedgerow.data.values import truth, unpadded
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators import joint
 from hedgerow.estimators.inputs import as_table, table_and_roles
 from hedgerow.estimators.loading import estimator_for
 from hedgerow.estimators.trees import TreeEstimator
 from hedgerow.files import PathLike
+from hedgerow.horizontal.agreeing.columns import site_list
 from hedgerow.horizontal.forest.local import LocalForestJob, assemble, fault_of, require_voters
 from hedgerow.models.local.combining import needs_votes, personalised
 from hedgerow.models.local.members import Members
@@ -150,6 +152,7 @@ def combine_trees(
     if not links:
         raise DataError("Every one of these files is signed with a retired key.")
     groves = {link.site: link.contents.grove for link in links}
+    _require_shared_classes({site: grove.target.classes for site, grove in groves.items()})
     usual = "all" if any(grove.rows is None for grove in groves.values()) else "size"
     combining = checked(Combining, {"combine": combine or usual, "n_kept": n_kept})
     if needs_votes(combining):
@@ -160,6 +163,25 @@ def combine_trees(
     first = links[0].contents
     job = LocalForestJob(roles=first.roles, settings=first.settings, combining=combining)
     return estimator_for(assemble(job, groves))
+
+
+def _require_shared_classes(classes: dict[str, Sequence[object]]) -> None:
+    """Sites that only wrote files have never held their labels against each other's."""
+    groups: list[tuple[set[str | bool], list[str]]] = []
+    for site, names in classes.items():
+        if len(names) < 2:  # one class alone shows no way of coding
+            continue
+        own = {unpadded(its) if (flag := truth(its)) is None else flag for its in map(str, names)}
+        linked = [group for group in groups if group[0] & own]
+        groups = [group for group in groups if group not in linked]
+        sites = [site, *(other for _, others in linked for other in others)]
+        groups.append((own.union(*(values for values, _ in linked)), sorted(sites)))
+    if len(groups) > 1:
+        raise DataError(
+            f"The label has no class in common between {site_list(groups[0][1])} and "
+            f"{site_list(groups[1][1])}, as if coded another way. Have them write their trees "
+            "with one coding. If the classes do differ, train with a coordinator."
+        )
 
 
 def members_of(forest: TreeEstimator) -> Members:

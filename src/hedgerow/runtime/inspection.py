@@ -109,6 +109,8 @@ def inspect_jointly(admitted: Admission, coordinator: SiteChannel) -> dict[str, 
     kinds = coordinator.receive(columns.Columns).kinds
     require(kinds.keys() <= own_kinds.keys(), "a column to compare is not the job's")
     ours = np.sum(each_shard(admitted.whole, _tallies, admitted.scope, list(kinds), label), axis=0)
+    if label in kinds:
+        usual.mark_label(ours[list(kinds).index(label)])
     (totals,) = coordinator.hidden_total((Integers(ours.shape, 32), ours))
     require((totals >= ours).all(), "the sites' sums do not add up")
 
@@ -122,7 +124,9 @@ def inspect_jointly(admitted: Admission, coordinator: SiteChannel) -> dict[str, 
             if its := usual.usual_of(total, kind, floor):
                 settled[name] = its
         elif job.task in (None, "classification", "binary"):
-            found = usual.label_against_others(written[name], tally, total, floor, n_sites > 2)
+            found = usual.label_against_others(
+                written[name], table[name], tally, total, floor, n_sites
+            )
         else:
             continue
         is_declared = admitted.study.domain(name) is not None  # and has been held against that

@@ -204,7 +204,7 @@ def test_a_column_that_has_changed_is_refused_but_one_row_never_is(model, change
         model.predict(rows)
     with pytest.raises(HedgerowError, match=f"Column '{name}'"):
         model.evaluate(hr.simulate([people(), rows]))
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="ignore" if name == "smoker" else "error"):
         assert len(model.predict(rows[:1])) == 1
     with pytest.warns(UserWarning, match=name):
         spared = hr.simulate([rows], study={"label": "y", "unchecked": name}, models=[model])
@@ -436,3 +436,12 @@ def test_validation_on_a_composite_id_asks_for_the_person():
     with pytest.raises(HedgerowError, match="--person"):
         boosting().fit(sites, "y", validation=0.3)
     assert boosting().fit(sites, "y", validation=0.3, person="id").n_rows_ % 3 == 0
+
+
+def test_one_row_with_an_unknown_flag_is_warned_of():
+    frame = pd.DataFrame({"smoker": ["yes", "no"] * 50, "y": [1, 0] * 50})
+    model = hr.BoostingClassifier(2).fit(frame, "y")
+    with pytest.warns(UserWarning, match="'smoker'.*does not know"):
+        model.predict(pd.DataFrame({"smoker": ["nein"]}))
+    with warnings.catch_warnings(action="error"):
+        model.predict(pd.DataFrame({"smoker": ["N", None]}))

@@ -164,7 +164,7 @@ def against_model(
             yield Finding(
                 name, f"was derived by a study in training. Unless it has been here, {remedy}"
             )
-    if table.n_rows < _FEW:
+    if table.n_rows < _FEW and not (features := [*filter(_has_two_values, features)]):
         return
     sample = sample_of(table, [f.name for f in features if f.kind != "empty"])
     for feature in features:
@@ -186,17 +186,23 @@ def against_model(
             yield from _out_of_range(name, tally, usual, "in training", 0.5 if can_refuse else 1)
 
 
+def _has_two_values(feature: Feature) -> bool:
+    """Then a single other value is worth a warning."""
+    return bool(feature.usual) and len(feature.categories) == 2 and not feature.pools_rare
+
+
 def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]:
     has_few = not feature.pools_rare or (feature.usual and feature.usual.has_few_values)
     text = column.as_text()
     n_values = np.count_nonzero(~text.missing())
-    if not feature.categories or n_values < _FEW:
+    few = 1 if _has_two_values(feature) else _FEW
+    if not feature.categories or n_values < few:
         return
     rows = np.bincount(text.values[look_up(text, feature.categories, -1) < 0], minlength=1)
     # Training would have named a value that has so many rows.
     is_new = not feature.pools_rare or rows.max() >= enough
     share = rows.sum() / n_values
-    if rows.sum() < _FEW or (share <= 0.25 if has_few else share < 1 or not is_new):
+    if rows.sum() < few or (share <= 0.25 if has_few else share < 1 or not is_new):
         return
     # Among many categories, such as shops, a batch of new ones is to be expected.
     is_closed = feature.usual and has_few and len(feature.categories) <= _FEW_VALUES

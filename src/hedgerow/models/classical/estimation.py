@@ -94,7 +94,9 @@ class Estimation:
         is_free = np.ones(len(is_slope), bool)
         is_free[0] = not self.target.event and len(start) != len(self.target.classes)
         l1, l2 = l1 / self.mean_weight / self.label_scale, l2 / self.mean_weight
-        return Problem(np.append(start, self.extra), is_free, l1 * is_slope, l2 * is_slope)
+        is_quadratic = self.target.task == "regression"
+        point = np.append(start, self.extra)
+        return Problem(point, is_free, l1 * is_slope, l2 * is_slope, is_quadratic)
 
     def _suits_newton(self, problem: Problem) -> bool:
         size, solver = len(problem.start), self.settings.solver

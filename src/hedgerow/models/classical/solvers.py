@@ -26,6 +26,7 @@ class Problem:
     is_free: Mask  # the others stay at their start
     l1: Floats
     l2: Floats
+    is_quadratic: bool = False  # so that no coefficient can be infinite
 
     def penalty(self, point: Floats) -> float:
         return float((self.l1 * np.abs(point) + self.l2 * point * point / 2).sum())
@@ -63,6 +64,8 @@ def newton(
         length, end = np.abs(here.move).max(), here.point + here.move
         loss = here.objective - here.decrement / 2 - problem.penalty(end)
         if before and here.decrement < flat and not is_penalised and _persists(here, before):
+            if problem.is_quadratic:  # the moves are rounding errors, of nearly collinear columns
+                return Fit(end, loss, True, none, True)
             diverges = np.abs(here.move) > _ENDLESS * min(length, 1)
             if np.abs(here.move[~diverges]).max(initial=0) < _SHORT or here.decrement < flat / 30:
                 return Fit(_cut_short(here, diverges), loss, True, diverges, True)

@@ -100,7 +100,7 @@ def _distant_sites(setting, milliseconds):
     Roster.of(f"127.0.0.1:{front.getsockname()[1]}", hub, sites).save(roster)
     agents = [
         subprocess.Popen(
-            [*HEDGEROW, "site", file, "--federation", roster, "--key", key],
+            [*HEDGEROW, "site", file, "--label", "y", "--federation", roster, "--key", key],
             stderr=subprocess.DEVNULL,
         )
         for file, key in zip(files, keys, strict=True)

@@ -121,11 +121,12 @@ def _two_sites(folder, holder_file, partner_file):
     roster, policy = folder / "federation.toml", folder / "policy.toml"
     lines = [f'address = "127.0.0.1:{port}"', 'coordinator = "bank.crt"', "[sites]"]
     roster.write_text("\n".join([*lines, *(f'{name} = "{name}.crt"' for name in keys)]))
-    policy.write_text('strategies = ["secureboost"]')
-    options = ["--federation", roster, "--key", keys["partner"], "--policy", policy]
+    policy.write_text('strategies = ["secureboost"]\nallow_gradient_sampling = true')
+    options = ["--federation", roster, "--key", keys["partner"], "--policy", policy, "--id", "id"]
     with subprocess.Popen([*HEDGEROW, "site", partner_file, *options]) as partner:
         try:
-            with hr.listen(roster, key=keys["bank"], id="id", table=holder_file) as sites:
+            holder = {"key": keys["bank"], "table": holder_file, "policy": policy}
+            with hr.listen(roster, id="id", **holder) as sites:
                 yield sites
         finally:
             partner.kill()

@@ -9,7 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from hedgerow.data.fingerprint import mix_each, salt
-from hedgerow.data.table import Table, fold
+from hedgerow.data.table import Table
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, require
@@ -143,13 +143,13 @@ def _admitted(
 ) -> tuple[int, ...]:
     """The sizes of the hidden layers."""
     sizes = settings.hidden_layer_sizes
-    columns = sorted(fold(feature.name) for feature in agreement.design.features)
     n_units = rounds.claim_parameters(
         coordinator,
         vault,
         rows,
+        agreement.design,
         settings.model,
-        (settings.random_state, sizes, settings.activation, columns),
+        (settings.random_state, sizes, settings.activation),
         sum(sizes),
         noun="hidden units",
         setting="hidden_layer_sizes (--hidden)",

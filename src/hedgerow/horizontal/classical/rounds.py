@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from hedgerow.data.table import fold
 from hedgerow.disclosure.floor import effective_rows, weight_sums
 from hedgerow.errors import PolicyError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -23,6 +24,7 @@ from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.federation.secure_sum import Integers, Reals
 from hedgerow.horizontal.classical.job import ClassicalJob, Finish, accept
 from hedgerow.horizontal.job import SiteRows
+from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.model import ClassicalModel
 
 State = TypeVar("State", bound=msgspec.Struct)
@@ -83,8 +85,9 @@ def claim_parameters(
     coordinator: SiteChannel,
     vault: Vault,
     rows: SiteRows,
+    design: Design,
     model: str,
-    identity: object,
+    settings: tuple[object, ...],
     wanted: int,
     *,
     noun: str,
@@ -94,10 +97,11 @@ def claim_parameters(
 ) -> int:
     """Rule 5: how many of the `wanted` random features every site allows, in whole `step`s.
 
-    A model with the same `identity` has the same ones, and pays only for any more that it takes.
+    A model with the same `settings` and columns has the same ones, and pays only for any more.
     """
     if not coordinator.floor.binds:
         return wanted
+    identity = (*settings, sorted(fold(feature.name) for feature in design.features))
     sums = weight_sums(coordinator, rows.weights[rows.training])
     n_rows = float(effective_rows(*coordinator.hidden_total((Reals(2), sums))[0]))
     is_over = np.arange(wanted) >= vault.releases.parameters_left(model, identity, n_rows)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from hedgerow.data.table import Table, fold
+from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.float_sums import as_floats
@@ -111,13 +111,13 @@ def _admitted(
     require(is_alike, "the frequencies are not those of the job's seed")
     if not settings.n_waves:
         return frequencies
-    columns = sorted(fold(feature.name) for feature in agreement.design.features)
     n_features = rounds.claim_parameters(
         coordinator,
         vault,
         rows,
+        agreement.design,
         settings.model,
-        (settings.random_state, settings.gamma or "scale", settings.n_waves, columns),
+        (settings.random_state, settings.gamma or "scale", settings.n_waves),
         2 * settings.n_waves,
         noun="random features",
         setting="n_components (--components)",

@@ -200,7 +200,8 @@ def test_the_totals_that_order_categories_are_over_all_training_rows(model):
     ordered = [i for i, event in enumerate(view) if isinstance(event.content, CategoryOrder)]
     assert len(ordered) == (2 if hasattr(model, "subsample") else 1)
     for place in ordered:
-        hessians = np.sort(view[place - 1].content[0][0] % 2**21)[-4:]
+        # Lattice noise may put a sum one step off, and so an empty bin's at -1.
+        hessians = np.sort((view[place - 1].content[0][0] + 1) % 2**21)[-4:] - 1
         sizes = np.sort(FRAME.ward.value_counts())
         steps = hessians.sum() / sizes.sum()
         assert steps > 2 and hessians / steps == pytest.approx(sizes, rel=0.1)

@@ -58,16 +58,14 @@ def pooled(frame, task, weights=None, offset=None):
 
 
 def assert_agrees(summary, oracle, terms=None, roughly=False):
-    """Coefficients to a millionth, or to 1e-4 standard errors if they are near 0; those to four
+    """Coefficients to a millionth, of themselves or of a standard error; those to four
     digits. `roughly` is for an oracle that fits other rows."""
     estimates = pd.DataFrame(summary.columns()).set_index("term")
     if terms is None:
         terms = list(oracle.params.index)
         assert sorted(estimates.index) == sorted(terms)
     errors = oracle.bse[terms]
-    allowed = (
-        0.01 * errors if roughly else 1e-6 * np.maximum(100 * errors, abs(oracle.params[terms]))
-    )
+    allowed = 0.01 * errors if roughly else 1e-6 * np.maximum(errors, abs(oracle.params[terms]))
     assert (abs(estimates.coefficient[terms] - oracle.params[terms]) / allowed).max() < 1
     found, digit = estimates.standard_error[terms], 10 ** (np.floor(np.log10(errors)) - 3)
     assert all(float(f"{its:.4g}") == its for its in found)

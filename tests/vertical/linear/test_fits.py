@@ -61,6 +61,19 @@ def test_credit_default_under_the_default_policy():
     assert_agrees(model.summary(), pooled(frame, "binary"))
 
 
+@every_task
+def test_a_small_category_with_a_great_effect_and_large_counts(task):
+    rng, frame = np.random.default_rng(2), customers(task, 6000)
+    frame.loc[:24, "plan"] = "staff"
+    score = 0.3 * frame.debt + 2.5 * (frame.plan == "staff")
+    frame["y"] = {
+        "regression": 1e4 * score + rng.normal(size=6000),
+        "binary": (rng.logistic(size=6000) < score - 3).astype(int),
+        "poisson": rng.poisson(300 * np.exp(score)),
+    }[task]
+    assert_agrees(KINDS[task]().fit(sites_of(frame), "y").summary(), pooled(frame, task))
+
+
 def test_class_weights():
     frame = customers()
     model = hr.LogisticRegression(class_weight={0: 1, 1: 5}).fit(sites_of(frame), "y")

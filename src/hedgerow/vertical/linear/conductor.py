@@ -18,6 +18,7 @@ from hedgerow.vertical.linear import hidden_weights, newton, variances
 from hedgerow.vertical.linear.expansion import LARGEST_FINE_SCORE, Expander, Quadratic
 from hedgerow.vertical.linear.job import (
     ADD_RIDGE,
+    MOST_FINE_STEPS,
     VerticalLinearJob,
     check_size,
     check_width,
@@ -40,6 +41,7 @@ from hedgerow.vertical.matching import match
 from hedgerow.vertical.shares import Dealer
 
 _USUAL_STEPS = 8
+_SETTLED = 1e-7  # the square of a step that leaves the curvatures right to four digits
 
 
 @one_blas_thread()
@@ -57,7 +59,7 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     plan = _plan(job, holder, list(extents.values()), told, job.minimum(sites.floor))
     check_size(overlap.common, sum(plan.widths) - 1)
     sites.broadcast(plan)
-    columns = ColumnMasks(dealer, plan.widths, overlap.common)
+    columns = ColumnMasks(dealer, plan.widths, overlap.common, job.bits(overlap.common))
     expander = Expander(dealer, columns, told, 0, plan.weighed(job))
     if job.hides_rows and limits_size(sites.floor):
         hidden_weights.check_leverages(dealer, columns, plan, expander.squared.curvatures)
@@ -203,9 +205,15 @@ class _Fit:
             if not self._job.settings.may_choose_penalty:
                 raise newton.SeparationError
             self.separation = "cut short"
-        else:
+            return
+        for _ in range(MOST_FINE_STEPS):
             self._loss = self._expand(self.point, self._expander.largest_score < LARGEST_FINE_SCORE)
-            self.point = self.point + space.step(self._loss, self.point)
+            step = space.step(self._loss, self.point)
+            self.point = self.point + step
+            # Either bounds how far the scores of a small category have moved.
+            moves = (step @ its.curvatures @ step for its in (squared, self._loss))
+            if min(moves) < _SETTLED * mean_weight:
+                break
 
     def _penalty(self) -> Floats:
         self._sites.broadcast(AskPenalty())

@@ -7,8 +7,9 @@ binds. Near each rounded score, a row's loss is
     level + (slope - label) s + curvature s**2 / 2
 
 The coordinator deals those three, and the sites add them up over their columns. The expansion is
-exact to second order. The last one is fine: the three are then polynomials in the shared remainder
-of the rounding, which makes it exact to third order, and shows the coordinator no more.
+exact to second order. The last ones are fine: the slope and the curvature are then polynomials in
+the shared remainder of the rounding, which makes the gradient exact to third order, and shows the
+coordinator no more.
 
 `Expander` goes with `Contributor`, in being made and in `expand`.
 """
@@ -27,8 +28,8 @@ from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LOSSES
 from hedgerow.vertical.labels import power_of_two_above
-from hedgerow.vertical.linear.job import limits_size
-from hedgerow.vertical.linear.labels import BITS, Labels, Summary
+from hedgerow.vertical.linear.job import FEWEST_BITS, limits_size
+from hedgerow.vertical.linear.labels import Labels, Summary
 from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns, WideResidues, deal
 from hedgerow.vertical.shares import Dealer, Shareholder, words
 
@@ -37,8 +38,7 @@ _COEFFICIENT_BITS = {False: 14, True: 20}  # by fineness; they only choose where
 _REMAINDER_BITS = 13
 _DECOY_CELLS = 32 << _COARSE_BITS
 LARGEST_FINE_SCORE = 2.0**17
-# With a weight, two columns, 2**24 rows and the doubling of a Gram matrix, this makes 127 bits.
-_CURVATURE_BITS = 30
+_CURVATURE_BITS = 30  # `VerticalLinearJob.bits` leaves room for these
 _OTHER_BITS = 52
 
 
@@ -69,13 +69,13 @@ class Expander:
     ) -> None:
         """`weighed` has a 1 for the label holder and 0 for other sites, if there are weights."""
         self._dealer, self._columns, self._told = dealer, columns, told
-        self._unit = told.portions[portion].weight_unit / 2**BITS
+        self._unit = told.portions[portion].weight_unit / 2**columns.bits
         self.largest_score = 0.0  # in the last expansion
         gram, sums = columns.moments()
         self.squared = Quadratic(
             told.portions[portion].constant,
-            -sums * self._unit * told.unit / 4**BITS,
-            gram * self._unit / 4**BITS,
+            -sums * self._unit * told.unit / 4**columns.bits,
+            gram * self._unit / 4**columns.bits,
         )
         self._weights = ColumnMasks(dealer, weighed, columns.n_rows) if weighed else None
         if not weighed:
@@ -86,32 +86,35 @@ class Expander:
         n_rows = self._columns.n_rows + _n_decoys(sites.floor)
         self._columns.scores(words(np.rint(point * 2 ** _COEFFICIENT_BITS[is_fine])))
         (coarse,) = sites.total(Residues((n_rows,), 32))
-        scores = coarse * 2.0 ** (32 - BITS - _COEFFICIENT_BITS[is_fine])
+        scores = coarse * 2.0 ** (32 - FEWEST_BITS - _COEFFICIENT_BITS[is_fine])
         self.largest_score = float(np.abs(scores).max())
         if told.task == "poisson":  # no fitted count exceeds the sum of the labels by much
             scores = np.minimum(scores, np.log(self._columns.n_rows * told.unit) + 2)
         padded = sites.total(WideResidues(n_rows))[0] if is_fine else None
         loss, zeros = LOSSES[told.task], np.zeros(1)
         means, curvatures = (its[0] for its in loss.derivatives(zeros, scores[None]))
-        thirds = curvatures * (1 - 2 * means if told.task == "binary" else 1) * is_fine
-        (curvatures, thirds), curvature_unit = self._deal(
-            [curvatures, thirds], _CURVATURE_BITS, padded
+        thirds = fourths = curvatures
+        if told.task == "binary":
+            thirds, fourths = thirds * (1 - 2 * means), fourths * (1 - 6 * curvatures)
+        dealt, curvature_unit = self._deal(
+            [curvatures, thirds, fourths / 2], _CURVATURE_BITS, padded
         )
+        # The mean less the curvature times the score, in which the curvature's rounding cancels.
+        taylor = [means, curvatures, thirds / 2, fourths / 6]
+        terms = zip(taylor, [*dealt, zeros], [zeros, *dealt], strict=True)
         (slopes, *_), slope_unit = self._deal(
-            [means - curvatures * scores, -thirds * scores, -thirds / 2], _OTHER_BITS, padded
+            [mean - same * scores - lower for mean, same, lower in terms], _OTHER_BITS, padded
         )
-        levels = loss.value(zeros, scores[None]) - (slopes + curvatures * scores / 2) * scores
-        _, level_unit = self._deal(
-            [levels, thirds * scores**2 / 2, thirds * scores / 2], _OTHER_BITS, padded
-        )
+        levels = loss.value(zeros, scores[None]) - (slopes + dealt[0] * scores / 2) * scores
+        _, level_unit = self._deal([levels], _OTHER_BITS, padded)
         if self._weights:
             self._weights.scale(3)
         gram, sums = self._columns.moments()
         level = float(wide.as_floats(sites.total(WideResidues(1, 1))[0])[0, 0])
         return Quadratic(
             self.squared.level + level * self._unit * level_unit,
-            self.squared.slopes + sums * self._unit * slope_unit / 2**BITS,
-            gram * self._unit * curvature_unit / 4**BITS,
+            self.squared.slopes + sums * self._unit * slope_unit / 2**self._columns.bits,
+            gram * self._unit * curvature_unit / 4**self._columns.bits,
         )
 
     def expand_at_intercept(self, place: int, score: float) -> Quadratic:
@@ -159,12 +162,12 @@ class Contributor:
         weighed: Sequence[int] | None,
     ) -> None:
         self._party, self._columns, self._labels = party, columns, labels
-        shared: NDArray[np.int64] = np.zeros((2, columns.n_rows), np.int64)
+        own = labels.weights[portion][None] if labels else np.zeros((0, columns.n_rows), np.int64)
+        shared = np.zeros((2, columns.n_rows, 2), np.uint64)
         if labels:
-            shared[:] = labels.weights[portion]
-            shared[1] *= labels.values
-        columns.moments(wide.widen(shared))
-        own = shared[: 1 if labels else 0]
+            shared[:] = wide.widen(own)
+            shared[1:] = wide.times(shared[1:], wide.widen(labels.values))
+        columns.moments(shared)
         self._weights = MaskedColumns(party, weighed, own) if weighed else None
 
     def expand(self, is_fine: bool = False) -> None:
@@ -172,12 +175,14 @@ class Contributor:
         decoys = np.zeros(_n_decoys(coordinator.floor), np.uint64)
         if self._labels and len(decoys):
             cells = _decoy_cells(self._labels.summary, len(decoys))
-            decoys = words(cells) << np.uint64(BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS)
+            decoys = words(cells) << np.uint64(
+                FEWEST_BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS
+            )
         stream, n_rows = Keystream(coordinator.common_key()), n_real + len(decoys)
         order = stream.permutations(1, n_rows)[0]
         # From the shares that it dealt and a guess at a row, the dealer could tell how it rounds.
         scores = np.append(self._columns.scores(), decoys) + party.zeros(stream, (n_rows,))
-        dropped = BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS  # 32 or more
+        dropped = FEWEST_BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS  # 32 or more
         coarse = party.truncate(scores, dropped)
         coordinator.contribute((Residues((n_rows,), 32), coarse[order] >> np.uint64(32)))
         if is_fine:
@@ -187,7 +192,7 @@ class Contributor:
             wide.subtract(remainders, party.constant(minus_pads))
             coordinator.contribute((WideResidues(n_rows), remainders))
         dealt = np.empty((3, n_rows, 2), np.uint64)
-        for out, degree in zip(dealt, (1, 2, 2), strict=True):
+        for out, degree in zip(dealt, (2, 3, 0), strict=True):
             value = party.deal((1, n_rows, 2))
             for _ in range(degree * is_fine):
                 value = wide.add(wide.times(value, minus_pads), party.deal(value.shape))

@@ -18,8 +18,7 @@ from hedgerow.errors import PolicyError
 from hedgerow.federation.messages import Message, expect, require
 from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.vertical.linear.job import check_size
-from hedgerow.vertical.linear.labels import BITS
+from hedgerow.vertical.linear.job import FEWEST_BITS, check_size
 from hedgerow.vertical.linear.leverage import COLLINEAR, Bounds
 from hedgerow.vertical.linear.messages import Plan, Width
 from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns
@@ -27,10 +26,10 @@ from hedgerow.vertical.shares import Dealer, Shareholder, batches, words
 
 _WEIGHT_BITS = 19  # 2**24 squares then fit a word
 _BLOCK_CELLS = 1 << 21
-_SQUARE_BITS = 40
-_INVERSE_BITS = 36  # with a squared weight and two columns, this makes 124 bits
+# Each with a column's bits. A squared weight, an inverse and two columns then make 124 bits.
+_SQUARE_BITS, _INVERSE_BITS = 40 + FEWEST_BITS, 36 + FEWEST_BITS
 _FAINT = 2.0**-26  # the least eigenvalue whose inverse fits a word
-_LEVERAGE_BITS = 2 * BITS + _SQUARE_BITS + _INVERSE_BITS - 64  # after the high word's point
+_LEVERAGE_BITS = _SQUARE_BITS + _INVERSE_BITS - 64  # after the high word's point
 _COARSE_BITS = 6
 
 
@@ -96,12 +95,12 @@ def check_leverages(dealer: Dealer, columns: ColumnMasks, plan: Plan, gram: Floa
     """Goes with `share_leverages`. `gram` is the one that the fit uses."""
     sites, n_rows = dealer.sites, columns.n_rows
     squares = ColumnMasks(dealer, plan.at_label_holder, n_rows)
-    by_squares = columns.moments()[0] / 2.0 ** (2 * BITS + _SQUARE_BITS)
+    by_squares = columns.moments()[0] / 2.0 ** (columns.bits + _SQUARE_BITS)
     for site, own in plan.partners():
         block = np.ix_(own, own)
         values, vectors = np.linalg.eigh(by_squares[block])
         inverse = vectors / np.maximum(values, _FAINT) * (values > _FAINT) @ vectors.T
-        columns.forms(own, np.rint(inverse * 2.0**_INVERSE_BITS))
+        columns.forms(own, np.rint(inverse * 2.0 ** (_INVERSE_BITS - columns.bits)))
         squares.scale(1)
         leverages = sites.total(Residues((n_rows,), 32))[0] * 2.0 ** (32 - _LEVERAGE_BITS)
         # A direction that only rows of next to no weight have is fitted, but cannot be checked.
@@ -120,7 +119,7 @@ def share_leverages(
     n_rows = columns.n_rows
     shared = np.zeros((2, n_rows), np.int64)
     if weights is not None:
-        shared[0] = np.rint((weights / weights.max()) ** 2 * 2.0**_SQUARE_BITS)
+        shared[0] = np.rint((weights / weights.max()) ** 2 * 2.0 ** (_SQUARE_BITS - columns.bits))
     squares = MaskedColumns(party, plan.at_label_holder, shared[: int(weights is not None)])
     columns.moments(wide.widen(shared))
     for _, own in plan.partners():

@@ -10,6 +10,8 @@ from hedgerow.vertical.job import VerticalJob, check_rows
 
 MAX_WIDTH = 1000  # columns at all the sites together, after encoding
 MAX_CELLS = 200_000_000  # every party keeps 16 bytes for each
+FEWEST_BITS = 24
+MOST_FINE_STEPS = 3
 _MOST_STEPS = 50
 ADD_RIDGE = "add a ridge penalty with l2_regularization (--l2)"
 NO_MULTICLASS = "Vertical regression does binary, squared-error and Poisson tasks only."
@@ -46,6 +48,11 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
     @property
     def most_steps(self) -> int:
         return min(self.settings.max_iter, _MOST_STEPS)
+
+    def bits(self, n_rows: int) -> int:
+        """After the point of a column, a label or a weight, each in its own unit. A sum over the
+        rows of two columns times a weight and a curvature must fit 127 bits."""
+        return min((96 - n_rows.bit_length()) // 3, 28) if self.has_weights else 32
 
     def minimum(self, floor: Floor) -> int:
         """The rows that a column must rest on."""

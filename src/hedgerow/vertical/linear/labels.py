@@ -17,7 +17,6 @@ from hedgerow.models.vertical.linear import LOSSES, LinearTask
 from hedgerow.vertical.labels import Positive, own_target, power_of_two_above, set_weights
 from hedgerow.vertical.linear.job import NO_MULTICLASS, VerticalLinearJob
 
-BITS = 24  # after the point of a column, a label or a weight, each in its own unit
 _LARGEST_OFFSET = 40
 _SLIGHT_RIDGE = 1e-8  # keeps the label holder's own fit finite under separation
 _OWN_STEPS = 40
@@ -73,15 +72,16 @@ class Labels:
         labels = np.where(trains + judges > 0, labels, 0)
         self._labels, self._starts = labels, start + offsets * (target.task != "regression")
         unit = 1.0 if target.classes else power_of_two_above(np.sqrt(np.mean(labels**2)))
-        self.values = whole(labels / unit)
+        bits = job.bits(len(labels))
+        self.values = whole(labels / unit, bits)
 
         loss, zeros = LOSSES[target.task], np.zeros((1, len(labels)))
-        alone = loss.value(self.values * (unit / 2**BITS), zeros) - loss.value(zeros[0], zeros)
+        alone = loss.value(self.values * (unit / 2**bits), zeros) - loss.value(zeros[0], zeros)
         self.weights, told = [], []
         for its in portions:
             weight_unit = power_of_two_above(its.max())
-            self.weights.append(whole(its / weight_unit))
-            constant = float(self.weights[-1] @ alone) * weight_unit / 2**BITS
+            self.weights.append(whole(its / weight_unit, bits))
+            constant = float(self.weights[-1] @ alone) * weight_unit / 2**bits
             told.append(Portion(int(np.count_nonzero(its)), weight_unit, constant))
         self.summary = Summary(target.task, unit, offset_unit, start, told)
 
@@ -113,8 +113,8 @@ class Labels:
         return -slopes, curvatures
 
 
-def whole(values: Floats) -> NDArray[np.int64]:
-    return np.rint(values * 2.0**BITS).astype(np.int64)
+def whole(values: Floats, bits: int) -> NDArray[np.int64]:
+    return np.rint(values * 2.0**bits).astype(np.int64)
 
 
 def _start(task: str, labels: Floats, offsets: Floats, weights: Floats) -> float:

@@ -22,7 +22,7 @@ from hedgerow.vertical import cast as casting
 from hedgerow.vertical.linear import earlier, guards, hidden_weights, quota, scoring, variances
 from hedgerow.vertical.linear.columns import Basis, own_basis
 from hedgerow.vertical.linear.expansion import Contributor
-from hedgerow.vertical.linear.job import VerticalLinearJob, check_size, limits_size
+from hedgerow.vertical.linear.job import MOST_FINE_STEPS, VerticalLinearJob, check_size, limits_size
 from hedgerow.vertical.linear.labels import Labels, whole
 from hedgerow.vertical.linear.messages import (
     AskPenalty,
@@ -65,7 +65,8 @@ def serve(
         widths = [n - (site == holder) for site, n in enumerate(plan.n_terms)]
         guards.require_rows_for_all(job, labels, widths, holder, floor)
 
-    columns = MaskedColumns(party, plan.widths, whole(basis.columns))
+    bits = job.bits(table.n_rows)
+    columns = MaskedColumns(party, plan.widths, whole(basis.columns, bits), bits)
     contributor = Contributor(party, columns, labels, 0, plan.weighed(job))
     if job.hides_rows and limits_size(floor):
         hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
@@ -162,7 +163,7 @@ def _follow(
     plan: Plan,
 ) -> Conclude:
     """There may be two fits, if the first finds no best coefficients."""
-    for _ in range(2 * job.most_steps + 3):
+    for _ in range(2 * job.most_steps + MOST_FINE_STEPS + 2):
         match coordinator.receive(Expand, AskPenalty, Conclude):
             case Conclude() as end:
                 return end

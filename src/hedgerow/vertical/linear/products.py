@@ -22,6 +22,7 @@ from hedgerow.crypto.wide import Wide
 from hedgerow.federation.messages import Array, Message, expect
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.federation.secure_sum import Masks, Planes, Residues
+from hedgerow.vertical.linear.job import FEWEST_BITS
 from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
 
 Floats = NDArray[np.float64]
@@ -60,9 +61,13 @@ def deal(dealer: Dealer, values: Wide) -> None:
 
 
 class ColumnMasks:
-    """The dealer's side. `widths` is how many columns each site has."""
+    """The dealer's side. `widths` is how many columns each site has, with `bits` after their
+    point."""
 
-    def __init__(self, dealer: Dealer, widths: Sequence[int], n_rows: int) -> None:
+    def __init__(
+        self, dealer: Dealer, widths: Sequence[int], n_rows: int, bits: int = FEWEST_BITS
+    ) -> None:
+        self.bits = bits
         self._dealer, self._widths, self.width = dealer, widths, sum(widths)
         self.n_rows, self._blocks = n_rows, []
         for rows in _blocks(n_rows, self.width):
@@ -73,7 +78,8 @@ class ColumnMasks:
 
     def scores(self, coefficients: Words) -> None:
         self._dealer.deal(coefficients.copy())
-        self._dealer.deal(np.concatenate([coefficients @ masks[..., 0] for masks in self._blocks]))
+        blocks = (coefficients @ _shortened(masks, self.bits) for masks in self._blocks)
+        self._dealer.deal(np.concatenate(list(blocks)))
 
     def scale(self, n_vectors: int) -> None:
         for masks in self._blocks:
@@ -122,7 +128,14 @@ class ColumnMasks:
 class MaskedColumns:
     """A site's side. `own` is its (columns, rows) whole numbers."""
 
-    def __init__(self, party: Shareholder, widths: Sequence[int], own: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        party: Shareholder,
+        widths: Sequence[int],
+        own: NDArray[np.int64],
+        bits: int = FEWEST_BITS,
+    ) -> None:
+        self.bits = bits
         self._party, self._own, self.width = party, own, sum(widths)
         self._mine = slice(sum(widths[: party.number]), sum(widths[: party.number + 1]))
         self.n_rows, self._blocks = own.shape[1], []
@@ -137,9 +150,11 @@ class MaskedColumns:
             self._blocks.append((rows, np.concatenate(masked)))
 
     def scores(self) -> Words:
-        """Shares modulo 2**64 of the rows' sums, under coefficients that only the dealer knows."""
+        """Shares modulo 2**64 of the rows' sums, under coefficients that only the dealer knows.
+        The columns count with `FEWEST_BITS`."""
         coefficients = self._party.deal((self.width,))
-        scores = np.concatenate([coefficients @ masked[..., 0] for _, masked in self._blocks])
+        blocks = (coefficients @ _shortened(masked, self.bits) for _, masked in self._blocks)
+        scores = np.concatenate(list(blocks))
         return scores + self._party.deal(scores.shape)
 
     def scale(self, vectors: Wide) -> Wide:
@@ -204,6 +219,12 @@ class MaskedColumns:
 
 def _blocks(n_rows: int, width: int) -> list[slice]:
     return batches(n_rows, _BLOCK_CELLS // max(width, 4))
+
+
+def _shortened(values: Wide, bits: int) -> Words:
+    """With `FEWEST_BITS` after the point. `D` and `R` then add up to `Z` within a step."""
+    dropped = bits - FEWEST_BITS
+    return values[..., 0] >> dropped | values[..., 1] << 64 - dropped
 
 
 def _summed_products(left: Wide, right: Wide) -> Wide:

@@ -80,6 +80,20 @@ def test_scores_that_are_rescaled_or_clipped_need_the_owner_s_word(loss):
     assert_agree(model, rows, reveal="scores")
 
 
+def test_a_sealed_count_forest_keeps_its_least_rate():
+    model, rows = trees(2, losses.MeanCount(0.02)), awkward_rows(60)
+    assert 5 < (plain(model, rows) == 0.02).sum() < 55
+    assert_agree(model, rows, reveal="scores")
+
+
+def test_scores_under_the_least_rate_need_the_owner_s_word():
+    flat = Tree([-1], [0.0], [False], {})
+    model, rows = trees(2, losses.MeanCount(0.02), trees=(flat,), base=(0.01,)), awkward_rows(3)
+    with pytest.raises(hr.SettingError, match="show more than its predictions"):
+        private(model, rows)
+    assert_agree(replace(model, base=(0.03,)), rows)
+
+
 def test_the_deepest_tree():
     rng = np.random.default_rng(0)
     assert_agree(trees(trees=(random_tree(rng, FEATURES, 255, is_vine=True),)), awkward_rows(50))

@@ -66,6 +66,8 @@ def interpret(terms: Terms, bits: Bits, n_rows: int) -> NDArray[Any]:
     rounded = np.floor(np.ldexp(fractions, terms.size.precision) + 0.5)
     scores = np.ldexp(rounded, powers + terms.unit - terms.size.precision) * (1.0 - 2 * is_minus)
     link = LINKS[terms.link]
+    if terms.link == "count":
+        return link(terms.least).predict(scores)
     with np.errstate(over="ignore"):
         return (link(len(scores)) if len(scores) > 1 else link()).predict(scores)
 

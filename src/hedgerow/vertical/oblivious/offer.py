@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
+from msgspec import UNSET
 
 from hedgerow.errors import SettingError
 from hedgerow.models.classical.linear import LinearHead
@@ -53,6 +54,7 @@ class Offer:
             classes=model.target.classes,
             link=link,
             unit=0 if link == "class" else unit,
+            least=getattr(model.loss, "least", UNSET),
         )
         return cls(terms, program)
 
@@ -109,4 +111,5 @@ def _scores_show_more(model: Model, link: Link) -> bool:
         lowest, highest = lowest + leaves.min(axis=0), highest + leaves.max(axis=0)
         totals_differ += np.ptp(leaves.sum(axis=1))
     excess = {"share": highest.max() - 1, "shares": totals_differ, "count": 0}[link]
-    return max(-lowest.min(), excess) > _ROUNDING
+    least = getattr(model.loss, "least", UNSET) or 0
+    return max(least - lowest.min(), excess) > _ROUNDING

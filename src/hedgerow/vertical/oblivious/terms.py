@@ -83,6 +83,7 @@ class Terms(Message, kw_only=True):
     classes: tuple[Class, ...]
     link: Link
     unit: Annotated[int, Meta(ge=-512, le=512)]  # scores are whole multiples of 2**unit
+    least: Annotated[float, Meta(gt=0, le=1)] | msgspec.UnsetType = msgspec.UNSET  # of a count
 
     def __post_init__(self) -> None:
         size, has_classes = self.size, self.link not in ("identity", "log", "count")

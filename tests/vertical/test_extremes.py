@@ -1,13 +1,16 @@
 """Shared sums wrap around without a sound, so extreme inputs must be right or be refused."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import hedgerow as hr
+from hedgerow.models.candidates import Layout, unpack
 from hedgerow.vertical.job import MAX_ROWS
 from hedgerow.vertical.labels import Magnitudes, Problem
-from hedgerow.vertical.sealed import gradients, recipe
+from hedgerow.vertical.sealed import gradients, recipe, source
 from tests.helpers import patients
 from tests.vertical.parties import divide, recorded, small
 
@@ -17,6 +20,24 @@ def test_labels_of_any_size(scale, offset):
     frame = patients("squared_error")
     sites = divide(frame.assign(y=frame.y * scale + offset))
     assert small("squared_error", 8).fit(sites, "y").evaluate(sites)["r2"] > 0.6
+
+
+def test_a_hessian_that_is_rounded_below_zero_borrows_nothing():
+    sums = (np.array([0, 40, -40, 7]) << gradients.HESSIAN_BITS) + np.array([-1, -2, -1, 1_900_000])
+    words = source.opened(sums % 2 ** (64 - gradients.GUARD_BITS), 4)
+    assert np.array(unpack(words, gradients.HESSIAN_BITS)).tolist() == [
+        [0, 40, -40, 7],
+        [0, 0, 0, 1_900_000],
+    ]
+
+
+def test_four_sites_order_categories_by_sums_that_are_in_range():
+    """With four sites' rounding, about a fifth of the unused codes come to a Hessian of -1."""
+    order = Layout.order_categories
+    with patch.object(Layout, "order_categories", autospec=True, side_effect=order) as ordering:
+        small(max_bins=64).fit(divide(patients(), 4), "y")
+    hessians = np.concatenate([call.args[2] for call in ordering.call_args_list])
+    assert (hessians == 0).sum() > 50 and hessians.max() < 2000
 
 
 def test_constant_label():

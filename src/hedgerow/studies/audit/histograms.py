@@ -15,7 +15,8 @@ from hedgerow.studies.audit import scoring
 from hedgerow.studies.audit.result import Finding
 from hedgerow.studies.audit.sample import Floats, Indices
 from hedgerow.vertical.cast import Cast
-from hedgerow.vertical.sealed.gradients import GUARD_BITS, HESSIAN_BITS
+from hedgerow.vertical.sealed.gradients import HESSIAN_BITS
+from hedgerow.vertical.sealed.source import opened
 
 HISTOGRAMS = scoring.Inference(
     "A column's histogram from a sealed bag",
@@ -34,9 +35,8 @@ def sort_bags(view: View, model: Any, cells: Floats, n_bins: int, floor: int) ->
     roots = [its for its in view.totals() if [np.shape(x) for x in its] == [(1,), (1, len(every))]]
     if not roots or len(layout.owners) != len(cells):
         raise scoring.NothingToTryError("no bag held all the columns")
-    (total,), (sums,) = (
-        unpack(its << GUARD_BITS >> GUARD_BITS, HESSIAN_BITS)[1] for its in roots[0]
-    )
+    n_sites = len(view.messages(Cast)[0].columns)
+    (total,), (sums,) = (unpack(opened(its, n_sites), HESSIAN_BITS)[1] for its in roots[0])
     right = []
     for site in np.unique(layout.owners):
         own = sums[layout.owners[every.listing.column] == site]

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.lattice import Public, Query
+from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.candidates import Layout, unpack
 from hedgerow.models.grower import Choice
 from hedgerow.models.splitting import Bags
@@ -45,7 +46,7 @@ class SealedSource:
             self._descend(sorted(nodes.tolist()))  # the order given would tell of their sizes
         sites, shape = self._dealer.sites, (len(nodes), len(self._candidates))
         drawn = hear_drawn(sites, self._candidates, len(nodes)) if self._plan.draw else None
-        totals, sums = map(_signed, sites.total(coarse(len(nodes)), coarse(*shape)))
+        totals, sums = self._totals(coarse(len(nodes)), coarse(*shape))
         if drawn is not None:
             sums[~drawn] = 0  # a split with an empty side is never chosen
         places = np.argsort(np.argsort(nodes))
@@ -70,8 +71,8 @@ class SealedSource:
             return self._plan.category_order
         order = layout.category_slots[None]
         if order.size:
-            (totals,) = sites.total(coarse(*order.shape))
-            order = layout.order_categories(*unpack(_signed(totals), HESSIAN_BITS))
+            (totals,) = self._totals(coarse(*order.shape))
+            order = layout.order_categories(*unpack(totals, HESSIAN_BITS))
             sites.broadcast(CategoryOrder(order))
         return order
 
@@ -110,6 +111,13 @@ class SealedSource:
         self._dealer.sites.forward()
         return pads
 
+    def _totals(self, *kinds: Residues) -> list[Indices]:
+        return [opened(its, len(self._dealer.names)) for its in self._dealer.sites.total(*kinds)]
 
-def _signed(sums: NDArray[np.int64]) -> NDArray[np.int64]:
-    return sums << GUARD_BITS >> GUARD_BITS
+
+def opened(sums: Indices, n_sites: int) -> Indices:
+    """Signed words. Rounding off the guard bits can take a Hessian of 0 below it, by half a step
+    for each site, so that it borrows from the gradient. Such a Hessian is put back to 0."""
+    words = sums << GUARD_BITS >> GUARD_BITS
+    lacking = -words & (1 << HESSIAN_BITS) - 1
+    return words + lacking * (lacking <= n_sites)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.disclosure.floor import merge_neighbours
+from hedgerow.disclosure.floor import counted_rows, merge_neighbours
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import require
@@ -75,7 +75,7 @@ def counter(columns: Sequence[Sequence[NDArray[Any]]]) -> Counter:
 
 def counted_values(coordinator: SiteChannel, values: NDArray[Any]) -> NDArray[Any]:
     """Those that count towards the floor, which a coordinating site's do not."""
-    return values[:0] if coordinator.coordinates else values
+    return values[counted_rows(coordinator)]
 
 
 def bands(cells: Cells, fewest: float) -> Cells:

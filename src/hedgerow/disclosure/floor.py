@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hedgerow.data.roles import Roles
+from hedgerow.data.table import Rows
 from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
@@ -21,18 +22,24 @@ _TOLERANCE = 1 + 1e-9  # so that equal weights count as their rows, despite roun
 _WEIGHT_STEPS, _MOST_STEPS = 255.5, 1 << 22  # in the mean weight; so that squares fit a word
 
 
-def counted(coordinator: SiteChannel, counts: ArrayLike) -> tuple[Integers, NDArray[np.int64]]:
-    """An argument for `hidden_total`: this site's counts, as far as they count towards the floor.
+def counted_rows(coordinator: SiteChannel, rows: Rows = slice(None)) -> Rows:
+    """Those of `rows` that count towards the floor.
 
     A site that also coordinates could subtract its own rows from any total, so they do not.
     """
-    own = np.asarray(counts, np.int64)
-    return Integers(own.shape, 32), np.zeros_like(own) if coordinator.coordinates else own
+    return slice(0) if coordinator.coordinates else rows
+
+
+def counted(coordinator: SiteChannel, counts: ArrayLike) -> tuple[Integers, NDArray[np.int64]]:
+    """An argument for `hidden_total`: this site's counts, or zeros if its rows do not count."""
+    own, rows = np.zeros(np.shape(counts), np.int64), counted_rows(coordinator)
+    own.reshape(-1)[rows] = np.ravel(counts)[rows]
+    return Integers(own.shape, 32), own
 
 
 def weight_sums(coordinator: SiteChannel, weights: NDArray[np.float64]) -> list[Fraction]:
     """What `effective_rows` needs from this site, for a hidden sum of `Reals`."""
-    own = weights[:0] if coordinator.coordinates else weights
+    own = weights[counted_rows(coordinator)]
     return [exact_sum(own, "weights"), exact_square_sum(own, "weights")]
 
 
@@ -62,12 +69,20 @@ def require_rows(floor: Floor, rows: Any, what: str, remedy: str = "Bring more r
         raise DataError(f"{what} has no rows. {remedy}.")
 
 
+def require_training(floor: Floor, rows: Any, *, is_weighted: bool) -> None:
+    remedy = "Bring more rows" + " whose weight is well above zero" * is_weighted
+    require_rows(floor, rows, "The training set", remedy)
+
+
+def require_validation(floor: Floor, rows: Any) -> None:
+    require_rows(floor, rows, "The validation set", "Hold back more rows")
+
+
 def require_sets(roles: Roles, floor: Floor, training: Any, validation: Any) -> None:
     """Of a job's training and validation sets, given their effective rows."""
-    remedy = "Bring more rows" + " whose weight is well above zero" * bool(roles.weight)
-    require_rows(floor, training, "The training set", remedy)
+    require_training(floor, training, is_weighted=bool(roles.weight))
     if roles.validation is not None:
-        require_rows(floor, validation, "The validation set", "Hold back more rows")
+        require_validation(floor, validation)
 
 
 def merge_neighbours(sizes: ArrayLike, fewest: float) -> NDArray[np.intp]:

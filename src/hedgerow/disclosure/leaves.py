@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.disclosure.floor import effective_rows
+from hedgerow.disclosure.floor import counted, effective_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.secure_sum import Integers
@@ -48,8 +48,7 @@ def prune_jointly(
     """The sites' side of `hear_pruning`, before `conclude_pruning`."""
 
     def total(sums: Indices) -> Indices:
-        if coordinator.coordinates:
-            sums[:, 1:] = 0
+        sums[:, 1:] = counted(coordinator, sums[:, 1:])[1]  # min_leaf counts every site's rows
         return coordinator.hidden_total((Integers(sums.shape), sums))[0]
 
     prune_small_leaves(pruner, sizes, min_leaf, coordinator.floor.rows, total)

@@ -48,6 +48,14 @@ def non_features(study: Study, *, in_statistics: bool = False) -> dict[str, str]
     return reasons | {fold(n): _ROLE_WORDS[role] for role in roles for n in study.names(role)}
 
 
+def unused_roles(study: Study, features: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The declared weights and offsets among a job's features, each with its role in words."""
+    for role in ("weight", "offset"):
+        for name in without(study.names(role), study.also_features):
+            if not without([name], features):
+                yield name, _ROLE_WORDS[role]
+
+
 def refusal_of_feature(name: str, reason: str) -> str:
     remedy = "; naming it under `also_features` would permit that" * ("source" in reason)
     remedy += "; listing its categories would permit that" * (reason == DISTINCT)

@@ -12,7 +12,7 @@ from hedgerow.data.encoding import truths
 from hedgerow.data.roles import Named
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Table, fold
-from hedgerow.disclosure.floor import require_rows
+from hedgerow.disclosure.floor import require_rows, require_training, require_validation
 from hedgerow.errors import PolicyError
 from hedgerow.federation.floor import Floor
 
@@ -55,7 +55,7 @@ class Comparisons(NamedTuple):
         """Sizes come first, so that a set with no rows and one with few are refused alike."""
         for rows, count in zip(self.used, counts, strict=False):
             if floor.binds:
-                require_rows(floor, count, *_subject(rows))
+                _require_size(rows, count, floor)
         self.require_apart(counts, floor)
 
     def require_apart(self, counts: NDArray[np.int64], floor: Floor) -> None:
@@ -91,14 +91,13 @@ def _holds(table: Table, condition: Condition) -> NDArray[np.bool_]:
     return (truths(column) == 1) == wanted
 
 
-def _subject(rows: Rows) -> tuple[str, str]:
-    """What a used set is called, and how to enlarge it."""
+def _require_size(rows: Rows, count: int, floor: Floor) -> None:
     if any(kind == "validation" and holds for kind, _, holds in rows):
-        return "The validation set", "Hold back more rows"
-    if len(rows) == 1 and rows[0][0] == "subset":
-        return f"The subset {rows[0][1]!r}", "Widen it"
-    is_weighted = rows[-1][0] == "weight"
-    return "The training set", "Bring more rows" + " whose weight is well above zero" * is_weighted
+        require_validation(floor, count)
+    elif len(rows) == 1 and rows[0][0] == "subset":
+        require_rows(floor, count, f"The subset {rows[0][1]!r}", "Widen it")
+    else:
+        require_training(floor, count, is_weighted=any(its[0] == "weight" for its in rows))
 
 
 def _words(rows: Rows) -> str:

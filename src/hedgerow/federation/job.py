@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
 import msgspec
 
+from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Named
 from hedgerow.data.schema import Read
 from hedgerow.data.spellings import Marks
@@ -51,6 +52,17 @@ class Job(Message, kw_only=True):
     def named(self) -> Named:
         """The columns that the job gives a role."""
         return []
+
+    @property
+    def named_features(self) -> Sequence[str]:
+        """The features that the job's options name."""
+        return ()
+
+    @property
+    def model_features(self) -> Sequence[Feature]:
+        """Those of the model that the job goes on from, evaluates or scores with. Unlike its
+        `demands`, they are known before the table is read, and say how to read it."""
+        return ()
 
     def demands(self, columns: Sequence[str]) -> Demands:
         """Of a site that has these columns."""

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles
 from hedgerow.data.table import Table
 from hedgerow.disclosure.cells import KEY_BITS, counted_values, counter, search
@@ -53,6 +54,10 @@ class EvaluationJob(Job, kw_only=True):
     @property
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.model.features]
+
+    @property
+    def model_features(self) -> Sequence[Feature]:
+        return self.model.features
 
     def demands(self, columns: Sequence[str]) -> Demands:
         return Demands(

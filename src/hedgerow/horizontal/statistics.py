@@ -13,7 +13,7 @@ from hedgerow.data.table import Column, Kind, Table
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.categories import common_categories
 from hedgerow.disclosure.cells import counted_values, counter, quantiles, search, varies
-from hedgerow.disclosure.floor import counted, require_rows
+from hedgerow.disclosure.floor import counted, counted_rows, require_rows
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message
@@ -30,6 +30,10 @@ class StatisticsJob(Job, kw_only=True):
 
     def demands(self, columns: Sequence[str]) -> Demands:
         return Demands("stats", without(columns, self.drop))
+
+    @property
+    def named_features(self) -> Sequence[str]:
+        return self.categorical
 
     def text_columns(self) -> Sequence[str]:
         return self.categorical
@@ -94,7 +98,7 @@ def serve(job: StatisticsJob, table: Table, coordinator: SiteChannel, vault: Vau
 
 
 def _add_categories(coordinator: SiteChannel, table: Table, columns: Summaries) -> None:
-    floor, judged = coordinator.floor, slice(0 if coordinator.coordinates else None)
+    floor, judged = coordinator.floor, counted_rows(coordinator)
     found = common_categories(coordinator, (table[name].take(judged) for name in columns))
     own = [  # a coordinating site's rows had no say in which are named, but they count
         np.bincount(codes[codes >= 0].astype(np.intp), minlength=len(named))

@@ -119,6 +119,7 @@ class Admission:
         admission = cls(job, site, study, whole, named, job.demands(names), scope)
         admission.objections += admission._objections()
         admission._withhold(rule.non_features(study, in_statistics=admission._is_statistics))
+        admission._note_unused_roles()
         return admission
 
     @property
@@ -267,6 +268,17 @@ class Admission:
         if left_out:
             self.demands = self.job.demands(self.table.names)
 
+    def _note_unused_roles(self) -> None:
+        """A weight or an offset may also be a feature, but seldom is meant to be."""
+        features = without(self.demands.columns, [name for _, name in self.named])
+        for name, role in rule.unused_roles(self.study, features):
+            if self.demands.action == "train":
+                self._note(
+                    f"Column {name!r} is used as a feature, though the study declares it as "
+                    f"{role}. If that is not meant, give it that role or drop it.",
+                    f"declares as {role}, and the job uses as a feature,",
+                )
+
     def _object(self, objection: str) -> None:
         if self.demands.hides_columns:
             self.secret_objections.append(objection)
@@ -315,8 +327,8 @@ def settle_samples(admissions: Sequence[Admission]) -> None:
 
 
 def _may_split_people(job: VerticalJob, named: Named) -> bool:
-    holds_label = any(role == "label" for role, _ in named)
-    return holds_label and len(job.id_columns) > 1 and job.roles.validation_share is not None
+    has_label = any(role == "label" for role, _ in named)
+    return has_label and len(job.id_columns) > 1 and job.roles.validation_share is not None
 
 
 def copy_of(study: Study | None, job: Job) -> StudyCopy:

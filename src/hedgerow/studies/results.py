@@ -111,10 +111,13 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
         remarks = []
         gains = [site.gain_overall for site in self.sites if site.gain_overall]
         if len(gains) > 1:
+            n_beaten = sum(gain.low > 0 for gain in gains)
+            verdict = (
+                f"clearly better than {n_beaten}" if n_beaten else "not clearly better than any"
+            )
             remarks.append(
-                f"On all the sites' test rows together, the shared model is clearly better than "
-                f"{sum(gain.low > 0 for gain in gains) or 'none'} of the {len(gains)} models that "
-                "sites trained alone."
+                f"On all the sites' test rows together, the shared model is {verdict} of the "
+                f"{len(gains)} models that sites trained alone."
             )
         gain, metric = self.chosen.gain_over_pooled, metric_name(self.metric)
         if self.chosen.equals_pooled:

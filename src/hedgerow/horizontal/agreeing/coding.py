@@ -73,8 +73,7 @@ def help_with_coding(
         agreed = features.agree_on_features(coordinator, rows, _feature_kinds(roles, kinds), target)
     _check_features(agreed, roles, table)
     bins = features.agree_on_bins(coordinator, rows, agreed, settings.max_bins)
-    named = [*roles.categorical, *getattr(settings, "monotonic_cst", ())]
-    require_splits(coordinator.floor, agreed, bins, named)
+    require_splits(coordinator.floor, agreed, bins, job.named_features)
     coordinator.notes += merging_notes(agreed, bins, coordinator.floor.rows)
     coordinator.conclude(coding := Coding(target, agreed, bins, rows.leaf_rows))
     objective.share_class_weights(coordinator, target, settings, *rows.labels_and_weights(target))

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from hedgerow.data.batches import by_columns
 from hedgerow.data.encoding import Feature
-from hedgerow.data.table import Kind, Table
+from hedgerow.data.table import Kind, Rows, Table
 from hedgerow.disclosure.bins import MOST_CATEGORIES, Sums, bin_sums, draft_bins, settle_bins
 from hedgerow.disclosure.categories import common_categories
 from hedgerow.disclosure.cells import search
+from hedgerow.disclosure.floor import counted_rows
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing import grouping
@@ -20,7 +21,6 @@ from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.binning import MAX_CODES, Bins, Cells, rows_per_bin
 from hedgerow.models.target import Target
 
-Rows = NDArray[np.bool_] | slice
 _SIDE_BY_SIDE = 1024  # columns, which keeps a message of counts under 50 MB
 
 
@@ -29,7 +29,8 @@ def agree_on_features(
 ) -> tuple[Feature, ...]:
     texts = [name for name, kind in kinds.items() if kind == "text"]
     features = {name: Feature(name, kind) for name, kind in kinds.items()}
-    columns = (rows.table[name].take(_counted(coordinator, rows)) for name in texts)
+    counted = counted_rows(coordinator, rows.training)
+    columns = (rows.table[name].take(counted) for name in texts)
     for name, (named, rare_rows) in zip(
         texts, common_categories(coordinator, columns, MOST_CATEGORIES), strict=True
     ):
@@ -37,7 +38,6 @@ def agree_on_features(
         features[name] = Feature(name, "text", categories, pools_rare=rare_rows > 0)
         if len(named) >= MAX_CODES:
             sizes = np.array([category.rows for category in named])
-            counted = _counted(coordinator, rows)
             places = features[name].encode(rows.table[name])[counted]
             labels = target.labels(rows.table)[counted]
             groups = grouping.agree_on_groups(coordinator, places, labels, sizes, target)
@@ -48,7 +48,7 @@ def agree_on_features(
 def agree_on_bins(
     coordinator: SiteChannel, rows: SiteRows, features: Sequence[Feature], max_bins: int
 ) -> tuple[Bins, ...]:
-    counted, floor = _counted(coordinator, rows), coordinator.floor.rows
+    counted, floor = counted_rows(coordinator, rows.training), coordinator.floor.rows
     cells = _search_numbers(coordinator, rows.table, counted, features)
     drafts = {f.name: draft_bins(f, cells.get(f.name), max_bins, floor) for f in features}
 
@@ -81,11 +81,6 @@ def _uncounted_blanks(
     if not coordinator.coordinates:
         return [False] * len(features)
     return [np.isnan(f.encode(rows.table[f.name])[rows.training]).any() for f in features]
-
-
-def _counted(coordinator: SiteChannel, rows: SiteRows) -> Rows:
-    """The training rows that count towards the floor."""
-    return slice(0) if coordinator.coordinates else rows.training
 
 
 def _search_numbers(

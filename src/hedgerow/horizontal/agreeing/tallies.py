@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.batches import by_columns, is_large
 from hedgerow.data.encoding import Feature
-from hedgerow.data.table import Table
+from hedgerow.data.table import Rows, Table
 from hedgerow.disclosure.cells import KEY_BITS, RADIX_BITS, count_parts
 from hedgerow.models.binning import sorted_keys
 from hedgerow.native import in_parallel
@@ -43,9 +43,7 @@ class _Tally:
 class Tallies:
     """Of numeric features' values in some rows."""
 
-    def __init__(
-        self, table: Table, features: Sequence[Feature], rows: NDArray[np.bool_] | slice
-    ) -> None:
+    def __init__(self, table: Table, features: Sequence[Feature], rows: Rows) -> None:
         self._table, self._features, self._rows = table, features, rows
         self._most_entries = table.n_rows // _ROWS_AN_ENTRY
         self._tallies: list[_Tally] = []

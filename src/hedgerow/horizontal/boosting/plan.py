@@ -5,6 +5,7 @@ from typing import cast
 
 import msgspec
 
+from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -27,6 +28,10 @@ class BoostingJob(RowsJob, kw_only=True):
         super().__post_init__()
         if self.start:
             self.start.check_continuation(self.settings)
+
+    @property
+    def model_features(self) -> Sequence[Feature]:
+        return self.start.features if self.start else ()
 
     def text_columns(self) -> Sequence[str]:
         return [*self.roles.text_columns, *(self.start.text_columns if self.start else ())]

@@ -63,6 +63,7 @@ def precious():
     return [*names.split(), "hub.ledger", "bank.json", "page.html", "linked.json"]
 
 
+@pytest.mark.slow
 def test_a_command_replaces_its_own_kind_and_nothing_else():
     others = precious()
     for command, name in [*WRITERS.items()] * 2:

@@ -25,7 +25,7 @@ def test_values_round_trip(name, tmp_path):
     if name.endswith(".parquet"):
         frame = pd.read_parquet(path)
     else:
-        frame = pd.read_csv(path, sep="\t" if "tsv" in name else ",", float_precision="round_trip")
+        frame = pd.read_csv(path, sep="\t" if "tsv" in name else ",", converters={"double": float})
     assert list(frame) == list(columns)
     for header, values in columns.items():
         np.testing.assert_array_equal(frame[header].to_numpy().astype(values.dtype), values)

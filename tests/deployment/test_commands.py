@@ -113,6 +113,7 @@ def test_tampering_with_a_log_is_shown(trained, tamper, complaint):
     assert complaint in outcome.err
 
 
+@pytest.mark.slow
 def test_2000_columns_give_the_in_memory_model(consortium):
     for seed, file in enumerate(consortium.files.values()):
         values = np.random.default_rng(seed).integers(0, 1000, (60, 2000))

@@ -17,6 +17,7 @@ from tests.deployment.consortium import patients
 from tests.deployment.wiretap import tapped
 from tests.helpers import NoPad
 
+pytestmark = pytest.mark.slow
 TRIALS = 12  # for each kind of message
 MEMORY_LIMIT = 150 << 20
 ODD_VALUES = {

@@ -12,6 +12,7 @@ from hedgerow.runtime.network import frames
 from tests.deployment.consortium import PATIENCE, Consortium, Relay, eventually, fit, hedgerow
 from tests.deployment.wiretap import mid_tree, tapped
 
+pytestmark = pytest.mark.slow
 JOB = ["--label", "ill", "--trees", 5, "--depth", 3]
 DOOMED_COORDINATOR = """
 import os, signal, sys

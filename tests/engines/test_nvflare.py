@@ -26,7 +26,7 @@ from tests.deployment.consortium import patients
 from tests.engines.flare_system import FlareSystem, succeed, until
 from tests.engines.guard import loopback_only
 
-pytestmark = pytest.mark.xdist_group("nvflare")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nvflare")]
 COMPLETED, FAILED = "FINISHED:COMPLETED", "FINISHED:EXECUTION_EXCEPTION"
 NAMES = ("leeds", "york")
 PEOPLE = patients(0, 600).assign(id=range(600))

@@ -13,6 +13,7 @@ from tests.helpers import estimator, patients
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not CHROMIUM, reason="there is no chromium"),
     pytest.mark.xdist_group("browser"),
 ]

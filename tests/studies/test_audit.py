@@ -25,6 +25,7 @@ from hedgerow.studies.audit.sample import Sample
 from hedgerow.studies.audit.vertical_views import TreeSums
 from tests.helpers import patients, scatter
 
+pytestmark = pytest.mark.slow
 LABELS = "Labels from the model"
 PRIVATE = f"{LABELS}, under an epsilon of 1"
 

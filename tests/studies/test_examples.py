@@ -5,6 +5,7 @@ import pytest
 
 import hedgerow as hr
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

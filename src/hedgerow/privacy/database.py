@@ -125,7 +125,7 @@ class Database:
         return database
 
     def _connect(self, path: Path) -> sqlite3.Connection:
-        database = sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None)
+        database = sqlite3.connect(path, timeout=_LOCK_SECONDS, isolation_level=None)
         # A write-ahead log would be faster, but a copy of the file alone could then miss commits.
         database.execute("PRAGMA journal_mode = TRUNCATE")
         database.execute(f"PRAGMA synchronous = {'OFF' if self._is_simulated else 'FULL'}")

@@ -76,9 +76,12 @@ def eventually(condition):
     return result
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        return trial.getsockname()[1]
+def reserve_port(stack):
+    """Linux gives a bound port to no other test, yet lets a server that names it listen there."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 class Consortium(ExitStack):
@@ -86,7 +89,7 @@ class Consortium(ExitStack):
 
     def __init__(self, folder, names=NAMES):
         super().__init__()
-        self.folder, self.names, self.port = Path(folder), list(names), free_port()
+        self.folder, self.names, self.port = Path(folder), list(names), reserve_port(self)
         for name in ("hub", *names):
             assert not hedgerow("keygen", name, "--out", folder).failed
         self.files = {name: self.folder / f"{name}.csv" for name in names}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from unittest.mock import patch
 
 import psutil
 
-from tests.deployment.consortium import PATIENCE, hedgerow
+from tests.deployment.consortium import PATIENCE, hedgerow, reserve_port
 from tests.engines.guard import loopback_only
 
 ADMIN = "admin@example.org"
@@ -125,7 +124,7 @@ class FlareSystem(ExitStack):
                     yield Path(folder, name).read_bytes()
 
     def _provision(self):
-        self.port, *inner_ports = free_ports(2 + len(self.names))
+        self.port, *inner_ports = (reserve_port(self) for _ in range(2 + len(self.names)))
         participants = [
             {"name": "localhost", "type": "server", "fed_learn_port": self.port},
             *({"name": name, "type": "client"} for name in self.names),
@@ -194,9 +193,3 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.2)
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        trials = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [trial.getsockname()[1] for trial in trials]

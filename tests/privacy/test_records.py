@@ -65,7 +65,8 @@ def both_jobs(sites):
 
 @pytest.fixture
 def leeds(tmp_path):
-    return Leeds(tmp_path)
+    with (leeds := Leeds(tmp_path)).consortium:
+        yield leeds
 
 
 @pytest.mark.parametrize("damage", DAMAGES)

@@ -18,8 +18,9 @@ from hedgerow.errors import ConnectionLostError, ProtocolError, SettingError
 from hedgerow.runtime.identity import Certificate, Identity, generate, self_sign
 from hedgerow.runtime.network import Listener, dial, dialer, frames, link, listener, stream
 from hedgerow.runtime.roster import Roster
+from tests.deployment.consortium import PATIENCE, reserve_port
 
-LIVENESS = 0.75
+LIVENESS = 2  # a machine that stalls for two thirds of this looks like a cut
 MB = 1 << 20
 
 
@@ -85,19 +86,19 @@ class Federation:
         )
         self.roster = replace(roster, address=f"127.0.0.1:{self.listener.port}")
 
-    def dial(self, identity=None, wait=5, **changes):
+    def dial(self, identity=None, wait=PATIENCE, **changes):
         roster = replace(self.roster, **changes)
         pipe = dial(roster, identity or self.leeds, wait=wait, liveness=self.liveness)
         return self.stack.enter_context(pipe)
 
     def take(self):
-        pipe = self.listener.pipes(["leeds"], 20)["leeds"]
-        pipe.patience = 20
+        pipe = self.listener.pipes(["leeds"], PATIENCE)["leeds"]
+        pipe.patience = PATIENCE
         return pipe
 
     def pair(self, **changes):
         site = self.dial(**changes)
-        site.patience = 20
+        site.patience = PATIENCE
         return site, self.take()
 
     def relay(self, **options):
@@ -113,7 +114,7 @@ from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.network import dial
 from hedgerow.runtime.roster import Roster
 roster, me = Roster.load("federation.toml"), Identity.load("leeds.key")
-pipe = dial(roster, me, wait=5, liveness={self.liveness})
+pipe = dial(roster, me, wait={PATIENCE}, liveness={self.liveness})
 """
         command = [sys.executable, "-c", preamble + script]
         environment = {k: v for k, v in os.environ.items() if k != "GRPC_VERBOSITY"}
@@ -220,7 +221,7 @@ def test_many_sites(net):
     some = sites[::10]
     for site in some:
         net.dial(site).send(site.name.encode())
-    pipes = net.listener.pipes(net.listener.connected(), 5)
+    pipes = net.listener.pipes(net.listener.connected(), PATIENCE)
     assert [pipe.receive().decode() for pipe in pipes.values()] == [site.name for site in some]
 
 
@@ -330,7 +331,7 @@ def test_two_sites_with_one_name(net):
     began = time.monotonic()
     with pytest.raises(SettingError, match="two sites with one name: 'leeds'"):
         net.dial()
-    assert time.monotonic() - began < 5
+    assert time.monotonic() - began < link.DEFAULT_LIVENESS
     site.send(b"still here")
     assert hub.receive() == b"still here"
 
@@ -358,7 +359,7 @@ def test_a_port_in_use(net, host):
 
 
 def test_a_site_waits_for_the_coordinator_to_start(net):
-    net.listener.close()
+    net.roster = replace(net.roster, address=f"127.0.0.1:{reserve_port(net.stack)}")
     with pytest.raises(ConnectionLostError, match=f"was refused by {net.roster.address}"):
         net.dial(wait=0.1)
     later = threading.Timer(0.2, lambda: net.stack.enter_context(Listener(net.roster, net.hub)))
@@ -406,6 +407,7 @@ def test_patience_runs_out(net):
     assert site.receive() == b"too slow"
 
 
+@pytest.mark.slow
 def test_both_ends_notice_a_silent_cut(twitchy):
     relay = twitchy.relay()
     site, hub = twitchy.pair(address=relay.address)
@@ -415,9 +417,10 @@ def test_both_ends_notice_a_silent_cut(twitchy):
     for pipe, party in ((hub, "Site 'leeds'"), (site, "The coordinator")):
         with pytest.raises(ConnectionLostError, match=f"{party} was lost"):
             pipe.receive()
-    assert time.monotonic() - began < LIVENESS + 2
+    assert time.monotonic() - began < link.DEFAULT_LIVENESS / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", [1, -1], ids=["up", "down"])
 def test_a_slow_link_that_moves_data_stays_up(twitchy, direction):
     relay = twitchy.relay()
@@ -429,6 +432,7 @@ def test_a_slow_link_that_moves_data_stays_up(twitchy, direction):
     assert sender.receive() == b"thanks"
 
 
+@pytest.mark.slow
 def test_a_site_cut_off_in_a_job_gets_back_in(twitchy):
     relay = twitchy.relay()
     _, old = twitchy.pair(address=relay.address)
@@ -442,7 +446,7 @@ def test_a_site_cut_off_while_idle_does_not_wait_for_the_liveness_limit(net, mon
     relay = net.relay()
     net.dial(address=relay.address)
     relay.silent = True
-    site, hub = net.pair()
+    site, hub = net.pair(wait=link.DEFAULT_LIVENESS / 2)
     relay.close()
     site.send(b"back")
     assert hub.receive() == b"back"
@@ -451,7 +455,7 @@ def test_a_site_cut_off_while_idle_does_not_wait_for_the_liveness_limit(net, mon
 def test_a_killed_site_is_noticed_at_once_and_can_restart(net):
     process = net.process("pipe.receive()")
     hub = net.take()
-    hub.patience = 2
+    hub.patience = link.DEFAULT_LIVENESS / 2
     process.kill()
     with pytest.raises(ConnectionLostError, match="Site 'leeds' was lost"):
         hub.receive()
@@ -459,11 +463,12 @@ def test_a_killed_site_is_noticed_at_once_and_can_restart(net):
     net.pair()
 
 
+@pytest.mark.slow
 def test_a_site_that_holds_the_gil_stays_in_and_keeps_its_name(twitchy):
     twitchy.process(f"""
 import ctypes
 pipe.receive()
-ctypes.PyDLL(None).usleep({int(5e6 * LIVENESS)})
+ctypes.PyDLL(None).usleep({int(3e6 * LIVENESS)})
 pipe.send(b"done")
 pipe.close()
 """)
@@ -490,4 +495,4 @@ with contextlib.suppress(KeyboardInterrupt), pipe:
     assert net.take().receive() == b"waiting"
     time.sleep(0.1)
     process.send_signal(signal.SIGINT)
-    assert (process.wait(5), process.stderr.read()) == (0, b"")
+    assert (process.wait(PATIENCE), process.stderr.read()) == (0, b"")

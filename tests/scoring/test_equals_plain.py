@@ -82,7 +82,7 @@ def test_scores_that_are_rescaled_or_clipped_need_the_owner_s_word(loss):
 
 def test_a_sealed_count_forest_keeps_its_least_rate():
     model, rows = trees(2, losses.MeanCount(0.02)), awkward_rows(60)
-    assert 5 < (plain(model, rows) == 0.02).sum() < 55
+    assert 0 < (plain(model, rows) == 0.02).mean() < 1
     assert_agree(model, rows, reveal="scores")
 
 

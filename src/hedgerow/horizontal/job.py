@@ -22,7 +22,7 @@ from hedgerow.federation.job import Demands, Hooks, Job, State
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers, Reals, Residues, exact_sum
 from hedgerow.models.classical.head import ClassicalSettings
-from hedgerow.models.settings import AnySettings, TreeSettings
+from hedgerow.models.settings import AnySettings, BoostingSettings
 from hedgerow.models.target import Target, WantedTask
 
 MAX_ROWS = 100_000_000  # coarse sums must fit 32 bits, with room for gradients to grow
@@ -52,7 +52,8 @@ class RowsJob(Job, kw_only=True):
 
     @property
     def named_features(self) -> Sequence[str]:
-        constrained = self.settings.monotonic_cst if isinstance(self.settings, TreeSettings) else ()
+        settings = self.settings
+        constrained = settings.monotonic_cst if isinstance(settings, BoostingSettings) else ()
         return [*self.roles.categorical, *constrained]
 
     @property

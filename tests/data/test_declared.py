@@ -187,12 +187,26 @@ def test_what_a_spreadsheet_left_half_done_is_refused(tmp_path):
             table[name]
 
 
-def test_a_cell_far_from_the_table_is_refused_before_the_sheet_is_loaded(tmp_path):
+@pytest.mark.parametrize("far", ["Z1048576", "XFD1048576", "XFD3"])
+def test_a_cell_far_from_the_table_is_like_one_beside_it(tmp_path, far):
     book = openpyxl.Workbook()
-    book.active["A1"], book.active["A2"], book.active["Z1048576"] = "age", 53, " "
+    for row in (["age", "city"], [53, "Hull"], [61, "York"]):
+        book.active.append(row)
+    book.active[far] = "x"
     book.save(tmp_path / "t.xlsx")
-    with pytest.raises(DataError, match="Z1048576"):
-        read_table(tmp_path / "t.xlsx")
+    for marks in (None, {"age": None}):
+        table = read_table(tmp_path / "t.xlsx", marks=marks)
+        assert content(table["age"])[1][:2] == [53, 61]
+        assert table["city"].levels == ("Hull", "York")
+
+
+def test_no_cell_of_a_parquet_file_stops_a_private_read(tmp_path):
+    latin = pa.array([b"Z\xfcrich", b"Hull"])
+    days = pa.array([2**31 - 2, 1], pa.int32()).view(pa.date32())
+    columns = {"city": latin.view(pa.string()), "bytes": latin, "day": days}
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    table = read_table(tmp_path / "t.parquet", marks={})
+    assert [content(table[name])[1][1] for name in columns] == ["Hull", "Hull", 1]
 
 
 def test_parquet_that_cannot_be_decoded_is_not_called_damaged(tmp_path):

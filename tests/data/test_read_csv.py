@@ -1,4 +1,7 @@
+import csv
 import gzip
+import io
+import random
 from datetime import date
 
 import numpy as np
@@ -97,8 +100,6 @@ REFUSED = [
     ("who,n,m\na,1,2\nb,3,4\nc,5,6\nd,7,8\n,16,20\n", "totals"),
     (",".join(f"c{i}" for i in range(20_001)), "limit is 20,000"),
     ('a,b\n1,"say \\"secret\\""\n', "escapes"),
-    ('{"a":1,"b":"secret"}\n', "JSON"),
-    (b"SQLite format 3\0secret", "SQLite"),
     (CLEAN.encode("utf-16-le"), "--encoding"),
     (b"PAR1secret", "not Parquet"),
     (b"PK\x03\x04secret", "damaged"),
@@ -238,19 +239,61 @@ def test_a_column_that_stops_being_plain_numbers_in_a_later_batch(read):
     assert (table["a"].values[-1], table["b"].values.tolist()) == (3, [2] * 20_000 + [1000])
 
 
-@pytest.mark.parametrize("last", ['"', "ok"])
-def test_ditto_marks_swallow_no_rows(read, last):
-    table = read(f'age\tnote\n30\t"\n40\tok\n50\t{last}\n60\tok\n')
-    assert table["age"].values.tolist() == [30, 40, 50, 60]
+@pytest.mark.parametrize("marks", [None, {"age": None}])
+def test_ditto_marks_swallow_no_rows(read, marks):
+    table = read('age\tnote\n20\tok\n30\t"\n40\tok\n50\t"a\tb"\n', marks=marks)
+    assert cells(table["age"]) == ["20", "30", "40", "50"]
+    assert cells(table["note"]) == ["ok", '"', "ok", "a\tb"]
+    for rows in ('30,"\n40,ok\n50,"\n', '30,"\n",ok\n', '30,"\n\n50,5"\n', '30,"a\n50," \n'):
+        for end in ("\n", "\r\n", "\r"):
+            with pytest.raises(DataError, match="ditto marks") as caught:
+                read(f"age,note\n{rows}".replace("\n", end), marks=marks)
+            assert "Row 2" in str(caught.value)
 
 
-def test_one_cell_cannot_become_several_rows_of_a_private_job(read, caplog):
-    assert read('age,note\n30,"\n40,ok\n50,"\n', marks={"age": None}).n_rows == 1
-    assert "may be rows" in caplog.text
+def test_an_address_of_two_lines_is_one_cell(read):
+    assert cells(read('id,at\n1,"1 High St\nLeeds, UK"\n')["at"]) == ["1 High St\nLeeds, UK"]
+
+
+@pytest.mark.parametrize("marks", [None, {}])
+def test_what_the_csv_module_writes_is_read_right_or_refused_with_the_cause(read, marks):
+    rng, n_refused = random.Random(0), 0
+    for _ in range(200):
+        separator, names = rng.choice(",;\t|"), ["a", "b", "c", "d"][: rng.randint(1, 4)]
+        pieces = [*'xé "\n\\;,', "\r\n", '""', separator]
+        rows = [
+            [f"k{number}", *("".join(rng.choices(pieces, k=rng.randint(0, 4))) for _ in names)]
+            for number in range(rng.randint(1, 6))
+        ]
+        names, order = ["key", *names], rng.sample(range(len(names) + 1), len(names) + 1)
+        quoting, end = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), rng.choice(["\n", "\r\n"])
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=end)
+        writer.writerows([row[place] for place in order] for row in [names, *rows])
+        try:
+            table = read(text.getvalue(), as_text=names, marks=marks)
+        except DataError as error:
+            assert "ditto marks" in str(error), text.getvalue()
+            n_refused += 1
+            continue
+        expected = [[cell.strip() or None for cell in its] for its in zip(*rows, strict=True)]
+        assert [cells(table[name]) for name in names] == expected, text.getvalue()
+    assert n_refused < 30
+
+
+@pytest.mark.parametrize("suffix", ["sqlite", "jsonl", "rds"])
+def test_another_format_is_named(read, suffix):
+    with pytest.raises(DataError, match=f"does not read .{suffix}"):
+        read("a", f"table.{suffix}")
+
+
+def test_a_code_with_an_underscore_is_no_number(read):
+    with pytest.raises(DataError, match="mixes numbers"):
+        read("a,b\n" + "1,2\n" * 200 + "2024_01,3\n")["a"]
 
 
 def test_a_blank_row_that_moves_later_ones_is_noted(read, caplog):
-    read("a,b\n1,x\n\n2,y\n,\n")
+    read("a,b\n1,x\n2,y\n,\n\n")
     assert not caplog.text
     assert read("a,b\n1,x\n,\n2,y\n").n_rows == 2
     assert "Blank rows" in caplog.text

@@ -5,9 +5,7 @@ A reader's library is imported when a source needs it, since it is slow to load.
 
 import os
 import re
-import zipfile
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,33 +14,19 @@ import numpy as np
 from hedgerow.data.reading.arrays import from_array, from_column, from_objects
 from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.folders import PARQUET_START, Folder
-from hedgerow.data.reading.header import assemble, check_width, numbered_names
-from hedgerow.data.reading.read_csv import read_csv
+from hedgerow.data.reading.header import assemble, check_width
 from hedgerow.data.reading.read_frames import read_frame, read_series
-from hedgerow.data.reading.read_packages import (
-    ARROW_STARTS,
-    STATISTICAL,
-    arrow_frame,
-    read_statistical,
-)
+from hedgerow.data.reading.read_packages import STATISTICAL, read_arrow, read_statistical
 from hedgerow.data.source import bare, options_of, settled_of
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.errors import DataError
 
-XLS_START = b"\xd0\xcf\x11\xe0"
-_IN_PYTHON = "Export the table as CSV or Parquet, or read it in Python and give the frame."
-OTHER_FORMATS = {
-    rb"SQLite format 3": "an SQLite database",
-    rb"(?s).{8}DUCK": "a DuckDB database",
-    rb"(?s)\0\x01\0\0Standard (Jet|ACE)": "an Access database",
-    rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"': "JSON",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html|table)": "XML or HTML",
-    rb"ORC[^ -~]|Obj\x01": "ORC or Avro",
-    rb"\x89HDF|\x80[\x02-\x05]|\x93NUMPY": "HDF5, a pickle or a NumPy array",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc|Rar!": "compressed, but not by gzip or zip",
-    rb"%PDF": "PDF",
-}
+WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+OTHER_FORMATS = re.compile(
+    r"\.(accdb|avro|bz2|(duck|m)?db|h(df)?5|html?|(nd)?jsonl?|np[yz]|orc|pdf|pickle|pkl|rar"
+    r"|rd(a|ata|s)|sqlite3?|xml|xz|zst|7z)"
+)
 
 
 class Rereadable(Table):
@@ -75,14 +59,10 @@ def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | Non
         table = _read_file(Path(source).expanduser(), asked)
     elif isinstance(source, Folder):
         table = _read_parquet(source, asked)
-    elif isinstance(source, Mapping):
-        table = _read_columns(list(map(str, source)), list(source.values()), asked)
-    elif isinstance(source, list | tuple):
-        table = _read_rows(source, asked)
-    elif isinstance(source, np.ndarray):
-        table = _read_array(source, asked)
+    elif isinstance(source, Mapping | list | tuple | np.ndarray):
+        table = _read_columns(source, asked)
     else:
-        table = read_frame(source, asked) or _read_array(_as_array(source), asked)
+        table = read_frame(source, asked) or _read_columns(source, asked)
     if not table.n_rows and marks is None:
         raise DataError("The table has no rows of data. Check the export or filter that made it.")
     if not table.names:
@@ -114,36 +94,28 @@ def _read_file(path: Path, asked: Asked) -> Table:
         if path.exists() and not path.is_file():
             raise DataError("The path is a pipe or a device. Name a file.", private=f"({path})")
         with path.open("rb") as file:
-            start = file.read(64)
+            start, suffix = file.read(4), path.suffix.lower()
     except OSError as error:
-        raise DataError(
-            f"The file cannot be opened: {error.strerror}.", private=f"({path})"
-        ) from None
-    suffix = path.suffix.lower()
-    if start.startswith(PARQUET_START) or suffix == ".parquet":
+        problem = f"The file cannot be opened: {error.strerror}."
+        raise DataError(problem, private=f"({path})") from None
+    if start == PARQUET_START or suffix == ".parquet":
         return _read_parquet(Folder(path.parent, (path,)), asked)
-    if start.startswith(XLS_START) or suffix == ".xlsx" or _is_zipped_workbook(path, start):
+    if OTHER_FORMATS.fullmatch(suffix):
+        raise DataError(
+            f"Hedgerow does not read {suffix} files. Export the table as CSV or Parquet, or read "
+            "it in Python and give the frame."
+        )
+    if (start in WORKBOOK_STARTS and suffix != ".zip") or suffix == ".xlsx":
         from hedgerow.data.reading.read_excel import read_excel
 
         return read_excel(path, asked)
     if suffix in STATISTICAL:
         return read_statistical(path, asked)
-    if start.startswith(ARROW_STARTS):
-        table = read_frame(arrow_frame(path, is_stream=start[0] == 0xFF), asked)
-        assert table is not None
-        return table
-    named = "R's own format" if suffix in (".rds", ".rdata", ".rda") else None
-    if name := next((its for sign, its in OTHER_FORMATS.items() if re.match(sign, start)), named):
-        raise DataError(f"The file is {name}, which Hedgerow does not read. {_IN_PYTHON}")
+    if suffix in (".arrow", ".arrows", ".feather", ".ipc"):
+        return read_arrow(path, asked, is_stream=start == b"\xff" * 4)
+    from hedgerow.data.reading.read_csv import read_csv
+
     return read_csv(path, asked)
-
-
-def _is_zipped_workbook(path: Path, start: bytes) -> bool:
-    with suppress(zipfile.BadZipFile):
-        if start.startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                return not {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist())
-    return False
 
 
 def _read_parquet(folder: Folder, asked: Asked) -> Table:
@@ -152,36 +124,38 @@ def _read_parquet(folder: Folder, asked: Asked) -> Table:
     return read_parquet(folder, asked)
 
 
-def _read_rows(rows: Sequence[Any], asked: Asked) -> Table:
-    if not all(isinstance(row, list | tuple | np.ndarray) for row in rows):
-        raise DataError("A table given as a list needs a list of values for each row.")
-    if len(set(map(len, rows))) > 1:
-        raise DataError("The rows differ in length. Give each one a value for every column.")
-    columns = list(zip(*rows, strict=True))
-    return _read_columns(numbered_names(len(columns)), columns, asked)
+def _read_columns(source: Any, asked: Asked) -> Table:
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        source = {name: source[name] for name in source.dtype.names}
+    is_named = isinstance(source, Mapping)
+    values = list(source.values() if is_named else _transposed(source))
+    check_width(len(values))
+    names = list(map(str, source)) if is_named else [f"x{place}" for place in range(len(values))]
+    columns = [_read_values(its, asked.of(name)) for name, its in zip(names, values, strict=True)]
+    lengths = [len(cells.values if isinstance(cells, Column) else cells) for cells in values[:1]]
+    return assemble(names, columns, sum(lengths), asked)
 
 
-def _read_array(array: np.ndarray, asked: Asked) -> Table:
-    if names := array.dtype.names:
-        return _read_columns(names, [array[name] for name in names], asked)
-    if array.ndim != 2:
+def _transposed(rows: Any) -> Any:
+    if isinstance(rows, list | tuple):
+        if not all(isinstance(row, list | tuple | np.ndarray) for row in rows):
+            raise DataError("A table given as a list needs a list of values for each row.")
+        if len(set(map(len, rows))) > 1:
+            raise DataError("The rows differ in length. Give each one a value for every column.")
+        return zip(*rows, strict=True)
+    if hasattr(rows, "toarray"):
+        raise DataError("A sparse matrix is not supported. Make it dense with .toarray().")
+    if not hasattr(rows, "__array__"):
+        raise DataError(
+            f"A {type(rows).__name__} is not a table. Give a path, a data frame, a dict of "
+            "columns or a 2-D array."
+        )
+    if (array := rows if np.ma.isMaskedArray(rows) else np.asarray(rows)).ndim != 2:
         raise DataError(
             f"A table has 2 dimensions, but this array has {array.ndim}. Reshape your data: "
             "array.reshape(-1, 1) is one column, and array.reshape(1, -1) is one row."
         )
-    check_width(array.shape[1])
-    if isinstance(array, np.matrix):
-        array = np.asarray(array)
-    return _read_columns(numbered_names(array.shape[1]), list(array.T), asked)
-
-
-def _read_columns(names: Sequence[str], values: Sequence[Any], asked: Asked) -> Table:
-    check_width(len(names))
-    columns = [
-        _read_values(cells, asked.of(name)) for name, cells in zip(names, values, strict=True)
-    ]
-    lengths = [len(cells.values if isinstance(cells, Column) else cells) for cells in values[:1]]
-    return assemble(names, columns, sum(lengths), asked)
+    return array.T
 
 
 def _read_values(values: Any, how: How) -> Column | Unreadable:
@@ -196,14 +170,3 @@ def _read_values(values: Any, how: How) -> Column | Unreadable:
     if values.ndim != 1:
         raise DataError(f"A column has 1 dimension, but this one has {values.ndim}.")
     return from_array(values, how)
-
-
-def _as_array(source: Any) -> np.ndarray:
-    if hasattr(source, "toarray"):
-        raise DataError("A sparse matrix is not supported. Make it dense with .toarray().")
-    if not hasattr(source, "__array__"):
-        raise DataError(
-            f"A {type(source).__name__} is not a table. Give a path, a data frame, a dict of "
-            "columns or a 2-D array."
-        )
-    return np.asarray(source)

@@ -37,6 +37,7 @@ class Settled(NamedTuple):
 
     kind: Kind
     day_first: bool | None = None
+    decimal: Literal[".", ","] | None = None
 
 
 class Source:

@@ -42,6 +42,8 @@ def text_column(cells: Sequence[str | None], missing: frozenset[str] = BLANK) ->
 
 
 def joined_text(parts: Sequence[Column]) -> Column:
+    if len(parts) == 1:
+        return parts[0]
     merged = text_column([level for part in parts for level in (*part.levels, "")])
     stops = accumulate(len(part.levels) + 1 for part in parts)
     # A missing value's -1 takes the blank at the end of its part's levels.

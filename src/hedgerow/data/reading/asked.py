@@ -43,6 +43,10 @@ class Asked:
     options: ReadOptions = field(default_factory=ReadOptions)
     settled: Mapping[str, Settled] = field(default_factory=dict)
 
+    @property
+    def alone(self) -> bool:
+        return self.marks is not None
+
     def of(self, name: str, usual: Mark | None = ".") -> How:
         name, marks, own = fold(name), self.marks or {}, self.options
         as_text, mark = name in self.texts, own.decimal or marks.get(name)
@@ -50,9 +54,9 @@ class Asked:
             tidy(its) if isinstance(its, str) else str(its).replace(".", mark or ".")
             for its in own.missing
         )
-        as_number = name in marks and not as_text
-        alone, settled = self.marks is not None, self.settled.get(name)
-        return How(as_text, alone, as_number, mark, usual, own.day_first, missing, settled)
+        as_number, settled = name in marks and not as_text, self.settled.get(name)
+        usual = (settled and settled.decimal) or usual
+        return How(as_text, self.alone, as_number, mark, usual, own.day_first, missing, settled)
 
     def __contains__(self, name: str) -> bool:
         return fold(name) in self.texts or fold(name) in (self.marks or ())

@@ -1,199 +1,155 @@
-"""Cutting delimited text into a header and rows, with Python's codecs and `csv`."""
+"""Preparing delimited text for DuckDB, which needs UTF-8 and a known separator and header.
+
+DuckDB takes a faulty quotation mark for the start of a long cell, and so loses rows without a
+word. It is therefore given one row a line, with every mark checked.
+"""
 
 import csv
 import gzip
 import io
-import logging
 import re
 import zipfile
 import zlib
-from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from hedgerow.data.reading import layout
 from hedgerow.data.reading.asked import Asked
-from hedgerow.data.reading.database import BREAK
-from hedgerow.data.reading.header import check_width
 from hedgerow.data.text import tidy
 from hedgerow.errors import DataError
 
-log = logging.getLogger(__name__)
-GZIP_START, ZIP_START = b"\x1f\x8b", b"PK\x03\x04"
-SEPARATORS = ",;\t|"
+CR, LF = "\x1d", "\x1e"  # stand for the line breaks within a cell
 _HEAD_LETTERS = 200_000
-_LINES_IN_A_ROW = 10_000
 _WRONG_ENCODING = (
     "The file is not {} text. Give its --encoding (in Python or a policy's [read], encoding): "
     'cp1252 for Excel\'s "CSV" in western Europe and the Americas, utf-16 for its "Unicode Text".'
 )
+_DITTO_MARKS = (
+    "The file has quotation marks around what may be several rows, as two ditto marks would be. "
+    "Replace them or, if they do enclose one cell, save the table as Parquet or xlsx."
+)
+_STRAY_MARK = (
+    "Row {:,} of the file has a stray or unclosed quotation mark, or the file is cut short. Within "
+    'a quoted cell, write each as "": escapes such as \\" are not read (in Spark, set escape).'
+)
 csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
 
 
-@contextmanager
-def open_rows(path: Path, asked: Asked) -> Iterator["Rows"]:
-    encoding, errors = asked.options.encoding, "strict" if asked.marks is None else "replace"
-    try:
-        with ExitStack() as stack:
-            binary = _unpacked(stack.enter_context(path.open("rb")))
-            text = io.TextIOWrapper(binary, encoding or "utf-8", errors, newline="")
-            yield Rows(stack.enter_context(text), asked)
-    except UnicodeError:
-        raise DataError(_WRONG_ENCODING.format(encoding or "UTF-8")) from None
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error):
-        raise DataError("The file is damaged or cut short. Export the table again.") from None
-
-
-def _unpacked(file: io.BufferedReader) -> Any:
-    if not file.peek(4).startswith(ZIP_START):
-        return gzip.open(file) if file.peek(4).startswith(GZIP_START) else file
-    archive = zipfile.ZipFile(file)
-    members = [its for its in archive.namelist() if not re.search(r"/$|^__MACOSX/", its)]
-    if len(members) == 1 and members[0].lower().endswith((".csv", ".tsv", ".txt")):
-        try:
-            return archive.open(members[0])
-        except RuntimeError:  # a password, or a method that Python lacks
-            pass
-    raise DataError("A zip archive must hold one CSV file, with no password. Unpack it.")
-
-
 class Rows:
-    """Iterating gives each row of data as its cells, joined by `BREAK`.
+    """`body` has line `start` of the file, emptied, and the rows below it, each of which needs
+    `needed` cells. If cells are read alone, no row affects the layout."""
 
-    If cells are read alone, nothing below the header affects the layout, and a faulty row is left
-    out. Otherwise it is refused.
-    """
-
-    def __init__(self, file: IO[str], asked: Asked) -> None:
-        self._file, self._alone, self._number = file, asked.marks is not None, 0
-        self.is_repeat = False  # its notes have been given
-        head = [file.readline().removeprefix("\ufeff")]
-        # A wide table needs few rows. If cells are read alone, no row may shorten the head.
-        while head[-1] and len(head) < layout.HEAD_ROWS:
-            if not self._alone and len(head) > 5 and sum(map(len, head)) > _HEAD_LETTERS:
-                break
-            head.append(file.readline())
-        self._ahead, self._taken = deque(filter(None, head)), list[str]()
-        if self._alone:
-            cuts = [_cut([line], alone=True) for line in head]
-            self._number = layout.header_alone([rows[0] for _, rows in cuts], asked)
-            self.separator = cuts[self._number][0]
-            self._start(self._number)
-            self.names = [tidy(its) for its in self._cells(self._ahead.popleft(), range(1 << 30))]
-        else:
-            self.separator, rows = _cut(head, alone=False)
-            if "\0" in head[0].strip().strip("\0"):
+    def __init__(self, path: Path, asked: Asked) -> None:
+        with _as_text(path, asked) as file:
+            head = [file.readline().removeprefix("\ufeff"), *islice(file, layout.HEAD_ROWS)]
+            self._find_layout(head, asked)
+            if re.search("[\0\ufffd]" if asked.alone else "\0", "".join(self.names)):
                 raise UnicodeError
-            self.names, self._number = layout.split_head(rows)
-            above = csv.reader(head, delimiter=self.separator, skipinitialspace=True)
-            deque(islice(above, self._number), 0)
-            self._start(min(above.line_num, len(self._ahead)))
-            # R's write.table puts no name above its row numbers.
-            may_be_r = self.separator != "," or (self._ahead and self._ahead[0].startswith('"'))
-            if may_be_r and layout.has_row_numbers(self.names, rows[self._number :]):
-                self.names.insert(0, "")
-        if self._alone and re.search("[\0\ufffd]", "".join(self.names)):
-            raise UnicodeError
-        check_width(len(self.names))
-
-    def _start(self, n_lines: int) -> None:
-        for _ in range(n_lines):
-            self._ahead.popleft()
-        self._padding = re.compile(rf'(?<!")" +(?=[{self.separator}\r\n]|$)')
-        lines = iter(self._take, None)
-        self._parser = csv.reader(
-            lines, delimiter=self.separator, skipinitialspace=True, strict=True
+            rest = map(str.encode, iter(lambda: file.read(1 << 20), ""))
+            body = b"".join([b"\n", "".join(head[self.start :]).encode(), *rest, b"\n"])
+        self.needed = max(place for place, name in enumerate(["-", *self.names]) if name) or 1
+        body = body.replace(CR.encode(), b" ").replace(LF.encode(), b" ")
+        if b'"' in body:
+            body = b"".join(self._with_checked_quotes(body, asked.alone))
+        if b"\r" in body:
+            body = body.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        blank = rf'\n(?:[ \t{self.separator}]|""(?!"))++(?=\n)'
+        self.body, n_blank = re.subn(blank.encode(), b"\n", body)
+        layout.note_blank_rows(
+            (n_blank > 0 or len(self.names) == 1) and b"\n\n" in self.body.rstrip(b"\n")
         )
 
-    def _next(self) -> str:
-        return self._ahead.popleft() if self._ahead else self._file.readline()
+    def _find_layout(self, head: list[str], asked: Asked) -> None:
+        self.first_rows: list[list[str]] = []
+        if asked.alone:
+            cuts = [_cut([line]) for line in head]
+            place = layout.header_alone([rows[0] for _, rows in cuts], asked)
+            (self.separator, (self.names,)), self.start = cuts[place], place + 1
+            return
+        # A wide table needs few rows.
+        self.separator, rows = _cut(head[: 5 + _HEAD_LETTERS // max(1, *map(len, head))])
+        self.names, n_above = layout.split_head(rows)
+        self.first_rows = [row for row in rows[n_above:] if any(row)]
+        above = csv.reader(head, delimiter=self.separator, skipinitialspace=True)
+        self.start = max(above.line_num for _ in islice(above, n_above))
+        while not self.names[-1] and all(len(row) < len(self.names) for row in self.first_rows):
+            self.names.pop()
+        may_be_r = self.separator != "," or "".join(head[self.start :]).startswith('"')
+        if may_be_r and layout.has_row_numbers(self.names, self.first_rows):
+            self.names.insert(0, "")
 
-    def _take(self) -> str:
-        """Feeds the parser, and keeps what may have to be put back."""
-        if len(self._taken) == _LINES_IN_A_ROW or not (line := self._next()):
-            raise csv.Error
-        self._taken.append(line)
-        return self._padding.sub('"', line) if '" ' in line else line
-
-    def _cells(self, line: str, widths: range) -> list[str]:
-        """A quoted cell runs on to later lines only if that makes a proper row."""
-        self._ahead.appendleft(line)
-        self._taken.clear()
-        try:
-            row = next(self._parser)
-        except csv.Error:
-            row = None
-        if row is not None and len(self._taken) == 1:
-            return row
-        plain = [its.rstrip("\r\n").split(self.separator) for its in self._taken]
-        are_rows = all(len(cells) in widths for cells in (plain[:1] if row is None else plain))
-        ends = plain[0] if row is None else plain[0] + plain[-1]
-        is_ditto = are_rows and all(its.strip() == '"' for its in ends if '"' in its)
-        # A person could write such lines in one cell, and so count as several rows.
-        is_ditto &= row is None or not self._alone
-        if row is not None and not is_ditto and (len(row) in widths or not self._alone):
-            if are_rows and len(row) > 1 and widths.start and not self.is_repeat:
-                log.warning("Row %d has a quoted cell that spans what may be rows.", self._number)
-            return row
-        self._ahead.extendleft(reversed(self._taken[1:]))
-        if is_ditto:
-            return plain[0]
-        if self._alone:
-            return next(csv.reader([line.rstrip("\r\n")], self._parser.dialect, strict=False), [])
-        raise DataError(
-            f'Row {self._number:,} of the file escapes quotation marks as \\". Write them as "": '
-            "in Spark, set the option escape to '\"'."
-            if '\\"' in line
-            else f"Row {self._number:,} of the file has a stray or unclosed quotation mark, or "
-            'the file is cut short. Within a quoted cell, write each as "".'
-        )
-
-    def __iter__(self) -> Iterator[str]:
-        width, separator = len(self.names), self.separator
-        needed = max((place for place, name in enumerate(self.names, 1) if name), default=width)
-        n_ragged = n_blank = n_blank_within = 0
-        while line := self._next():
-            self._number += 1
-            if '"' in line:
-                cells = self._cells(line, range(needed, width + 1))
-                row = BREAK.join(cells)
-                if row.count(BREAK) >= len(cells):
-                    row = BREAK.join(cell.replace(BREAK, " ") for cell in cells)
+    def _with_checked_quotes(self, body: bytes, is_alone: bool) -> Iterator[bytes]:
+        """A lone mark that opens no cell is a ditto mark. Marks around rows could mean either."""
+        ends = self._ends = f"[{self.separator}\r\n]".encode()
+        proper = re.compile(rb'(?:[^"]*+(?<=%b)(?:"[^"\r\n]*+")++(?=%b))*+[^"]*+' % (ends, ends))
+        quoted = re.compile(rb'((?:"[^"]*+")++) *(?=%b)' % ends)
+        ditto = re.compile(rb'" *(?=%b)' % ends)
+        done = 0
+        while (mark := proper.match(body, done).end()) < len(body):  # type: ignore[union-attr]
+            before, cell = body[done:mark].rstrip(b" "), quoted.match(body, mark)
+            if not re.match(ends, before[-1:]):  # within a cell, as in 5"
+                yield body[done : (done := mark + 1)]
+            elif cell:
+                self._refuse_swallowed_rows(body, cell, is_alone)
+                yield before + cell[1].replace(b"\r", CR.encode()).replace(b"\n", LF.encode())
+                done = cell.end()
+            elif (cell := ditto.match(body, mark)) or is_alone:
+                yield before + (b'""""' if cell else b"'")
+                done = cell.end() if cell else mark + 1
             else:
-                row = line.rstrip("\r\n").replace(BREAK, " ").replace(separator, BREAK)
-            if not row or row.isspace():  # which BREAK is
-                n_blank += width == 1 or BREAK in row
-                continue
-            n_blank_within = n_blank
-            if (n_cells := row.count(BREAK) + 1) == width:
-                yield row
-            elif n_cells >= needed and not "".join((cells := row.split(BREAK))[width:]).strip():
-                yield BREAK.join(cells[:width] + [""] * (width - n_cells))
-            elif self._alone:
-                n_ragged += 1
-            else:
-                raise DataError(
-                    f"Row {self._number:,} of the file does not have the header's {needed:,} "
-                    f"cells, but {n_cells:,}. Give each row one cell a column, put quotes around "
-                    "cells that contain the separator, and remove any notes below the table."
-                )
-        layout.note_blank_rows(0 if self.is_repeat else n_blank_within)
-        if n_ragged:
-            log.warning(
-                "%d of the file's rows lack the header's cells, and are left out.", n_ragged
+                raise DataError(_STRAY_MARK.format(self._line(body, mark)))
+        yield body[done:]
+
+    def _refuse_swallowed_rows(self, body: bytes, cell: re.Match[bytes], is_alone: bool) -> None:
+        """A private job cannot risk losing a row, nor taking one person's lines for several."""
+        if (end := b"\n" if b"\n" in cell[0] else b"\r") not in cell[0]:
+            return
+        span = body[body.rfind(end, 0, cell.start()) + 1 : body.find(end, cell.end())]
+        lines = filter(bytes.strip, span.splitlines())
+        fit = [line.count(self.separator.encode()) + 1 >= self.needed for line in lines]
+        is_lone = re.search(rb'\A" *%b|%b *"\Z' % (self._ends, self._ends), cell[1])
+        if (any(fit[1:-1]) or all(fit)) if is_alone else (all(fit) and (is_lone or len(fit) > 2)):
+            raise DataError(_DITTO_MARKS, private=f"(Row {self._line(body, cell.start()):,}.)")
+
+    def _line(self, body: bytes, place: int) -> int:
+        return self.start + len(body[1 : place + 1].splitlines())
+
+
+@contextmanager
+def _as_text(path: Path, asked: Asked) -> Iterator[IO[str]]:
+    encoding, errors = asked.options.encoding or "UTF-8", "replace" if asked.alone else "strict"
+    try:
+        with path.open("rb") as file:
+            binary: Any = (
+                gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
             )
+            if path.suffix.lower() == ".zip":
+                binary = _only_member(zipfile.ZipFile(file))
+            with io.TextIOWrapper(binary, encoding, errors, newline="") as text:
+                yield text
+    except UnicodeError:
+        raise DataError(_WRONG_ENCODING.format(encoding)) from None
+    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, RuntimeError):
+        raise DataError("The file is damaged, cut short or encrypted. Export it again.") from None
 
 
-def _cut(lines: list[str], *, alone: bool) -> tuple[str, list[list[str]]]:
+def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
+    members = [its for its in archive.namelist() if not re.search(r"/$|^__MACOSX/", its)]
+    if len(members) != 1 or not members[0].lower().endswith((".csv", ".tsv", ".txt")):
+        raise DataError("A zip archive must hold one CSV file. Unpack it.")
+    return archive.open(members[0])
+
+
+def _cut(lines: list[str]) -> tuple[str, list[list[str]]]:
     """The separator that cuts the header cleanly, and most rows below it too; and those rows."""
     cuts, headers, fits = {}, {}, {}
-    for its in SEPARATORS:
+    for its in filter(",".join(["", *lines]).__contains__, ",;\t|"):
         parsed = csv.reader(lines, delimiter=its, skipinitialspace=True)
         rows = cuts[its] = [[tidy(cell) for cell in row] for row in parsed]
-        place = 0 if alone or not any(map(any, rows)) else layout.find_header(rows)
+        place = layout.find_header(rows) if any(map(any, rows)) else 0
         below = [len(row) for row in rows[place + 1 :] if any(row)]
         if len(rows[place]) > 1 and 2 * sum(n > 1 for n in below) >= len(below):
             headers[its], fits[its] = rows[place], below.count(len(rows[place]))

@@ -21,10 +21,6 @@ def check_width(n_columns: int) -> None:
         )
 
 
-def numbered_names(n_columns: int) -> list[str]:
-    return [f"x{place}" for place in range(n_columns)]
-
-
 def is_row_index(name: str, place: int) -> bool:
     """Whether this is the unnamed column in which pandas and R save their row labels."""
     return bool(UNNAMED.fullmatch(tidy(name))) and (place == 0 or name.startswith("__"))
@@ -39,10 +35,7 @@ def assemble(
     named: dict[str, tuple[str, Column | Unreadable]] = {}
     for place, (name, column) in enumerate(zip(names, columns, strict=True)):
         if UNNAMED.fullmatch(name):
-            if asked.marks is None:
-                is_unused = isinstance(column, Column) and column.kind == "empty"
-            else:
-                is_unused = name not in asked
+            is_unused = name not in asked if asked.alone else getattr(column, "kind", "") == "empty"
             if is_row_index(name, place) or is_unused:
                 continue
             if not name:

@@ -3,6 +3,7 @@
 Only a column's own cells, and what was declared, decide its values.
 """
 
+import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 from hedgerow.data import spellings
 from hedgerow.data.reading.asked import How
 from hedgerow.data.reading.dates import LIKE_A_DATE, parse_dates
-from hedgerow.data.table import Column, Kind, Unreadable
+from hedgerow.data.table import Column, Kind, Unreadable, spell
+from hedgerow.data.text import text_column
 
+log = logging.getLogger(__name__)
 Values = NDArray[np.float64]
 
 BAND = re.compile(r"\d+(\+|-\d+)")  # the last of "1", "2", "3+" makes them all categories
@@ -44,9 +47,49 @@ class Written(Column):
 
 
 def from_written(text: Column, how: How, typed: Mapping[str, float] = {}) -> Column | Unreadable:
+    if how.alone:
+        return read_alone(text, how)
     if how.as_text:
         return Written("text", text.values, text.levels, how=how, typed=typed)
     return infer(text, how, typed)
+
+
+def from_strings(text: Column, how: How) -> Column | Unreadable:
+    """From a source with types, in which "12" is text unless a decimal mark is declared."""
+    text = without_missing(text, how)
+    if how.mark or how.is_typed or how.alone or not text.levels:
+        return from_written(text, how)
+    return text if how.as_text else infer_dates(text, how)
+
+
+def read_alone(column: Column, how: How) -> Column:
+    """No cell affects another. Warnings go to the table's owner."""
+    column = without_missing(column, how)
+    if how.as_number and column.kind == "text":
+        levels = column.levels
+        numbers = [
+            spellings.number_alone(n, how.mark, prefers_comma=how.usual == ",") for n in levels
+        ]
+        if any(n is None and not _is_placeholder(levels[at]) for at, n in enumerate(numbers)):
+            log.warning("A column of numbers has cells that are not, which count as missing.")
+        signed = [its for its in levels[:200] if {*".,"} & {*its} and spellings.is_number(its)]
+        shown = spellings.decimal_mark(signed)
+        if signed and not how.mark and shown != "." and how.usual != ("," if shown else "."):
+            log.warning(
+                "A column %s Without it, they may be wrong by a factor of 1,000.", WHICH_MARK
+            )
+        column = without_missing(_by_level("number", column, np.array(numbers, float)), how)
+    if how.as_number:
+        is_date = column.kind == "date"
+        return Column("number", np.full(column.n_rows, np.nan) if is_date else column.values)
+    if column.kind == "text" and how.day_first is not None:  # a job's order must not apply
+        *readings, needs_order = parse_dates(column.levels)
+        days, spelt = readings[how.day_first], np.array([*column.levels, ""], object)
+        spelt[:-1][needs_order] = ""
+        needs_order &= ~np.isnan(days)
+        spelt[:-1][needs_order] = spell("date", days[needs_order])
+        return text_column(spelt.tolist()).take(column.values).as_text()
+    return column.as_text() if how.as_text else column
 
 
 def retyped(text: Column, original: Column, new: Collection[str]) -> Column | Unreadable:
@@ -67,7 +110,7 @@ def infer(
         return column
     if (column := infer_dates(text, how)) is not text:
         return column
-    if {level.lower() for level in levels} - spellings.PLACEHOLDERS <= spellings.BOOLEANS.keys():
+    if all(level.lower() in spellings.BOOLEANS or _is_placeholder(level) for level in levels):
         truths = np.array([spellings.BOOLEANS.get(level.lower()) for level in levels], float)
         return text if np.isnan(truths).all() else _by_level("boolean", text, truths)
     if any(map(spellings.CLOCK.fullmatch, sample)):
@@ -121,10 +164,8 @@ def without_missing(column: Column, how: How) -> Column:
         return Column.of("number", np.where(is_missing, np.nan, column.values))
     if column.kind != "text" or how.missing.isdisjoint(column.levels):
         return column
-    kept = np.array([*(level not in how.missing for level in column.levels), False])
-    codes = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)
-    levels = tuple(level for level in column.levels if level not in how.missing)
-    return Column("text", codes[column.values], levels)
+    kept = text_column([*column.levels, ""], how.missing | {""})
+    return Column("text", kept.values[column.values], kept.levels)
 
 
 def _chosen(

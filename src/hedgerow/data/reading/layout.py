@@ -24,9 +24,7 @@ def find_header(head: Sequence[Row]) -> int:
 
     Titles and notes are told from it by having fewer cells than the table has columns.
     """
-    sizes = {place: _size(row) for place, row in enumerate(head) if any(row)}
-    if not sizes:
-        raise DataError("The file is empty. Export the table again.")
+    sizes = {place: _size(head[place]) for place in _filled(head)}
     ranked = sorted(sizes.values())
     width = ranked[-2] if len(ranked) > 2 else ranked[-1]  # one overlong row does not count
     first_wide = next(place for place, size in sizes.items() if 2 * size > width)
@@ -39,12 +37,16 @@ def find_header(head: Sequence[Row]) -> int:
 
 def header_alone(head: Sequence[Row], asked: Asked) -> int:
     """The same, going by no row below the header. Only lines of one cell are taken for titles."""
-    filled = [place for place, row in enumerate(head) if any(row)]
-    if not filled:
-        raise DataError("The file is empty. Export the table again.")
+    filled = _filled(head)
     wide = next((place for place in filled if sum(map(bool, head[place])) > 1), filled[0])
     is_wanted = [any(name in asked for name in head[place]) for place in (filled[0], wide)]
     return wide if is_wanted == [False, True] else filled[0]
+
+
+def _filled(head: Sequence[Row]) -> list[int]:
+    if not any(map(any, head)):
+        raise DataError("The file is empty. Export the table again.")
+    return [place for place, row in enumerate(head) if any(row)]
 
 
 def _size(row: Row) -> int:
@@ -90,30 +92,28 @@ def _is_data(row: Row, below: Sequence[Row]) -> bool:
     return not any(_is_name(cell) and any(map(is_value, column[:5])) for cell, column in pairs)
 
 
-def has_row_numbers(names: Row, below: Sequence[Row]) -> bool:
+def has_row_numbers(names: Row, rows: Sequence[Row]) -> bool:
     """Whether each row begins with a number of its own, for which the header has no cell."""
-    rows = [row for row in below if any(row)]
     numbers = {row[0] for row in rows if len(row) == len(names) + 1 and row[0].isdecimal()}
     return len(numbers) == len(rows) and any(row[-1] for row in rows)
 
 
-def note_blank_rows(n_rows: int) -> None:
-    if n_rows:
+def note_blank_rows(are_any: bool) -> None:
+    if are_any:
         log.warning(
-            "Blank rows within the table are skipped (%d), so later rows and their predictions "
-            "move up. Write NA in a row that must be kept.",
-            n_rows,
+            "Blank rows within the table are skipped, so later rows and their predictions move "
+            "up. Write NA in a row that must be kept."
         )
 
 
 def refuse_totals(written: Sequence[Column], typed: Sequence[Column | Unreadable]) -> None:
-    """Refuse a last row that sums the others. Both arguments hold the same columns."""
+    """Refuse a last row that sums the others. `written` has the columns of text as they were."""
     texts = [c for c in written if c.kind == "text" and len(c.values) and c.values[-1] >= 0]
     labelled = any(
         TOTAL.fullmatch(c.levels[c.values[-1]]) and c.values[-1] not in c.values[:-1] for c in texts
     )
     numbers = [c.values for c in typed if isinstance(c, Column) and c.kind == "number"]
-    filled = [values for values in numbers if np.isfinite(values[-1])]
+    filled = [values for values in numbers if np.isfinite(values[-1:]).any()]
     if labelled:
         is_totals = any(_ends_in_sum(values, 2) for values in filled)
     else:

@@ -2,127 +2,121 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import duckdb
-from duckdb import DuckDBPyConnection as Database
 
 from hedgerow.data.reading.arrays import from_array, unsupported
-from hedgerow.data.reading.asked import Asked
-from hedgerow.data.reading.database import literal_path
+from hedgerow.data.reading.asked import Asked, How
+from hedgerow.data.reading.database import literal_path, shared_cursor
 from hedgerow.data.reading.folders import stamp
-from hedgerow.data.reading.header import check_width
+from hedgerow.data.reading.header import check_width, is_row_index
 from hedgerow.data.table import Column, Kind, Unreadable, fold
 from hedgerow.errors import DataError
 
-SOURCE = "read_parquet($path, hive_partitioning=false)"
-NUMBER = re.compile(r"FLOAT|DOUBLE|U?(TINYINT|SMALLINT|INTEGER|BIGINT)")
+Key = tuple[str, int]  # a column's folded name, and which use of that name it is
+# For each type: its kind, SQL that fetches it, and the NumPy type to see the result as.
+_PLANS: dict[str, tuple[Kind, str, str]] = {
+    "FLOAT|DOUBLE|U?(TINYINT|SMALLINT|INTEGER|BIGINT)": ("number", "@", ""),
+    "BOOLEAN": ("boolean", "@", ""),
+    'VARCHAR|BLOB|"NULL"': ("text", "@", ""),
+    r"UUID|ENUM.*\)": ("text", "@::VARCHAR", ""),
+    r"DECIMAL.*\)": ("number", "@::VARCHAR::DOUBLE", ""),  # a direct cast may round wrongly
+    "TIMESTAMPTZ_NS": ("date", "try(epoch_us(@::TIMESTAMPTZ))", "datetime64[us]"),
+    r"DATE|TIMESTAMP[\w ]*": ("date", "try(epoch_us(@))", "datetime64[us]"),
+    r"TIME[\w ]*|INTERVAL": ("number", "try(epoch_us(@))", "timedelta64[us]"),
+}
+_DECIMAL_AS_TEXT = r"regexp_replace(@::VARCHAR, '(\.\d*[1-9])0*$|\.0*$', '\1')"
+_DAMAGED = "The file is damaged, encrypted or not Parquet. Export or copy it again."
+_UNDECODABLE = (
+    "The file is Parquet, but DuckDB cannot decode it: it has text that is not UTF-8, an encoding "
+    "or a compression that DuckDB lacks, or corrupt pages. Write it again with the writer's "
+    "defaults, or read it in Python and give the frame."
+)
 
 
-class Plan(NamedTuple):
-    """How to fetch a column."""
+class Field:
+    """How to fetch a column. Strings stay text, since only all of them show if they are dates."""
 
-    sql: str
-    kind: Kind
-    view: str = ""  # the NumPy type, if any, to see the result as
+    def __init__(self, name: str, place: int, sql_type: str, pandas_type: str, how: How) -> None:
+        plans = (its for types, its in _PLANS.items() if re.fullmatch(types, sql_type))
+        kind, sql, self.view = next(plans, ("text", "false", ""))
+        self.name, self.fault = name, unsupported(sql_type) if sql == "false" else None
+        self.stays_text = how.as_text or (pandas_type == "categorical" and not how.as_number)
+        if sql_type == "BIGINT" and re.fullmatch(r"timedelta64\[[mun]?s\]", pandas_type):
+            self.view = pandas_type
+        if how.as_text and sql_type.startswith("DECIMAL") and not self.fault:
+            sql = _DECIMAL_AS_TEXT
+        self.sql = sql.replace("@", f"#{place + 1}")
+        self.kind: Kind = "number" if how.as_number else "text" if self.stays_text else kind
+        is_text = self.kind == "text" and not how.alone
+        self.how = replace(how, as_text=True, mark=None, settled=None) if is_text else how
+
+    def column(self, array: Any) -> Column | Unreadable:
+        return self.fault or from_array(array.view(self.view) if self.view else array, self.how)
 
 
 class ParquetFile:
-    def __init__(self, database: Database, path: Path, asked: Asked) -> None:
+    def __init__(self, path: Path, asked: Asked) -> None:
         self.path, self._stamp = path.absolute(), stamp(path)
-        self.names = self._column_names(database)
-        check_width(len(self.names))
-        self._hides_row_numbers = "file_row_number" in map(fold, self.names)
-        (self.n_rows,) = self._ask(database, "SELECT num_rows FROM parquet_file_metadata($path)")[0]
-        types = [row[1] for row in self._ask(database, f"DESCRIBE FROM {SOURCE}")]
-        pandas_types = self._pandas_types(database)
-        as_text, self._hows = asked.texts, [asked.of(name) for name in self.names]
-        self.stays_text = [
-            fold(name) in as_text or pandas_types.get(name) == "categorical" for name in self.names
-        ]
-        self._plans = [
-            _plan(f"#{place}", sql_type, pandas_types.get(name, ""), fold(name) in as_text)
-            or unsupported(sql_type)
-            for place, (name, sql_type) in enumerate(zip(self.names, types, strict=True), 1)
-        ]
+        lenient = ", utf8_validation='replace'" * asked.alone
+        self._source = f"read_parquet($path, hive_partitioning=false{lenient})"
+        (self.n_rows,) = self._ask("SELECT num_rows FROM parquet_file_metadata($path)", _DAMAGED)[0]
+        names, pandas_types, uses = self._column_names(), self._pandas_types(), Counter[str]()
+        check_width(len(names))
+        self.fields: dict[Key, Field] = {}
+        for place, (_, sql_type, *_) in enumerate(self._ask(f"DESCRIBE FROM {self._source}")):
+            name = names[place]
+            if not (name.startswith("__") and is_row_index(name, place)):  # not in all files
+                field = Field(name, place, sql_type, pandas_types.get(name, ""), asked.of(name))
+                self.fields[fold(name), uses[fold(name)]] = field
+                uses[fold(name)] += 1
 
-    def kind(self, place: int) -> Kind:
-        """Going by the column's type alone."""
-        plan, how = self._plans[place], self._hows[place]
-        if how.as_number:
-            return "number"
-        return "text" if self.stays_text[place] or isinstance(plan, Unreadable) else plan.kind
+    def read(self, keys: Sequence[Key], first: int, stop: int) -> list[Column | Unreadable]:
+        selection = ", ".join(f"{self.fields[key].sql} AS out{at}" for at, key in enumerate(keys))
+        query = f"SELECT {selection} FROM {self._source}"
+        if ("file_row_number", 0) in self.fields:  # which hides DuckDB's own
+            query += f" LIMIT {stop - first:d} OFFSET {first:d}"
+        elif stop - first < self.n_rows:
+            query += f" WHERE file_row_number >= {first:d} AND file_row_number < {stop:d}"
+        arrays = self._ask(query, as_arrays=True)
+        # Each array is freed once it is converted.
+        return [self.fields[key].column(arrays.pop(f"out{at}")) for at, key in enumerate(keys)]
 
-    def read(
-        self, database: Database, places: Sequence[int], rows: slice
-    ) -> list[Column | Unreadable]:
-        """Strings stay text, since only a whole column shows whether they are all dates."""
-        plans = [self._plans[place] for place in places]
-        selection = ", ".join(
-            f"{plan.sql if isinstance(plan, Plan) else 'false'} AS out{number}"
-            for number, plan in enumerate(plans)
-        )
-        query = f"SELECT {selection} FROM {SOURCE}"
-        if rows != slice(0, self.n_rows):
-            query += self._only(rows)
-        arrays = self._ask(database, query, as_arrays=True)
-        columns: list[Column | Unreadable] = []
-        for number, (place, plan) in enumerate(zip(places, plans, strict=True)):
-            array = arrays.pop(f"out{number}")  # so that each is freed once converted
-            if isinstance(plan, Unreadable):
-                columns.append(plan)
-            else:
-                how = self._hows[place]
-                if not how.alone and (self.stays_text[place] or array.dtype == object):
-                    how = replace(how, as_text=True, mark=None)
-                columns.append(from_array(array.view(plan.view) if plan.view else array, how))
-        return columns
-
-    def _only(self, rows: slice) -> str:
-        if self._hides_row_numbers:  # slower
-            return f" LIMIT {rows.stop - rows.start:d} OFFSET {rows.start:d}"
-        return f" WHERE file_row_number >= {rows.start:d} AND file_row_number < {rows.stop:d}"
-
-    def _ask(self, database: Database, query: str, *, as_arrays: bool = False) -> Any:
+    def _ask(self, query: str, problem: str = _UNDECODABLE, *, as_arrays: bool = False) -> Any:
         try:
-            result = database.execute(query, {"path": literal_path(self.path)})
-            return result.fetchnumpy() if as_arrays else result.fetchall()
+            with shared_cursor() as database:
+                result = database.execute(query, {"path": literal_path(self.path)})
+                return result.fetchnumpy() if as_arrays else result.fetchall()
         except duckdb.Error as error:
-            raise DataError(
-                "The file is damaged or is not Parquet. Export or copy it again."
-                if not as_arrays and not _has_both_ends(self.path)
-                else "The file is Parquet, but DuckDB cannot decode it: it is encrypted, has an "
-                "encoding or a compression that DuckDB lacks, or has corrupt pages. Write it "
-                "again with the writer's defaults, or read it in Python and give the frame.",
-                private=f"({self.path}: {str(error).splitlines()[0]})",
-            ) from None
+            cause = str(error).splitlines()[0]
+            raise DataError(problem, private=f"({self.path}: {cause})") from None
         finally:
             if stamp(self.path) != self._stamp:
-                raise DataError(
-                    "The file changed while it was in use. Run the job again.",
-                    private=f"({self.path})",
-                )
+                problem = "The file changed while it was in use. Run the job again."
+                raise DataError(problem, private=f"({self.path})")
 
-    def _column_names(self, database: Database) -> list[str]:
+    def _column_names(self) -> list[str]:
         """The names as they are stored. A query would quietly rename the duplicates."""
-        query = "SELECT name, coalesce(num_children, 0) FROM parquet_schema($path)"
         names, n_nested = [], 0
-        for name, n_children in self._ask(database, query)[1:]:
-            if n_nested:
-                n_nested -= 1
-            else:
+        for name, n_children in self._ask("SELECT name, num_children FROM parquet_schema($path)")[
+            1:
+        ]:
+            if not n_nested:
                 names.append(name)
-            n_nested += n_children
+            n_nested = max(n_nested - 1, 0) + (n_children or 0)
         return names
 
-    def _pandas_types(self, database: Database) -> dict[str, str]:
+    def _pandas_types(self) -> dict[str, str]:
         """What pandas noted of categoricals and durations, which Parquet has no types for."""
-        query = "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'pandas'"
-        for (note,) in self._ask(database, query):
+        for (note,) in self._ask(
+            "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'pandas'"
+        ):
             with suppress(ValueError, KeyError, TypeError):
                 return {
                     entry["name"]: "categorical"
@@ -131,35 +125,3 @@ class ParquetFile:
                     for entry in json.loads(note)["columns"]
                 }
         return {}
-
-
-def _has_both_ends(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(4)
-        file.seek(-4, 2)
-        return start.startswith(b"PAR") and file.read() == start
-    return False
-
-
-def _plan(column: str, sql_type: str, pandas_type: str, as_text: bool) -> Plan | None:
-    if sql_type == "BIGINT" and re.fullmatch(r"timedelta64\[[mun]?s\]", pandas_type):
-        return Plan(column, "number", pandas_type)
-    if NUMBER.fullmatch(sql_type):
-        return Plan(column, "number")
-    if sql_type == "BOOLEAN":
-        return Plan(column, "boolean")
-    if sql_type in ("VARCHAR", "BLOB", '"NULL"'):
-        return Plan(column, "text")
-    if sql_type.endswith("]"):
-        return None
-    if sql_type.startswith("DECIMAL"):
-        digits = f"{column}::VARCHAR"  # a direct cast to DOUBLE does not always round correctly
-        trimmed = rf"regexp_replace({digits}, '(\.\d*[1-9])0*$|\.0*$', '\1')"
-        return Plan(trimmed, "text") if as_text else Plan(f"{digits}::DOUBLE", "number")
-    if sql_type == "TIMESTAMPTZ_NS":
-        column += "::TIMESTAMPTZ"
-    if sql_type.startswith(("DATE", "TIMESTAMP")):
-        return Plan(f"epoch_us({column})", "date", "datetime64[us]")
-    if sql_type.startswith(("TIME", "INTERVAL")):
-        return Plan(f"epoch_us({column})", "number", "timedelta64[us]")
-    return Plan(f"{column}::VARCHAR", "text") if sql_type.startswith(("UUID", "ENUM")) else None

@@ -1,145 +1,115 @@
-"""Reading delimited text, a batch of rows at a time."""
+"""Reading delimited text. DuckDB cuts the rows into cells, and casts plain numbers."""
 
+import io
+import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 
 from hedgerow.data.reading import layout
-from hedgerow.data.reading.arrays import from_column, numbers_from_text
+from hedgerow.data.reading.arrays import from_column
 from hedgerow.data.reading.asked import Asked, How
-from hedgerow.data.reading.csv_rows import Rows, open_rows
-from hedgerow.data.reading.database import BREAK
-from hedgerow.data.reading.header import assemble
-from hedgerow.data.reading.infer import WHICH_MARK, from_written, without_missing
-from hedgerow.data.spellings import MISSING, Mark, decimal_mark
+from hedgerow.data.reading.csv_rows import CR, LF, Rows
+from hedgerow.data.reading.database import shared_cursor
+from hedgerow.data.reading.header import assemble, check_width
+from hedgerow.data.reading.infer import WHICH_MARK, from_written
+from hedgerow.data.spellings import MISSING, PLAIN_NUMBER, Mark, decimal_mark
 from hedgerow.data.table import Column, Table, Unreadable
-from hedgerow.data.text import joined_text, text_column
+from hedgerow.data.text import text_column
 from hedgerow.errors import DataError
 
-_BATCH_CELLS, _FEWEST_ROWS = 1 << 15, 100  # small enough for the processor's cache
-_USUAL_MARKS: dict[str, Mark] = {",": "."}
-# What a cell shows, as bits. In 1.234 and 1,234 the sign may also group thousands.
-_POINT, _POINT_OR_GROUP, _COMMA, _COMMA_OR_GROUP, _NO_NUMBER = 1, 2, 4, 8, 16
-_SURE_MARK = re.compile(r"[.,](?:(?!\d{3}(?!\d))|(?<![1-9].)(?<!\d\d.)|(?<=\d{4}.))")
+log = logging.getLogger(__name__)
+_TEXT = f"replace(replace(@, '{CR}', chr(13)), '{LF}', chr(10))"
+# Unless the decimal mark is a point, a point may group thousands, and so must not be cast.
+_DIGITS = {".": "@", ",": "replace(replace(@, '.', 'x'), ',', '.')", None: "replace(@, '.', 'x')"}
 
 
 def read_csv(path: Path, asked: Asked) -> Table:
-    with open_rows(path, asked) as rows:
-        names = rows.names
-        hows = [asked.of(name, _USUAL_MARKS.get(rows.separator)) for name in names]
-        if asked.marks is not None:
-            alone = _cell_by_cell(rows, hows)
-            return assemble(names, alone, alone[0].n_rows, asked)
-        found, shown = _fetch(rows, hows, {at for at, how in enumerate(hows) if how.as_text})
-    if late := set(range(len(names))) - set(found):  # their first rows had looked like numbers
-        with open_rows(path, asked) as rows:
-            rows.is_repeat = True
-            found |= _fetch(rows, hows, late, tries_numbers=False)[0]
-    written = [found[place] for place in range(len(names))]
-    if len({column.n_rows for column in written}) > 1:
-        raise DataError("The file changed while it was in use. Run the job again.")
-    typed = [
-        from_written(column, how) if column.kind == "text" else column
-        for column, how in zip(written, hows, strict=True)
-    ]
-    if rows.separator == "," and not asked.options.decimal:
-        _refuse_commas_beside_doubt(written, typed, shown)
-    layout.refuse_totals(written, typed)
-    return assemble(names, typed, written[0].n_rows, asked)
+    rows = Rows(path, asked)
+    check_width(len(rows.names))
+    usual: dict[str, Mark | None] = {",": ".", ";": "," if asked.alone else None}
+    hows = [asked.of(name, usual.get(rows.separator)) for name in rows.names]
+    first_cells = zip_longest(rows.names, *rows.first_rows[:30], fillvalue="")
+    firsts = [set(its[1:]) - MISSING for its in first_cells]
+    has_underscores = b"_" in rows.body  # DuckDB would take 2024_01 for a number
+    casts = {
+        at: sql for at, how in enumerate(hows) if (sql := _cast(how, firsts[at], has_underscores))
+    }
+    arrays = _select(rows, {at: casts.get(at, _TEXT) for at in range(len(hows))}, asked)
+    n_rows, numbers = len(arrays[0]), {place: arrays.pop(place) for place in casts}
+    if late := {place: _TEXT for place, its in numbers.items() if np.ma.is_masked(its)}:
+        arrays |= _select(rows, late, asked)
+    if asked.alone and (n_ragged := sum(its != b"\n" for its in io.BytesIO(rows.body)) - n_rows):
+        log.warning("%d of the file's rows lack the header's cells, and are left out.", n_ragged)
+    missing, columns = MISSING | hows[0].missing, list[Column | Unreadable]()
+    written = {place: text_column(arrays.pop(place).tolist(), missing) for place in list(arrays)}
+    for place, how in enumerate(hows):
+        if place not in written:
+            columns.append(from_column(Column.of("number", np.asarray(numbers[place])), how))
+        elif how.as_number:  # a cell that can be cast is, whatever the others hold
+            rest: Any = from_column(written[place], how)
+            columns.append(from_column(Column("number", numbers[place].filled(rest.values)), how))
+        else:
+            columns.append(from_written(written[place], how))
+    if not asked.alone:
+        layout.refuse_totals(list(written.values()), columns)
+    if rows.separator == "," and not asked.options.decimal and not asked.alone:
+        _refuse_commas_beside_doubt(written, firsts, columns)
+    return assemble(rows.names, columns, n_rows, asked)
 
 
-def _batches(rows: Rows) -> Iterator[list[list[str]]]:
-    """Each column's cells, for some rows at a time."""
-    width, remaining = len(rows.names), iter(rows)
-    while batch := list(islice(remaining, max(_BATCH_CELLS // width, _FEWEST_ROWS))):
-        cells = BREAK.join(batch).split(BREAK)
-        yield [cells[place::width] for place in range(width)]
+def _cast(how: How, first_cells: set[str], has_underscores: bool) -> str | None:
+    """SQL for a column that may be all plain numbers, which saves a Python string a cell. It gives
+    NaN for a blank, and NULL for any other cell that is not such a number."""
+    mark = how.mark or ("." if how.usual == "." else decimal_mark(first_cells))
+    are_plain = all(PLAIN_NUMBER.fullmatch(its.replace(mark or ".", ".")) for its in first_cells)
+    digits = f"replace({_DIGITS[mark]}, '_', 'x')" if has_underscores else _DIGITS[mark]
+    is_wanted = how.as_number if how.alone else are_plain and not how.as_text
+    return f"try_cast(coalesce({digits}, 'nan') AS DOUBLE)" if is_wanted else None
 
 
-def _cell_by_cell(rows: Rows, hows: list[How]) -> list[Column | Any]:
-    parts: list[list[Any]] = [[] for _ in hows]
-    for batch in _batches(rows):
-        for own, how, its in zip(batch, hows, parts, strict=True):
-            its.append(
-                numbers_from_text(own, how, prefers_comma=rows.separator == ";")
-                if how.as_number
-                else text_column(own, MISSING)
-            )
-    return [
-        Column("number", np.concatenate([np.empty(0), *its]))
-        if how.as_number
-        else from_column(joined_text(its), how)
-        for how, its in zip(hows, parts, strict=True)
-    ]
-
-
-def _fetch(
-    rows: Rows, hows: list[How], texts: set[int], *, tries_numbers: bool = True
-) -> tuple[dict[int, Column], list[int]]:
-    """Columns of plain numbers, and those that are text from the first batch on."""
-    missing, shown = MISSING | hows[0].missing, [0] * len(hows)
-    numeric = set(range(len(hows))) - texts if tries_numbers else set()
-    parts: defaultdict[int, list[Any]] = defaultdict(list)
-    for number, batch in enumerate(_batches(rows)):
-        for place in sorted(numeric):
-            values, bits = _plain_numbers(batch[place], missing)
-            shown[place] |= bits
-            parts[place].append(values)
-            if not _is_plain(shown[place], hows[place]):
-                numeric.remove(place)
-                del parts[place]
-                texts = texts if number else texts | {place}
-        for place in texts:
-            parts[place].append(text_column(batch[place], missing))
-    columns = {place: joined_text(parts.pop(place, [])) for place in texts}
-    for place in numeric:
-        values = np.concatenate([np.empty(0), *parts.pop(place, [])])
-        columns[place] = without_missing(Column.of("number", values), hows[place])
-    return columns, shown
-
-
-def _plain_numbers(cells: list[str], missing: frozenset[str]) -> tuple[Any, int]:
-    """The values if any point or comma marks decimals, and what the cells show."""
-    if not missing.isdisjoint(cells):
-        cells = ["nan" if cell in missing else cell for cell in cells]
-    text = BREAK.join(cells)
-    shown = _POINT * ("." in text) | _COMMA * ("," in text)
+def _select(rows: Rows, each: dict[int, str], asked: Asked) -> dict[int, Any]:
+    width = len(rows.names)
     try:
-        values = np.array(text.replace(",", ".").split(BREAK) if shown & _COMMA else cells, float)
-    except ValueError:
-        return None, _NO_NUMBER
-    if shown and not _SURE_MARK.search(text):
-        shown *= 2
-    return values, _NO_NUMBER if "_" in text else shown
-
-
-def _is_plain(shown: int, how: How) -> bool:
-    """Whether the cells are all numbers, and any sign in them is surely the decimal mark."""
-    if shown & _POINT_OR_GROUP and (how.mark or how.usual) == ".":
-        shown |= _POINT
-    if shown & _COMMA_OR_GROUP and how.mark == ",":
-        shown |= _COMMA
-    points, commas = (_POINT, _POINT | _POINT_OR_GROUP), (_COMMA, _COMMA | _COMMA_OR_GROUP)
-    return not shown or shown in {".": points, ",": commas, None: points + commas}[how.mark]
+        with shared_cursor() as database:
+            table = database.read_csv(
+                # In a single column, an empty line would be a missing value.
+                io.BytesIO(rows.body if width > 1 else re.sub(rb"(?m)^\n", b"", rows.body)),
+                auto_detect=False,
+                header=False,
+                delimiter=rows.separator,
+                columns={f"c{place}": "VARCHAR" for place in range(width)},
+                na_values=["", "NA"],
+                ignore_errors=asked.alone,
+                null_padding=asked.alone and rows.needed < width,
+                max_line_size=max(1 << 21, 2 * max(map(len, io.BytesIO(rows.body)))),
+            )
+            named = (f"{sql.replace('@', f'c{at}')} AS out{at}" for at, sql in each.items())
+            return dict(
+                zip(each, table.project(", ".join(named)).fetchnumpy().values(), strict=True)
+            )
+    except duckdb.InvalidInputException as error:
+        line = rows.start + int([*re.findall(r"Line: (\d+)", str(error)), 1][0]) - (width > 1)
+        raise DataError(
+            f"Row {line:,} of the file does not have the header's {width:,} cells. Give each row "
+            "one cell a column, put quotes around cells that contain the separator, and remove any "
+            "notes below the table."
+        ) from None
 
 
 def _refuse_commas_beside_doubt(
-    written: list[Column], typed: list[Column | Unreadable], shown: list[int]
+    written: dict[int, Column], firsts: list[set[str]], columns: list[Column | Unreadable]
 ) -> None:
     """In a comma-separated file 1.234 has a decimal point, which decimal commas put in doubt."""
-    marks: dict[int, Mark | None] = {}
-    for place, (text, column, bits) in enumerate(zip(written, typed, shown, strict=True)):
-        if not isinstance(column, Column) or column.kind != "number":
-            continue
-        if signed := [level for level in text.levels[:1000] if "." in level or "," in level]:
-            marks[place] = decimal_mark(signed)
-        elif bits and not bits & _POINT:
-            marks[place] = "," if bits & _COMMA else None
-    for place, mark in marks.items():
-        if mark == "," and None in marks.values():
-            typed[place] = Unreadable(f"has decimal commas, and another column {WHICH_MARK}")
+    places = [at for at, its in enumerate(columns) if getattr(its, "kind", "") == "number"]
+    commas = [
+        at for at in places if at in written and decimal_mark(written[at].levels[:999]) == ","
+    ]
+    signed = (firsts[at] for at in places if at not in commas and {*".,"} & {*"".join(firsts[at])})
+    if commas and None in map(decimal_mark, signed):
+        for place in commas:
+            columns[place] = Unreadable(f"has decimal commas, and another column {WHICH_MARK}")

@@ -7,6 +7,7 @@ from typing import Any
 from hedgerow.data.reading.arrays import from_categories, from_objects
 from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.header import assemble, check_width
+from hedgerow.data.reading.read_frames import read_frame
 from hedgerow.data.table import Column, Table, Unreadable
 from hedgerow.data.text import factorize
 from hedgerow.errors import DataError
@@ -19,7 +20,6 @@ STATISTICAL = {
     ".sas7bdat": ("SAS", "read_sas7bdat"),
     ".xpt": ("SAS", "read_xport"),
 }
-ARROW_STARTS = (b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")  # a file, an old one, a stream
 
 
 def read_statistical(path: Path, asked: Asked) -> Table:
@@ -52,13 +52,13 @@ def _labelled(cells: list[Any], labels: dict[Any, str], how: How) -> Column | Un
     return from_objects(cells, how)
 
 
-def arrow_frame(path: Path, *, is_stream: bool) -> Any:
+def read_arrow(path: Path, asked: Asked, *, is_stream: bool) -> Any:
     arrow = _library("pyarrow", "Arrow", "arrow")
     try:
         with path.open("rb") as file:
             if is_stream:
-                return import_module("pyarrow.ipc").open_stream(file).read_all()
-            return import_module("pyarrow.feather").read_table(file)
+                return read_frame(arrow.ipc.open_stream(file).read_all(), asked)
+            return read_frame(import_module("pyarrow.feather").read_table(file), asked)
     except (arrow.ArrowException, OSError) as error:
         raise DataError("The file cannot be read as Arrow.", private=f"({error})") from None
 

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from datetime import date
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from hedgerow.data.ids import IdKind
 from hedgerow.data.preparation import Condition, Preparation
 from hedgerow.data.values import places_of
 from hedgerow.errors import DataError, HedgerowError
+from hedgerow.runtime.sources import LoadedTable
 
 YES_NO = {"yes": "Y", "no": "N"}
 
@@ -264,34 +266,187 @@ def labelled(*codings, **options):
     return hr.simulate([its.assign(y=np.resize(classes, 200)) for its, classes in pairs], **options)
 
 
-def test_two_codings_of_the_label_are_refused_when_two_sites_have_each():
-    codings = [["yes", "no"], ["dead", "alive"]] * 2
-    with pytest.raises(HedgerowError, match=r'coded another way.*unchecked = \["y"\].*--study'):
-        boosting().fit(labelled(*codings), "y")
-    study = {"label": "y", "columns": {"y": {"categories": ["yes", "no", "dead", "alive"]}}}
-    assert findings(labelled(*codings, study=study)).is_ready
+@pytest.mark.parametrize("study", [None, {"label": "y"}], ids=["plain", "floor"])
+@pytest.mark.parametrize(
+    "codings",
+    [
+        [["yes", "no"], ["case", "control"]],
+        [["yes", "no"], ["dead", "alive"]] * 2,
+        [["yes", "no"], ["case", "control"], ["pos", "neg"]],
+        [["yes", "no"], ["yes", "no"], ["control"]],
+        [[0, 1], [1, 2]],
+        [[0, 1], [0, 1], [-1, 1]],
+        [[0] * 15 + [1], [0] * 15 + [1], [1] * 15 + [2]],
+        [[0, 1, 2], [1, 2, 3]],
+        [["low", "mid", "high"], ["L", "M", "H"]],
+    ],
+    ids=str,
+)
+def test_a_label_that_is_coded_in_several_ways_is_refused(codings, study):
+    sites = labelled(*codings, study=study)
+    refusals = findings(sites).refusals.values()
+    assert refusals and all("coded another way" in its for its in refusals)
+    with pytest.raises(HedgerowError, match=r'columns\."y"\.categories') as refusal:
+        boosting().fit(sites, "y")
+    assert "uncheck" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
     "codings",
     [
-        [[0, 1], [2, 3]],
-        [["0", "1"], ["2", "3"]],
-        [["cat", "dog"], ["hen", "fox"]],
+        [[0], [1], [2]],
+        [[0, 1], [1], [0]],
+        [[0, 1], [1, 2], [0, 2]],
+        [[0, 1], [2, 3], [4, 5], [6, 7]],
+        [["walk", "jog"], ["walk", "sit", "stand"], ["walk", "jog", "sit"], ["stand"]],
         [["yes", "no"], ["yes", "no", "maybe", "unknown"]],
+        [[0] * 90 + [1] * 9 + [2], [0] * 90 + [2] * 9 + [1]],
     ],
+    ids=str,
 )
-def test_sites_that_may_rightly_hold_other_classes_are_only_warned(codings):
-    found = findings(labelled(*codings * 2))
-    assert found.is_ready and any("coded another way" in its for its in found.warnings)
+def test_classes_that_are_unevenly_spread_are_neither_refused_nor_warned_of(codings):
+    found = findings(labelled(*codings))
+    assert found.is_ready and not found.warnings
 
 
-def test_flags_of_different_types_train_as_categorical():
-    tables = [people(), people(seed=1).assign(smoker=lambda f: f.smoker == "yes")]
-    with pytest.raises(HedgerowError, match="categorical"):
-        boosting().fit(hr.simulate(tables), "y")
-    fitted = boosting(categorical_features=["smoker"]).fit(hr.simulate(tables), "y")
-    assert fitted.model_.features[2].categories == ("no", "yes")
+def test_classes_that_look_like_two_codings_can_be_declared():
+    study = {"label": "y", "columns": {"y": {"categories": [0, 1, 2]}}}
+    assert list(boosting().fit(labelled([0, 1], [1, 2], study=study)).classes_) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("study", [None, {"label": "y"}], ids=["plain", "floor"])
+@pytest.mark.parametrize("stray", ["case", "maybe"])
+def test_one_row_at_another_site_does_not_avert_a_refusal(stray, study):
+    mixed = [stray, *["yes", "no"] * 100]
+    found = findings(labelled(mixed, ["yes", "no"], ["case", "control"], study=study))
+    assert list(found.refusals) == ["site3"]
+
+
+def test_a_site_that_is_added_to_a_forest_must_code_the_label_alike():
+    forest = hr.ForestClassifier(2, strategy="local").fit(labelled([0, 1], [0, 1]), "y")
+    with pytest.raises(HedgerowError, match="coded another way"):
+        hr.add_sites(forest, hr.simulate({"new": people(200).assign(y=[1, 2] * 100)}))
+
+
+FLAGS = {"numbers": (0, 1), "booleans": (False, True), "letters": ("F", "T")}
+FLAG_SCHEMAS = [{"categories": ["no", "yes"]}, {"categories": [0, 1]}, {"range": [0, 1]}]
+
+
+def respelt(frame, words):
+    spelling = dict(zip(["no", "yes"], words, strict=True))
+    return frame.assign(smoker=frame.smoker.map(spelling), y=frame.y.map(spelling))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        boosting(),
+        hr.ForestClassifier(3),
+        hr.ForestClassifier(3, strategy="local"),
+        hr.LogisticRegression(),
+    ],
+    ids=["boosting", "forest", "local", "linear"],
+)
+def test_flags_written_in_several_ways_train_the_model_of_clean_files(estimator):
+    clean = [people(100, seed) for seed in range(4)]
+    mixed = hr.simulate([*map(respelt, clean, FLAGS.values()), clean[-1]])
+    expected = estimator.fit(hr.simulate(clean), "y").model_.digest()
+    assert findings(mixed).is_ready
+    assert estimator.fit(mixed, "y").model_.digest() == expected
+
+
+@pytest.mark.parametrize("domain", FLAG_SCHEMAS, ids=str)
+@pytest.mark.parametrize("words", [("no", "yes"), ("N", "Y"), ("FALSE", "TRUE")], ids=str)
+def test_a_private_job_reads_flags_however_they_are_written(domain, words, tmp_path):
+    frame, read = people()[["smoker", "y"]], []
+    schema = {"columns": {"smoker": domain, "y": {"categories": [0, 1]}}}
+    _, job = hr.LogisticRegression(epsilon=1, schema=schema)._job(frame, "y")
+    for its in (words, (0, 1)):
+        respelt(frame, its).to_csv(tmp_path / "site.csv", index=False)
+        table = job.read_table(LoadedTable(tmp_path / "site.csv", None))
+        read.append([table[name].values for name in frame])
+    np.testing.assert_array_equal(*read)
+
+
+def test_numbers_that_are_no_flags_are_refused_beside_flags():
+    sites = three(people(), smoker=np.resize([1, 2], 100))
+    assert not findings(sites).is_ready
+    with pytest.raises(HedgerowError, match="'smoker' holds other numbers than 0 and 1"):
+        boosting().fit(sites, "y")
+
+
+@pytest.mark.parametrize("words", [(0, 1), (False, True)])
+def test_a_site_that_is_added_to_a_forest_may_write_flags_otherwise(words):
+    forest = hr.ForestClassifier(3, strategy="local").fit(hr.simulate({"a": people()}), "y")
+    new = respelt(people(seed=1), words)
+    added = hr.add_sites(forest, hr.simulate({"b": new}))
+    alone = hr.ForestClassifier(3, strategy="local").fit(hr.simulate({"b": new}), "y")
+    assert list(added.classes_) == ["no", "yes"]
+    mean = (forest.predict_proba(new) + alone.predict_proba(new)) / 2
+    np.testing.assert_allclose(added.predict_proba(new), mean, atol=1e-6)
+
+
+def ages(*ranges, **options):
+    rng = np.random.default_rng(0)
+    tables = [people(seed=n).assign(age=rng.integers(*its, 300)) for n, its in enumerate(ranges)]
+    return hr.simulate(tables, **options)
+
+
+def test_another_population_is_told_from_other_units_by_its_spread():
+    found = findings(ages((40, 90), (40, 90), (1, 8)))
+    assert found.is_ready and "another population" in found.warnings[0]
+    in_months = [(40, 90), (480, 1080)]
+    remedy = 'a file with `label = "y"` and `unchecked = ["age"]`'
+    assert remedy in findings(ages(*in_months)).refusals["site2"]
+    assert findings(ages(*in_months, study={"label": "y", "unchecked": ["age"]})).is_ready
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        boosting(),
+        hr.ForestClassifier(3, strategy="local"),
+        hr.LogisticRegression(),
+        hr.LogisticRegression(epsilon=100),
+    ],
+    ids=["joint", "local", "linear", "private"],
+)
+def test_a_model_reads_later_files_as_training_was_told_to(estimator, tmp_path):
+    n, day = np.arange(300), pd.Timestamp("2024-01-01")
+    frame = pd.DataFrame({"pay": (n * 37 % 300) * 10.0, "seen": day + pd.to_timedelta(n, "D")})
+    frame["y"] = (frame.pay > 1500) ^ (n % 7 == 0) | (n > 200)
+    frame.loc[::5, "pay"] = np.nan
+    written = {"sep": ";", "decimal": ",", "na_rep": "-999", "date_format": "%d/%m/%Y"}
+    frame.to_csv(tmp_path / "train.csv", index=False, **written)
+    if estimator.epsilon:
+        days = [day.date(), date(2024, 12, 31)]
+        domains = {"pay": {"range": [0, 3000]}, "seen": {"range": days}}
+        estimator.set_params(schema={"columns": domains | {"y": {"categories": [False, True]}}})
+    source = hr.Source(tmp_path / "train.csv", missing=-999, decimal=",", day_first=True)
+    estimator.fit(source, "y").save(tmp_path / "model.json")
+    loaded = hr.load(tmp_path / "model.json")
+    for row, pay in [("-999;01/09/2024", np.nan), ("2.500;01/09/2024", 2500)]:
+        (tmp_path / "one.csv").write_text(f"pay;seen\n{row}\n")
+        meant = pd.DataFrame({"pay": [pay], "seen": [pd.Timestamp("2024-09-01")]})
+        np.testing.assert_array_equal(
+            loaded.predict_proba(tmp_path / "one.csv"), estimator.predict_proba(meant)
+        )
+    assert loaded.model_.features[0].usual.missing == (-999,)
+
+
+def test_a_code_for_missing_is_remembered_only_if_every_site_declares_it():
+    frame = people().assign(age=lambda f: f.age.where(f.index % 4 > 0, -999))
+    tables = [hr.Source(frame[:150], missing=[-999, 50]), hr.Source(frame[150:], missing="-999")]
+    fitted = boosting().fit(hr.simulate(tables), "y")
+    assert fitted.model_.features[0].usual.missing == (-999,)
+    blank = frame.replace(-999, np.nan)
+    assert fitted.evaluate(hr.simulate([frame])) == fitted.evaluate(hr.simulate([blank]))
+
+
+def test_a_declared_weight_that_serves_as_a_feature_is_noted():
+    sites = hr.simulate([people()], study={"label": "y", "weight": "chol"})
+    with pytest.warns(UserWarning, match="'chol' is used as a feature.*a weight"):
+        boosting().fit(sites, "y", sample_weight=None)
 
 
 @pytest.mark.parametrize(

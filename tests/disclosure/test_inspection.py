@@ -45,6 +45,35 @@ def test_two_checks_cannot_differ_by_one_row():
     assert not any(vault.releases.jobs()["fits"] for vault in second.vaults.values())
 
 
+def totals_seen_by_a_site(sites, run):
+    seen = []
+    sites.sites["a"].observer = lambda its: seen.extend(its.content if its.step == "total" else [])
+    run(sites)
+    return [np.asarray(its).tolist() for its in seen]
+
+
+def test_a_check_shows_no_site_the_few_rows_of_another():
+    """In training, which is counted and meets every rule first, the same rows do show."""
+    frame, changed = people(), people()
+    frame["chol"] = changed["chol"] = np.resize([200, 280, 210, 300], 300)
+    changed.loc[297:, ["chol", "ward", "y"]] = [np.nan, "north", "no"]
+
+    def train(sites):
+        hr.BoostingClassifier(1, max_depth=1).fit(sites)
+
+    for run, is_alike in [(check, True), (train, False)]:
+        views = [totals_seen_by_a_site(hospitals(its), run) for its in (frame, changed)]
+        assert views[0] and (views[0] == views[1]) == is_alike
+
+
+def test_sites_compare_nothing_until_the_training_set_has_met_the_floor():
+    frame = people(18)
+    sites = hr.simulate({"a": frame[:6], "b": frame[6:12], "c": frame[12:]}, study={"label": "y"})
+    seen = totals_seen_by_a_site(sites, check)
+    assert max(map(np.size, seen)) == 1
+    assert "The training set must have at least 20 rows" in str(check(sites))
+
+
 def test_a_check_that_tallies_nothing_remembers_no_rows():
     first = hospitals(people(), approve_each_job=True)
     assert not check(first).is_rehearsed

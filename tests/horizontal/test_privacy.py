@@ -20,6 +20,7 @@ from tests.helpers import LOSSES, NoPad, Wiretap, bodies, estimator, fit, patien
 
 SECRET = "zanzibar-fever"
 CONCLUSIONS = {
+    "Compared",
     "Counted",
     "Coding",
     "Quartiles",
@@ -87,7 +88,7 @@ def test_masks_do_not_come_from_the_seed(protected, monkeypatch):
     tap = Wiretap(sites)
     for _ in range(2):
         fit(estimator("logistic", 1, random_state=0), sites)
-        runs.append(masked_vectors(tap.received["site1"])[-1])
+        runs.append(masked_vectors(tap.received["site1"])[-2])  # the last is padded afresh
         tap.received["site1"].clear()
     assert (runs[0] != runs[1]).any() == protected
 

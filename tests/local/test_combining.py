@@ -202,7 +202,7 @@ def test_a_local_forest_runs_in_onnxruntime(tmp_path):
         (lambda t: t, {"n_kept": 2}, "applies only to"),
         (lambda t: t.drop(columns="age"), {}, "'age' is at .* but not at site 'york'"),
         (lambda t: t.assign(age="old"), {}, "'age' holds text at site 'york'"),
-        (lambda t: t.assign(y=t.age % 2), {}, "numbered classes at site 'york'"),
+        (lambda t: t.assign(y=t.age % 2 + 1), {}, "york.*other numbers than 0 and 1"),
         (lambda t: t[:5], {}, "york.*fewer than 20 rows"),
     ],
 )

@@ -67,8 +67,7 @@ def _predict_here(
     import numpy as np
 
     from hedgerow.data.deriving import read_for_prediction
-    from hedgerow.data.source import declared
-    from hedgerow.data.usual import settled_by
+    from hedgerow.data.usual import as_trained
     from hedgerow.data.write import write_table
     from hedgerow.models.classical.regression import horizon_columns
     from hedgerow.models.fitted import load_model
@@ -81,7 +80,7 @@ def _predict_here(
     parts = []
     predict = partial(_checked_predictions, model, study.names("unchecked") if study else [])
     for file in files:
-        source = declared(read.of(file), settled=settled_by(model.features))
+        source = as_trained(read.of(file), model.features)
         if cluster:
             parts.append(predict_on(cluster, source, predict, model.text_columns))
             continue

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.table import Column, Kind, Table
+from hedgerow.data.text import text_column
 from hedgerow.data.values import places_of, truth
 from hedgerow.errors import DataError
 
@@ -23,7 +24,8 @@ KIND_WORDS: dict[Kind, str] = {
 
 
 class Usual(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What a column was like in training, so coarsely that each figure rests on the floor."""
+    """How a column was written in training and, if it `is_measured`, what it was like, so coarsely
+    that each figure rests on the floor."""
 
     blanks: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # at least this share
     sizes: tuple[float, float] | None = None  # powers of two around nearly all numbers but zeros
@@ -31,10 +33,15 @@ class Usual(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     has_few_values: bool = False  # of text: nearly all its rows have a common value
     day_first: bool | None = None
     is_replaced: bool = False  # a study derived it from the column of the same name
+    missing: tuple[str | int | float, ...] = ()  # as every site declared
+    decimal: Literal[".", ","] | None = None  # likewise
+    is_measured: bool = True
 
     @property
-    def is_flag(self) -> bool:
-        return self.sizes == (1, 2) and self.signs == (0, 1)
+    def may_be_flag(self) -> bool:
+        if self.sizes is None:  # which a rare 1 leaves unknown
+            return self.signs in ((), (0,), (0, 1))
+        return self.sizes == (1, 2) and -1 not in self.signs
 
 
 class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -51,6 +58,11 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     def __post_init__(self) -> None:
         if len(self.groups) not in (0, len(self.categories)):
             raise ValueError("Each category needs a group")
+
+    @property
+    def measured(self) -> Usual | None:
+        """What later rows are held against."""
+        return self.usual if self.usual and self.usual.is_measured else None
 
     @property
     def codes(self) -> Sequence[int]:
@@ -72,7 +84,7 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
             return look_up(column, self.categories, other, self.codes).astype(np.float32)
         if self.kind == "empty":
             return np.full(len(column.values), np.nan, np.float32)
-        is_flag = self.kind == "boolean" or (self.usual and self.usual.is_flag)
+        is_flag = self.kind != "date" and (self.measured or Usual()).may_be_flag
         if is_flag and column.kind == "text" and None not in map(truth, column.levels):
             return truths(column)
         if not are_compatible(self.kind, column.kind):
@@ -111,6 +123,23 @@ def truths(column: Column) -> NDArray[np.float64]:
     """1 for yes, Y, true and 1, and 0 for their opposites. Anything else is NaN."""
     text = column.as_text()
     return np.array([*map(truth, text.levels), None], np.float64)[text.values]
+
+
+def as_flags(name: str, column: Column, words: tuple[str, str]) -> Column:
+    """With no and yes written as these `words`, or as numbers if those are 0 and 1."""
+    text = column.as_text()
+    meanings = list(map(truth, text.levels))
+    if column.kind != "text" and None in meanings:
+        raise DataError(
+            f"Column {name!r} holds other numbers than 0 and 1 here, but {words[1]} and {words[0]} "
+            "at other sites. Correct it, drop it, or declare it categorical."
+        )
+    if words == ("0", "1"):
+        return Column.of("number", truths(text))
+    pairs = zip(text.levels, meanings, strict=True)
+    respelt = text_column([its if flag is None else words[flag] for its, flag in pairs])
+    codes = np.append(respelt.values, -1).astype(np.int32)[text.values]
+    return Column.of("text", codes, respelt.levels)
 
 
 def encode_table(features: Sequence[Feature], table: Table) -> list[NDArray[Any]]:

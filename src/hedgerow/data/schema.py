@@ -83,6 +83,8 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         values, codes = as_float32(self._numbers(column)), np.full(len(column.values), -1)
         for code, value in enumerate(self.categories):
             codes[values == np.float32(value)] = code
+        if (codes < 0).any():  # such as T for 1
+            codes = np.where(codes < 0, self.fit(column).values, codes)
         return Column("text", codes.astype(np.int32), self.names)
 
     def _numbers(self, column: Column) -> NDArray[np.float64]:

@@ -19,6 +19,7 @@ STROKES = frozenset([".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"])
 # These are missing among numbers, dates and booleans, but may be a category among words.
 PLACEHOLDERS = STROKES | {"none", "missing", "n.a."}
 BOOLEANS = {"true": 1.0, "false": 0.0}
+_FLAGS = BOOLEANS | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0}
 
 DAY = timedelta(days=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -82,7 +83,7 @@ def number_alone(text: str, mark: Mark | None, *, prefers_comma: bool = False) -
         for its in order:
             if (number := parse_number(text, its)) is not None:
                 return number
-    return BOOLEANS.get(text.lower(), parse_clock(text))
+    return _FLAGS.get(text.lower(), parse_clock(text))
 
 
 def parse_clock(text: str) -> float | None:

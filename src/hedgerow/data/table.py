@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hedgerow.data.batches import Store
     from hedgerow.data.encoding import Usual
     from hedgerow.data.ids import IdKind
+    from hedgerow.data.source import ReadOptions
 
 Kind = Literal["number", "boolean", "date", "text", "empty"]
 Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
@@ -152,7 +153,8 @@ class Known:
     levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # as its study lists them
     id_kinds: Mapping[str, "IdKind"] = field(default_factory=dict)
     replaced: Mapping[str, str] = field(default_factory=dict)  # by the study's expressions
-    usual: Mapping[str, "Usual"] = field(default_factory=dict)  # for a vertical model to store
+    usual: Mapping[str, "Usual"] = field(default_factory=dict)  # for the site's part of a model
+    read: "ReadOptions | None" = None  # what was declared of its source
 
 
 class Table:
@@ -218,7 +220,9 @@ class Table:
     def knowing(self, **facts: Mapping[str, Any]) -> "Table":
         """With these fields of `Known`."""
         table = self._like(self._columns, self.n_rows)
-        folded = {key: {fold(n): its for n, its in fact.items()} for key, fact in facts.items()}
+        folded: dict[str, Any] = {
+            key: {fold(n): its for n, its in fact.items()} for key, fact in facts.items()
+        }
         table.known = replace(self.known, **folded)
         return table
 

@@ -18,24 +18,33 @@ from hedgerow.data.deriving import as_listed
 from hedgerow.data.encoding import Feature, Usual, as_float32, look_up
 from hedgerow.data.fingerprint import hash_texts
 from hedgerow.data.schema import Domain
-from hedgerow.data.source import Settled
-from hedgerow.data.table import Column, Kind, Table, fold
-from hedgerow.data.values import is_numeral, truth, unpadded
+from hedgerow.data.source import ReadOptions, Settled, declared, options_of
+from hedgerow.data.table import Column, Kind, Table, fold, spelt
+from hedgerow.data.values import truth, unpadded
 from hedgerow.errors import DataError
 from hedgerow.native import in_parallel, kernel
 
 Counts = NDArray[np.int64]
 ENOUGH = 20  # rows, to refuse a column or to judge its blanks
-_FEW = 5  # rows, to warn of its values
+FEW = 5  # rows, to warn of its values
 _FEW_VALUES = 32
 _SAMPLE = 2000  # rows are enough to tell a share
 _BLANK_SHARES = (0.0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
 _FAR = 4  # times beyond the usual sizes
 # A tally has 128 cells, for the hashes of text or for the signs and powers of two of numbers.
-_SIZES, _CELLS, _SMALLEST = 64, 128, -24
-_ZEROS, _BLANKS, _VARIES, _MONTH_FIRST, _DAY_FIRST, WIDTH = range(_CELLS, _CELLS + 6)
+_SIZES, CELLS, _SMALLEST = 64, 128, -24
+_ZEROS, _BLANKS, _MONTH_FIRST, _DAY_FIRST, _VARIES, _SPREAD, WIDTH = range(CELLS, CELLS + 7)
+POOLED = slice(_VARIES)  # the part of a tally that `usual_of` needs
+# A site's votes have the same cells. Those of numbers are sizes, then spreads, then three signs.
+_SPREADS, _SIGNS = slice(_SIZES, CELLS - 3), slice(CELLS - 3, CELLS)
+_FILLED, _MANY_VALUES, VOTES = range(CELLS, CELLS + 3)
+_STEPS, _ALIKE = 4, 3  # spreads go in four steps to a doubling, and are alike within three
 _EDGES = 2.0 ** np.arange(_SMALLEST, _SMALLEST + _SIZES + 1)
-_NO_FLAGS, _ONLY_FLAGS = _MONTH_FIRST, _DAY_FIRST  # which a label has no other use for
+UNMEASURED = Usual(is_measured=False)
+_IF_RIGHT = (
+    "Correct the table, or if it is right, give --study a file with `unchecked = [...]`, or in "
+    "Python call `model.uncheck(...)`."
+)
 
 
 class Finding(NamedTuple):
@@ -52,26 +61,42 @@ class Finding(NamedTuple):
         return f"Column {self.column!r} {self.problem}."
 
 
-def tallies(table: Table, names: Sequence[str], coded: Collection[str] = ()) -> Counts:
-    """(columns, WIDTH), which add up over sites. Numbers that are `coded` are tallied as text."""
+def tallies(table: Table, names: Sequence[str]) -> Counts:
+    """(columns, WIDTH), which add up over a site's shards."""
     found: dict[str, Counts] = {}
     for few in by_columns(table, names):
-        columns = [few[n].as_text() if fold(n) in coded else few[n] for n in few.names]
-        found.update(zip(map(fold, few.names), in_parallel(_tally, columns), strict=True))
+        columns = [few[name] for name in few.names]
+        found.update(zip(map(fold, few.names), in_parallel(_with_spread, columns), strict=True))
     return np.array([found[fold(name)] for name in names], np.int64).reshape(-1, WIDTH)
+
+
+def cells_of(texts: Iterable[str]) -> NDArray[np.intp]:
+    keys = (unpadded(its) if truth(its) is None else str(truth(its)) for its in texts)
+    return (hash_texts(keys) % CELLS).astype(np.intp)
 
 
 def _tally(column: Column) -> Counts:
     tally = np.zeros(WIDTH, np.int64)
     if column.kind == "text":
         rows = np.bincount(column.values + 1, minlength=len(column.levels) + 1)
-        keys = (unpadded(its) if truth(its) is None else str(truth(its)) for its in column.levels)
-        np.add.at(tally, (hash_texts(keys) % _CELLS).astype(np.intp), rows[1:])
+        np.add.at(tally, cells_of(column.levels), rows[1:])
         tally[_BLANKS] = rows[0]
     else:
         _tally_numbers(as_float32(column.values).view(np.uint32), tally)
     if column.day_first is not None:
         tally[_MONTH_FIRST + column.day_first] = 1
+    return tally
+
+
+def _with_spread(column: Column) -> Counts:
+    """The deviation of the numbers' logarithms, which a change of units leaves as it is."""
+    tally = _tally(column)
+    if tally[_VARIES]:
+        sizes = np.sort(np.abs(column.values[:: len(column.values) // _SAMPLE | 1]))
+        logs = np.log2(sizes[(sizes > 0) & (sizes < np.inf)], dtype=np.float64)
+        if outer := len(logs) // 20:
+            spread = np.clip(logs, logs[outer], logs[-1 - outer]).std()
+            tally[_SPREAD] = _STEPS * np.log2(np.clip(spread * 2**10, 1, 2**14))
     return tally
 
 
@@ -94,15 +119,16 @@ def _tally_numbers(floats: NDArray[np.uint32], tally: Counts) -> None:
 
 def usual_of(tally: Counts, kind: Kind, floor: int) -> Usual | None:
     """None if there are too few rows to say anything."""
-    floor, cells = max(floor, ENOUGH), tally[:_CELLS]
+    floor, cells = max(floor, ENOUGH), tally[:CELLS]
     n_blanks, n_values = tally[_BLANKS], tally[:_BLANKS].sum()
+    orders = np.flatnonzero(tally[_MONTH_FIRST : _DAY_FIRST + 1])
+    day_first = bool(orders[0]) if len(orders) == 1 else None
     if n_blanks + n_values < 2 * floor:
-        return None
+        return None if day_first is None else Usual(day_first=day_first, is_measured=False)
     share = 1 if n_values < floor else n_blanks / (n_blanks + n_values) * (n_blanks >= floor)
     blanks = max(its for its in _BLANK_SHARES if its <= share)
     if kind == "date":
-        orders = np.flatnonzero(tally[_MONTH_FIRST:])
-        return Usual(blanks, day_first=bool(orders[0]) if len(orders) == 1 else None)
+        return Usual(blanks, day_first=day_first)
     if kind == "text":
         common = np.sort(cells[cells >= 2 * floor])[-_FEW_VALUES:].sum()
         return Usual(blanks, has_few_values=bool(common >= max(0.8 * n_values, 1)))
@@ -132,7 +158,7 @@ def own_usual(table: Table, names: Sequence[str], floor: int) -> dict[str, Usual
 def marking_replaced(usual: Mapping[str, Usual], table: Table) -> dict[str, Usual]:
     """`usual` is by folded name."""
     replaced = [name for name in table.known.replaced if name in table]
-    return {**usual, **{n: replace(usual.get(n, Usual()), is_replaced=True) for n in replaced}}
+    return {**usual, **{n: replace(usual.get(n, UNMEASURED), is_replaced=True) for n in replaced}}
 
 
 def with_usual(features: Iterable[Feature], usual: Mapping[str, Usual]) -> tuple[Feature, ...]:
@@ -140,9 +166,40 @@ def with_usual(features: Iterable[Feature], usual: Mapping[str, Usual]) -> tuple
     return tuple(replace(f, usual=f.usual or usual.get(fold(f.name), UNSET)) for f in features)
 
 
-def settled_by(features: Iterable[Feature]) -> dict[str, Settled]:
-    """For reading what a short file leaves open, such as whether 01/02/2024 is in January."""
-    return {f.name: Settled(f.kind, (f.usual or Usual()).day_first) for f in features}
+def as_declared(usual: Usual | None, kind: Kind, read: ReadOptions) -> Usual | None:
+    """With what of the options bears on a column of this kind."""
+    usual = usual or UNMEASURED
+    is_open = kind == "date" and usual.day_first is None
+    usual = replace(
+        usual,
+        missing=read.missing,
+        decimal=read.decimal if kind == "number" else None,
+        day_first=read.day_first if is_open else usual.day_first,
+    )
+    return None if usual == UNMEASURED else usual
+
+
+def in_common(declarations: Sequence[ReadOptions | Usual]) -> ReadOptions:
+    """What every site declares. One site's code for missing may be a value at another."""
+    first, codes = declarations[0], [set(map(spelt, its.missing)) for its in declarations]
+    return ReadOptions(
+        decimal=first.decimal if len({its.decimal for its in declarations}) == 1 else None,
+        day_first=first.day_first if len({its.day_first for its in declarations}) == 1 else None,
+        missing=tuple(code for code in first.missing if all(spelt(code) in its for its in codes)),
+    )
+
+
+def as_trained(source: Any, features: Sequence[Feature]) -> Any:
+    """The source, to be read as training's were wherever it leaves that open."""
+    stored = {f.name: f.usual or UNMEASURED for f in features}
+    codes = [*options_of(source).missing, *(c for its in stored.values() for c in its.missing)]
+    settled = {
+        f.name: Settled(f.kind, stored[f.name].day_first, stored[f.name].decimal) for f in features
+    }
+    source = declared(source, settled=settled)
+    if features:
+        source.options = replace(source.options, missing=tuple(dict.fromkeys(codes)))
+    return source
 
 
 def sample_of(table: Table, names: Sequence[str]) -> Table:
@@ -164,16 +221,16 @@ def against_model(
             yield Finding(
                 name, f"was derived by a study in training. Unless it has been here, {remedy}"
             )
-    if table.n_rows < _FEW and not (features := [*filter(_has_two_values, features)]):
+    if table.n_rows < FEW and not (features := [*filter(_has_two_values, features)]):
         return
     sample = sample_of(table, [f.name for f in features if f.kind != "empty"])
     for feature in features:
         if feature.name not in sample:
             continue
-        name, column, usual = feature.name, sample[feature.name], feature.usual or Usual()
+        name, column, usual = feature.name, sample[feature.name], feature.measured or Usual()
         blanks = np.count_nonzero(column.missing()) / sample.n_rows
-        can_refuse = bool(feature.usual) and sample.n_rows >= enough
-        if sample.n_rows >= enough and blanks > (usual.blanks + 0.5 if feature.usual else 0.99):
+        can_refuse = bool(feature.measured) and sample.n_rows >= enough
+        if sample.n_rows >= enough and blanks > (usual.blanks + 0.5 if feature.measured else 0.99):
             refuses = bool(can_refuse and blanks > 0.9 and usual.blanks <= most_blanks)
             yield Finding(
                 name, "is mostly blank" + ", as it was not in training" * can_refuse, refuses
@@ -188,14 +245,14 @@ def against_model(
 
 def _has_two_values(feature: Feature) -> bool:
     """Then a single other value is worth a warning."""
-    return bool(feature.usual) and len(feature.categories) == 2 and not feature.pools_rare
+    return bool(feature.measured) and len(feature.categories) == 2 and not feature.pools_rare
 
 
 def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]:
-    has_few = not feature.pools_rare or (feature.usual and feature.usual.has_few_values)
+    has_few = not feature.pools_rare or (feature.measured and feature.measured.has_few_values)
     text = column.as_text()
     n_values = np.count_nonzero(~text.missing())
-    few = 1 if _has_two_values(feature) else _FEW
+    few = 1 if _has_two_values(feature) else FEW
     if not feature.categories or n_values < few:
         return
     rows = np.bincount(text.values[look_up(text, feature.categories, -1) < 0], minlength=1)
@@ -205,7 +262,7 @@ def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]
     if rows.sum() < few or (share <= 0.25 if has_few else share < 1 or not is_new):
         return
     # Among many categories, such as shops, a batch of new ones is to be expected.
-    is_closed = feature.usual and has_few and len(feature.categories) <= _FEW_VALUES
+    is_closed = feature.measured and has_few and len(feature.categories) <= _FEW_VALUES
     refuses = bool(is_closed and is_new and share > 0.5 and n_values >= enough)
     yield Finding(
         feature.name,
@@ -220,9 +277,9 @@ def _out_of_range(
     name: str, tally: Counts, usual: Usual, where: str, refused_share: float
 ) -> Iterator[Finding]:
     n_values = tally[:_BLANKS].sum()
-    if usual.sizes is None or n_values < _FEW:
+    if usual.sizes is None or n_values < FEW:
         return
-    (low, high), cells = usual.sizes, tally[:_CELLS].reshape(2, _SIZES)
+    (low, high), cells = usual.sizes, tally[:CELLS].reshape(2, _SIZES)
     if -1 in usual.signs or high > 64 * low:  # such numbers come as near to zero as they like
         low = 0
 
@@ -238,63 +295,57 @@ def _out_of_range(
     lone = cells[far & (padded[:, :-2] + padded[:, 2:] == 0)].max(initial=0)
     if share > 0.5 or (cells[outside].sum() > 0.9 * n_values and n_values >= ENOUGH):
         refuses = bool(share > refused_share and tally[_VARIES])
-        problem = f"is mostly outside its range {where}, as if in other units"
+        cause = "in other units" if refuses else "of another population, or in other units"
+        problem = f"is mostly outside its range {where}, as if {cause}"
         yield Finding(name, problem, refuses, n_rows=n_values)
-    elif lone >= max(_FEW, 0.05 * n_values):
+    elif lone >= max(FEW, 0.05 * n_values):
         problem = f"has values far outside its range {where}, like a code for missing"
         yield Finding(name, problem, n_rows=lone)
     elif low and 0 not in usual.signs and tally[_ZEROS] >= max(ENOUGH, 0.5 * n_values):
         yield Finding(name, f"is mostly 0, as it is not {where}, like a code for missing")
 
 
+def votes_of(tally: Counts, kind: Kind, floor: int) -> Counts:
+    """What a site tells the others of a column: ones and zeros, each resting on the floor."""
+    votes, usual = np.zeros(VOTES, np.int64), usual_of(tally, kind, floor)
+    if not usual or not usual.is_measured:
+        return votes
+    votes[_FILLED] = usual.blanks < 0.5
+    if kind == "text":
+        cells = tally[:CELLS]
+        votes[:CELLS] = cells >= max(floor, ENOUGH)
+        votes[_MANY_VALUES] = votes[_FILLED] and 2 * cells @ votes[:CELLS] < cells.sum()
+    elif kind == "number" and usual.sizes:
+        votes[slice(*_EDGES.searchsorted(usual.sizes))] = 1
+        votes[_SPREADS][_spread(tally)] = 1
+        votes[_SIGNS] = [sign in usual.signs for sign in (-1, 0, 1)]
+    return votes
+
+
+def _spread(tally: Counts) -> int:
+    return int(tally[_SPREAD] // max(tally[_VARIES], 1))
+
+
 def against_others(
-    name: str, kind: Kind, own: Counts, total: Counts, floor: int, n_sites: int
+    name: str, kind: Kind, own: Counts, others: Counts, floor: int
 ) -> Iterator[Finding]:
-    """Sites may rightly differ, so only one that is far from others that agree is refused."""
-    others, enough = total - own, max(floor, ENOUGH)
-    usual, n_values = usual_of(others, kind, floor), own[:_BLANKS].sum()
-    if usual is None or n_values + own[_BLANKS] < enough:
-        return
-    if own[_BLANKS] > 9 * n_values and usual.blanks < 0.5:
+    """`own` is a tally, and `others` the other sites' votes. Sites may rightly differ, so only
+    numbers that are like the others' times a large factor are refused."""
+    enough, n_values = max(floor, ENOUGH), own[:_BLANKS].sum()
+    if own[_BLANKS] > 9 * n_values and own[_BLANKS] + n_values >= enough and others[_FILLED]:
         yield Finding(name, "is mostly blank, as it is not at the other sites")
     elif n_values < enough:
         return
-    elif kind == "text" and usual.has_few_values:
-        if own[:_CELLS][others[:_CELLS] < enough].sum() > max(0.5 * n_values, enough):
+    elif kind == "text" and others[:CELLS].any() and not others[_MANY_VALUES]:
+        if own[:CELLS][others[:CELLS] == 0].sum() > max(0.5 * n_values, enough):
             yield Finding(name, "has mostly values that the other sites seldom or never have")
-    elif kind == "number" and usual.sizes:
-        is_clear = n_sites > 2 and usual.signs == (1,) and usual.sizes[1] <= 16 * usual.sizes[0]
+    elif kind == "number" and len(sizes := np.flatnonzero(others[:_SIZES])):
+        low, high = _EDGES[sizes[0]], _EDGES[sizes[-1] + 1]
+        signs: Any = tuple(np.flatnonzero(others[_SIGNS]) - 1)
+        is_alike = np.abs(np.flatnonzero(others[_SPREADS]) - _spread(own)).min(initial=99) <= _ALIKE
+        is_clear = is_alike and signs == (1,) and high <= 16 * low
+        usual = Usual(sizes=(low, high), signs=signs)
         yield from _out_of_range(name, own, usual, "at the other sites", 0.9 if is_clear else 1)
-
-
-def _flag_cells() -> NDArray[np.intp]:
-    return (hash_texts(["False", "True"]) % _CELLS).astype(np.intp)
-
-
-def mark_label(tally: Counts) -> None:
-    """Adds to a whole site's tally whether none of its classes is yes or no, or all are."""
-    n_flags = tally[_flag_cells()].sum()
-    tally[_NO_FLAGS], tally[_ONLY_FLAGS] = n_flags == 0, 0 < n_flags == tally[:_CELLS].sum()
-
-
-def label_against_others(
-    name: str, label: Column, own: Counts, total: Counts, floor: int, n_sites: int
-) -> Iterator[Finding]:
-    """Two classes here and two others elsewhere are the same two, written in different ways."""
-    floor, ours, theirs = max(floor, ENOUGH), own[:_CELLS], (total - own)[:_CELLS]
-    unshared = ours[theirs == 0]
-    if np.count_nonzero(theirs) == 2 >= np.count_nonzero(ours) and unshared.sum() >= floor:
-        refuses = n_sites > 2 and np.count_nonzero(unshared) == 2
-        yield Finding(name, "has classes that no other site has, as if coded another way", refuses)
-    elif np.count_nonzero(ours) == 2 and ours.sum() >= floor and not total[_VARIES]:
-        n_lacked = np.count_nonzero(theirs[ours == 0] >= floor)
-        # Sites may rightly hold 0 and 1 or else 2 and 3, but not yes and no or else two others.
-        is_worded = label.kind != "number" and not any(map(is_numeral, label.levels))
-        is_apart = ours[_flag_cells()].all() and total[_NO_FLAGS] + total[_ONLY_FLAGS] == n_sites
-        is_shared = total[_NO_FLAGS] > 1  # a site that differs alone is the one to refuse
-        if n_lacked >= 2:
-            problem = "has two classes and lacks others that sites have, as if coded another way"
-            yield Finding(name, problem, bool(is_worded and is_apart and is_shared))
 
 
 def against_study(
@@ -329,13 +380,10 @@ def sorted_out(
     return refusals, [its for its in found if its not in refusals]
 
 
-def refusal(findings: Sequence[Finding]) -> DataError:
+def refusal(findings: Sequence[Finding], remedy: str) -> DataError:
+    """`remedy` has a place for the columns' names."""
     names = ", ".join(json.dumps(its.column, ensure_ascii=False) for its in findings[:8])
-    remedy = (
-        f"Correct the table, or if it is right, put `unchecked = [{names}]` in the study "
-        f"(--study), or for a trained model call `model.uncheck({names})` in Python."
-    )
-    public = " ".join([*(its.sentence for its in findings[:8]), remedy])
+    public = " ".join([*(its.sentence for its in findings[:8]), remedy.replace("...", names)])
     return DataError(public, private=findings[0].example)
 
 
@@ -343,7 +391,7 @@ def checked(features: Sequence[Feature], table: Table, unchecked: Collection[str
     """Rows that their owner is to predict on."""
     refusals, doubts = sorted_out(against_model(features, table), unchecked)
     if refusals:
-        raise refusal(refusals)
+        raise refusal(refusals, _IF_RIGHT)
     for finding in doubts:
         warnings.warn(f"{finding.sentence} {finding.example}".strip(), stacklevel=4)
     return table

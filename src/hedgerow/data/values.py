@@ -10,6 +10,9 @@ from collections.abc import Collection, Iterable, Sequence
 from hedgerow.data.table import fold
 
 FLAG_PAIRS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("0", "1"))
+FLAG_SPELLINGS = tuple(
+    (case(no), case(yes)) for no, yes in FLAG_PAIRS for case in (str.lower, str.title, str.upper)
+)
 _TRUTHS = {word: bool(place) for pair in FLAG_PAIRS for place, word in enumerate(pair)}
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)\.0")
 _NUMERAL = re.compile(r"(?:\+|(-))?([0-9]+)(?:\.([0-9]+))?")
@@ -48,6 +51,23 @@ def are_flags(names: Iterable[str]) -> bool:
     return any(words.issuperset(pair) for pair in pairs) and not any(
         len(word) == 1 or is_numeral(word) for word in others
     )
+
+
+def flag_spelling(levels: Collection[str]) -> tuple[str, str] | None:
+    """How a column of text writes no and yes, if it is of flags. It may have only one of them."""
+    words = set(map(canonical, levels))
+    if not (are_flags(words) or words <= {word for pair in FLAG_PAIRS[:3] for word in pair}):
+        return None
+    written = {level.strip() for level in levels}
+    used = [its for its in FLAG_SPELLINGS if words.intersection(map(fold, its))]
+    return next((its for its in used if written.intersection(its)), used[0] if used else None)
+
+
+def common_spelling(spellings: Collection[tuple[str, str]]) -> tuple[str, str]:
+    """The plainest words among several sites', in lower case unless the sites agree on another."""
+    no, yes = first = min(spellings, key=FLAG_SPELLINGS.index)
+    is_disputed = any(its != first and fold(its[0]) == fold(no) for its in spellings)
+    return (fold(no), fold(yes)) if is_disputed else first
 
 
 def zeros_count(names: Iterable[str]) -> bool:

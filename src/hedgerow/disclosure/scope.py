@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.deriving import as_listed, subset_columns, subset_rows
+from hedgerow.data.encoding import as_flags
 from hedgerow.data.schema import Domain
 from hedgerow.data.table import Column, Table
 from hedgerow.disclosure.draws import with_units
@@ -26,6 +27,7 @@ class Scope:
         default_factory=dict
     )  # the job's columns that the study lists
     is_private: bool = False
+    flags: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # as the sites agreed
 
     @property
     def coded(self) -> dict[str, Domain]:
@@ -63,6 +65,9 @@ class Scope:
         if not self.is_private:
             listed = {n: as_listed(its, table[n]) for n, its in self.coded.items() if n in table}
             table = table.with_columns(listed) if listed else table
+        if self.flags:
+            flags = self.flags.items()
+            table = table.with_columns({n: as_flags(n, table[n], words) for n, words in flags})
         return table.with_declared_levels(levels) if levels else table
 
 

@@ -149,9 +149,9 @@ class Estimator(BaseEstimator, Generic[Ordinary]):  # type: ignore[misc]
         if unknown := without(columns, [feature.name for feature in model.features]):
             raise SettingError(f"The model has no feature {unknown[0]!r}.")
         features = [
-            its
-            if without([its.name], columns)
-            else msgspec.structs.replace(its, usual=msgspec.UNSET)
+            msgspec.structs.replace(its, usual=msgspec.structs.replace(usual, is_measured=False))
+            if (usual := its.measured) and not without([its.name], columns)
+            else its
             for its in model.features
         ]
         self.model_ = with_features(model, features)

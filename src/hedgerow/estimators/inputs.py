@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -14,10 +15,10 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from hedgerow.data.read import Rereadable, read_column, read_table
 from hedgerow.data.roles import Roles
-from hedgerow.data.source import Source, bare, declared
+from hedgerow.data.source import Source, bare, options_of
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table
-from hedgerow.data.usual import settled_by
+from hedgerow.data.usual import as_trained
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators.partitions import STAYS_ON_CLUSTER, with_series
 from hedgerow.models.fitted import AnyModel
@@ -47,13 +48,14 @@ def as_table(X: Any, as_text: Sequence[str] = ()) -> Table:
         is_mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US"
         X = check_array(X, dtype=object if is_mixed else None, ensure_all_finite=False)
     table = read_table(X, as_text=as_text)
-    return Rereadable(table, lambda texts, marks: read_table(X, as_text=texts, marks=marks))
+    table = Rereadable(table, lambda texts, marks: read_table(X, as_text=texts, marks=marks))
+    table.known = replace(table.known, read=table.known.read or options_of(X))
+    return table
 
 
 def as_settled(model: AnyModel, X: Any) -> Any:
     """A source that is read as training's was, wherever its own cells leave that open."""
-    is_read_here = has_names(X) and not is_on_cluster(X) and not isinstance(X, Table)
-    return declared(X, settled=settled_by(model.features)) if is_read_here else X
+    return as_trained(X, model.features) if has_names(X) and not is_on_cluster(X) else X
 
 
 def table_for(model: AnyModel, X: Any, by_name: bool, estimator: str) -> Table:
@@ -69,7 +71,8 @@ def table_for(model: AnyModel, X: Any, by_name: bool, estimator: str) -> Table:
             f"{len(model.features)} features as input."
         )
     pairs = zip(model.features, table.names, strict=True)
-    return Table({feature.name: table.stored(name) for feature, name in pairs}, table.n_rows)
+    table = Table({feature.name: table.stored(name) for feature, name in pairs}, table.n_rows)
+    return read_table(as_settled(model, table))
 
 
 def sites_and_roles(

@@ -4,12 +4,13 @@ No function changes the estimator that it is given.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from hedgerow.data.classes import are_apart
 from hedgerow.data.study import AnyStudy, Study
 from hedgerow.data.values import truth, unpadded
 from hedgerow.errors import DataError, SettingError
@@ -21,7 +22,7 @@ from hedgerow.files import PathLike
 from hedgerow.horizontal.agreeing.columns import site_list
 from hedgerow.horizontal.forest.local import LocalForestJob, assemble, fault_of, require_voters
 from hedgerow.models.local.combining import needs_votes, personalised
-from hedgerow.models.local.members import Members
+from hedgerow.models.local.members import Grove, Members
 from hedgerow.models.model import Model
 from hedgerow.models.settings import Combining, ForestSettings, checked
 from hedgerow.runtime import tree_files
@@ -152,7 +153,7 @@ def combine_trees(
     if not links:
         raise DataError("Every one of these files is signed with a retired key.")
     groves = {link.site: link.contents.grove for link in links}
-    _require_shared_classes({site: grove.target.classes for site, grove in groves.items()})
+    _require_one_coding(groves, "train with a coordinator")
     usual = "all" if any(grove.rows is None for grove in groves.values()) else "size"
     combining = checked(Combining, {"combine": combine or usual, "n_kept": n_kept})
     if needs_votes(combining):
@@ -165,22 +166,23 @@ def combine_trees(
     return estimator_for(assemble(job, groves))
 
 
-def _require_shared_classes(classes: dict[str, Sequence[object]]) -> None:
-    """Sites that only wrote files have never held their labels against each other's."""
-    groups: list[tuple[set[str | bool], list[str]]] = []
-    for site, names in classes.items():
-        if len(names) < 2:  # one class alone shows no way of coding
-            continue
-        own = {unpadded(its) if (flag := truth(its)) is None else flag for its in map(str, names)}
-        linked = [group for group in groups if group[0] & own]
-        groups = [group for group in groups if group not in linked]
-        sites = [site, *(other for _, others in linked for other in others)]
-        groups.append((own.union(*(values for values, _ in linked)), sorted(sites)))
-    if len(groups) > 1:
+def _require_one_coding(groves: Mapping[str, Grove], remedy: str) -> None:
+    """For sites that have not held their labels against each other's. One class alone shows no
+    way of coding."""
+    by_site = {
+        site: {unpadded(its) if (flag := truth(its)) is None else flag for its in map(str, names)}
+        for site, grove in groves.items()
+        if len(names := grove.target.classes) > 1
+    }
+    everyones = list(set().union(*by_site.values()))
+    has = np.array([[name in its for name in everyones] for its in by_site.values()], bool)
+    if by_site and are_apart(has.T @ has):
+        first = next(iter(by_site))
+        others = [site for site, its in by_site.items() if its != by_site[first]]
         raise DataError(
-            f"The label has no class in common between {site_list(groups[0][1])} and "
-            f"{site_list(groups[1][1])}, as if coded another way. Have them write their trees "
-            "with one coding. If the classes do differ, train with a coordinator."
+            f"The label's classes differ between site {first!r} and {site_list(others)}, as if "
+            "coded another way. Write it alike at all sites. If these are all different classes, "
+            f"list them in a study, and {remedy}."
         )
 
 
@@ -234,6 +236,8 @@ def _changed(
     invited = copy.copy(sites)
     invited.names = present
     run = invited.run(job)
+    if not job.has_all_members and len(run.result.target.classes) > len(model.target.classes):
+        _require_one_coding(run.result.members.groves, "give all the members")
     changed = _holding(forest, run.result)
     changed.cost_ = {"seconds": run.seconds, "bytes_sent": run.bytes_sent, "rounds": run.rounds}
     return changed

@@ -28,6 +28,8 @@ from hedgerow.federation.job import Demands, Job
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing.columns import site_list
+from hedgerow.horizontal.forest.local import LocalForestJob
+from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
 from hedgerow.models.settings import TreeSettings
 from hedgerow.runtime.cluster.table import each_shard
@@ -53,6 +55,11 @@ class Texts(Message):
 
 def is_horizontal(job: Job) -> bool:
     return not isinstance(job, VerticalJob | JointScoringJob)
+
+
+def compares_values(job: Job) -> bool:
+    """Whether sites hold their columns against each other's before the job."""
+    return job.has_all_members if isinstance(job, LocalForestJob) else isinstance(job, RowsJob)
 
 
 def coordinate(job: Job, sites: CoordinatorChannel) -> None:
@@ -97,6 +104,7 @@ class Admission:
     objections: list[str] = field(default_factory=list)
     secret_objections: list[str] = field(default_factory=list)  # a partner's names stay with it
     notes: list[str] = field(default_factory=list)
+    has_study: bool = False  # of its own
 
     @classmethod
     def of(cls, job: Job, whole: Table, site: str, own_study: Study | None) -> "Admission":
@@ -117,6 +125,7 @@ class Admission:
             job = msgspec.structs.replace(job, person_columns=tuple(keys))
         scope = Scope(keys, job.subset or None, is_private=isinstance(job, PrivateJob))
         admission = cls(job, site, study, whole, named, job.demands(names), scope)
+        admission.has_study = own_study is not None
         admission.objections += admission._objections()
         admission._withhold(rule.non_features(study, in_statistics=admission._is_statistics))
         admission._note_unused_roles()
@@ -204,6 +213,8 @@ class Admission:
         everyones = coordinator.receive(Texts).names
         require(set(texts) <= set(everyones), "this site's columns were not passed on")
         comparisons, listed = self._comparisons(), sorted(map(fold, self.study.columns))
+        if compares_values(self.job):  # which no site does for a training set that is too small
+            comparisons = comparisons._replace(used=[*comparisons.used, ()])
         survey = self._survey(comparisons, texts)
         if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
             comparisons.require_apart(survey.counts, coordinator.floor)
@@ -212,7 +223,7 @@ class Admission:
         flags = [[its is True for its in verdicts], [its is False for its in verdicts]]
         flags.append([name in unlisted for name in listed])
         counts, distinct, repeating, strays = coordinator.hidden_total(
-            counted(coordinator, survey.counts),
+            counted(coordinator, np.minimum(survey.counts, coordinator.floor.rows)),
             *((Integers((len(its),), 32), np.array(its, np.int64)) for its in flags),
         )
         comparisons.require(counts, coordinator.floor)

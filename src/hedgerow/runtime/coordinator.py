@@ -156,6 +156,7 @@ class Federation:
             admission.coordinate(job, sites)
             inspection.coordinate(job, sites)
             result = PROTOCOLS[type(job)].coordinate(job, sites, state)
+            inspection.coordinate_settling(job, sites)
             endings = sites.gather(Done)
             run.result = inspection.with_usual(result, endings[sites.names[0]].usual)
             digest = model_hash(run.result)

@@ -1,9 +1,12 @@
 """A site's look at its own values before a job: against its study, against the job's model, and in
-horizontal training against a hidden total of all the sites' tallies."""
+horizontal training against the other sites' votes. After training, what the model is to store."""
 
+import json
 import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,24 +14,41 @@ from hedgerow.data import usual
 from hedgerow.data.encoding import Feature, Usual
 from hedgerow.data.roles import without
 from hedgerow.data.schema import Domain
+from hedgerow.data.source import ReadOptions
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.data.usual import Counts, Finding
 from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Job
-from hedgerow.federation.messages import require
+from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing import columns
+from hedgerow.horizontal.agreeing.labels import OwnClasses, class_rows
 from hedgerow.horizontal.forest.local import LocalForestJob
 from hedgerow.horizontal.job import RowsJob
+from hedgerow.horizontal.private.job import PrivateJob
+from hedgerow.horizontal.statistics import StatisticsJob
 from hedgerow.models.fitted import AnyModel, with_features
-from hedgerow.runtime.admission import Admission, carried_features
+from hedgerow.runtime.admission import Admission, carried_features, compares_values
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.vertical.job import VerticalJob
 
 log = logging.getLogger(__name__)
-_MOST_CLASSES = 20  # a label with more numbers than this holds amounts
+_MOST_WORDS = 64  # in a column of flags
+_CODED_APART = "lacks classes that other sites have, and has others, as if coded another way"
+
+
+class Compared(Message):
+    """The sites need no more hidden totals to hold their values against each other's."""
+
+
+class Inspected(NamedTuple):
+    """What a site keeps for `settle`."""
+
+    kinds: Mapping[str, Kind] = {}  # of the features, by folded name
+    tallies: Counts = np.zeros((0, usual.WIDTH), np.int64)
+    read: ReadOptions = ReadOptions()
 
 
 def inspect_alone(admitted: Admission, floor: int) -> None:
@@ -44,10 +64,21 @@ def inspect_alone(admitted: Admission, floor: int) -> None:
     shared = [{(its.column, its.problem) for its in found} for found in rest]
     findings = (f for f in first if all((f.column, f.problem) in its for its in shared))
     _report(admitted, findings, floor)
-    if isinstance(job, VerticalJob):
-        names = without(admitted.demands.columns, roles)
-        own = usual.own_usual(scope.view(admitted.whole), names, floor)
-        admitted.whole = admitted.whole.knowing(usual=own)
+
+
+def settle_alone(admitted: Admission, read: ReadOptions, floor: int) -> None:
+    """For a site that makes its own part of a model. A local forest stores no figures, since it
+    must be the same after a site has left as if that had never joined."""
+    if not isinstance(admitted.job, VerticalJob | LocalForestJob):
+        return
+    names = without(admitted.demands.columns, [name for _, name in admitted.named])
+    table = admitted.whole
+    if isinstance(admitted.job, VerticalJob):
+        found = usual.own_usual(admitted.scope.view(table), names, floor)
+    else:
+        found = {fold(n): Usual(day_first=table[n].day_first, is_measured=False) for n in names}
+    own = {n: usual.as_declared(found.get(fold(n)), table[n].kind, read) for n in names}
+    admitted.whole = table.knowing(usual={name: its for name, its in own.items() if its})
 
 
 def _findings(
@@ -73,10 +104,10 @@ def _report(admitted: Admission, findings: Iterable[Finding], floor: int) -> Non
     if refusals and demands.hides_columns:
         raise DataError(
             "One of its columns is mostly unknown, blank or out of range. Its log has which.",
-            private=str(usual.refusal(refusals)),
+            private=str(usual.refusal(refusals, _remedy(admitted, refusals))),
         )
     if refusals:
-        raise usual.refusal(refusals)
+        raise usual.refusal(refusals, _remedy(admitted, refusals))
     for finding in doubts:
         is_secret = is_private or finding.n_rows < floor
         is_only_here = is_secret or demands.hides_columns
@@ -90,63 +121,140 @@ def _report(admitted: Admission, findings: Iterable[Finding], floor: int) -> Non
             )
 
 
+def _remedy(admitted: Admission, refusals: Sequence[Finding]) -> str:
+    """The whole of what to add, with "..." for the columns' names."""
+    roles = [(role, json.dumps(name, ensure_ascii=False)) for role, name in admitted.named]
+    fault, key, value = "Correct the table, or if it is right", "unchecked", "[...]"
+    if refusals[0].problem == _CODED_APART:
+        fault = "Write it alike at all sites, or if these are all different classes"
+        label = json.dumps(refusals[0].column, ensure_ascii=False)
+        key, value = f"columns.{label}.categories", "[every class]"
+    if admitted.has_study:
+        return f"{fault}, add `{key} = {value}` to the study."
+    lines = ", ".join(f"`{role} = {name}`" for role, name in roles)
+    return (
+        f"{fault}, give --study (in Python, `study=` of `simulate`) a file with "
+        f"{lines}{' and ' * bool(lines)}`{key} = {value}`."
+    )
+
+
 def coordinate(job: Job, sites: CoordinatorChannel) -> None:
-    if _compares(job):
-        sites.broadcast(columns.Columns(columns.shared_kinds(sites.gather(columns.Columns))))
+    if not _lines_up(job):
+        return
+    described = sites.gather(columns.Columns)
+    kinds, flags = columns.shared_kinds(described), columns.agreed_flags(described)
+    read = usual.in_common([its.read for its in described.values()])
+    sites.broadcast(columns.Columns(kinds, flags=flags, read=read))
+    if compares_values(job) and len(sites.names) > 1:
+        sites.conclusion(Compared)
+
+
+def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteChannel) -> Inspected:
+    """The sites' side of `coordinate`. From here on, the job sees flags in the agreed words."""
+    job, table, floor = admitted.job, admitted.table, coordinator.floor.rows
+    if not _lines_up(job):
+        return Inspected()
+    written = {fold(name): name for name in admitted.demands.columns if name in table}
+    own = columns.Columns(
+        {name: table[name].kind for name in written},
+        flags={} if admitted.scope.is_private else flags_of(admitted, written),
+        read=usual.in_common([read]),
+    )
+    coordinator.send(own)
+    agreed = coordinator.receive(columns.Columns)
+    require(agreed.kinds.keys() <= written.keys(), "a column to compare is not the job's")
+    require(usual.in_common([agreed.read, read]) == agreed.read, "that was not declared here")
+    require(not (agreed.flags and admitted.scope.is_private), "a schema settles flags")
+    flags = {written[name]: its for name, its in agreed.flags.items() if name in written}
+    admitted.scope = scope = replace(admitted.scope, flags=flags)
+    roles = {fold(name) for _, name in admitted.named}
+    kinds = {name: kind for name, kind in agreed.kinds.items() if name not in roles}
+    if not compares_values(job):
+        return Inspected(kinds, read=agreed.read)
+
+    assert isinstance(job, RowsJob)
+    label = fold(job.roles.label)
+    is_open = label in agreed.kinds and not admitted.study.domain(label)
+    has_classes = is_open and job.task in (None, "classification", "binary", "multiclass")
+    shards = each_shard(admitted.whole, _tallies, scope, list(kinds), label * has_classes)
+    tallies = np.sum([its for its, _ in shards], axis=0)
+    if len(coordinator.names) > 1:
+        labels = OwnClasses([its for _, its in shards], coordinator.floor)
+        own_votes = np.zeros((len(kinds), usual.VOTES), np.int64)
+        for out, kind, tally in zip(own_votes, kinds.values(), tallies, strict=True):
+            out[:] = usual.votes_of(tally, kind, floor)
+        votes, label_votes = coordinator.hidden_total(
+            *((Integers(its.shape, 32), its) for its in (own_votes, labels.votes))
+        )
+        are_possible = (own_votes <= votes) & (votes <= len(coordinator.names))
+        require(are_possible.all(), "the sites' sums do not add up")
+        is_apart = labels.differ(coordinator, label_votes, may_be_binary=job.task != "multiclass")
+        coordinator.conclude(Compared())
+        findings = [Finding(written[label], _CODED_APART, True)] if is_apart else []
+        for (name, kind), tally, others in zip(
+            kinds.items(), tallies, votes - own_votes, strict=True
+        ):
+            findings += usual.against_others(written[name], kind, tally, others, floor)
+        _report(admitted, findings, floor)
+    return Inspected(kinds, tallies, agreed.read)
+
+
+def flags_of(admitted: Admission, names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """How the site writes those of these columns that are flags in words."""
+    texts = [name for name in names if admitted.whole[name].kind == "text"]
+    shards = each_shard(admitted.whole, _few_levels, texts) if texts else []
+    listed = {fold(name): its.names for name, its in admitted.scope.coded.items()}
+    found = {n: listed.get(fold(n)) or {v for its in shards for v in its[n]} for n in texts}
+    return columns.flags_among({n: its for n, its in found.items() if len(its) < _MOST_WORDS})
+
+
+def _few_levels(table: Table, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    return {name: table[name].levels[:_MOST_WORDS] for name in names}
+
+
+def _tallies(
+    table: Table, scope: Scope, names: Sequence[str], label: str
+) -> tuple[Counts, Counter[str] | None]:
+    table = scope.view(table)
+    return usual.tallies(table, names), class_rows(table[label]) if label else None
+
+
+def _lines_up(job: Job) -> bool:
+    is_private_training = isinstance(job, PrivateJob) and job.action == "train"
+    return compares_values(job) or is_private_training or isinstance(job, StatisticsJob)
+
+
+def _pools_tallies(job: Job) -> bool:
+    return isinstance(job, RowsJob) and not isinstance(job, LocalForestJob)
+
+
+def coordinate_settling(job: Job, sites: CoordinatorChannel) -> None:
+    if _pools_tallies(job):
         sites.carry_hidden_total()
 
 
-def inspect_jointly(admitted: Admission, coordinator: SiteChannel) -> dict[str, Usual]:
-    """The sites' side of `coordinate`. Returns what the model is to store, by folded name."""
-    job, table, floor = admitted.job, admitted.table, coordinator.floor.rows
-    if not _compares(job):
+def settle(admitted: Admission, inspected: Inspected, coordinator: SiteChannel) -> dict[str, Usual]:
+    """The sites' side of `coordinate_settling`: what the model is to store, by folded name.
+
+    Tallies hold small counts, so they are added only for a job that has met every rule.
+    """
+    job, (kinds, tallies, read) = admitted.job, inspected
+    found: dict[str, Usual | None] = {}
+    if isinstance(job, PrivateJob):
+        for name, kind in kinds.items():
+            domain = job.privacy.schema[name]
+            listed = ReadOptions(decimal=domain.decimal, day_first=domain.day_first)
+            found[name] = usual.as_declared(None, kind, read.over(listed))
+        return {name: its for name, its in found.items() if its}
+    if not _pools_tallies(job):
         return {}
-    assert isinstance(job, RowsJob)
-    label = fold(job.roles.label)
-    own = [*job.roles.features(table.names), *([label] if label in table else [])]
-    own_kinds: dict[str, Kind] = {fold(name): table[name].kind for name in own}
-    coordinator.send(columns.Columns(own_kinds))
-    kinds = coordinator.receive(columns.Columns).kinds
-    require(kinds.keys() <= own_kinds.keys(), "a column to compare is not the job's")
-    ours = np.sum(each_shard(admitted.whole, _tallies, admitted.scope, list(kinds), label), axis=0)
-    if label in kinds:
-        usual.mark_label(ours[list(kinds).index(label)])
+    ours = tallies[:, usual.POOLED]
     (totals,) = coordinator.hidden_total((Integers(ours.shape, 32), ours))
     require((totals >= ours).all(), "the sites' sums do not add up")
-
-    findings: list[Finding] = []
-    settled, n_sites = {}, len(coordinator.names)
-    written = {fold(name): name for name in table.names}
-    for (name, kind), tally, total in zip(kinds.items(), ours, totals, strict=True):
-        found: Iterable[Finding]
-        if name != label:
-            found = usual.against_others(written[name], kind, tally, total, floor, n_sites)
-            if its := usual.usual_of(total, kind, floor):
-                settled[name] = its
-        elif job.task in (None, "classification", "binary"):
-            found = usual.label_against_others(
-                written[name], table[name], tally, total, floor, n_sites
-            )
-        else:
-            continue
-        is_declared = admitted.study.domain(name) is not None  # and has been held against that
-        findings += (its._replace(refuses=its.refuses and not is_declared) for its in found)
-    _report(admitted, findings, floor)
-    # A local forest must be the same after a site has left as if it had never joined.
-    return {} if isinstance(job, LocalForestJob) else usual.marking_replaced(settled, table)
-
-
-def _compares(job: Job) -> bool:
-    return isinstance(job, RowsJob) and getattr(job, "has_all_members", True)
-
-
-def _tallies(table: Table, scope: Scope, names: Sequence[str], label: str) -> Counts:
-    table = scope.view(table)
-    if label in names and table[label].kind != "text":
-        values = table[label].values
-        if len(np.unique(values[:1000])) > _MOST_CLASSES:
-            return usual.tallies(table, names)
-    return usual.tallies(table, names, coded=[label])
+    for (name, kind), total in zip(kinds.items(), totals, strict=True):
+        measured = usual.usual_of(total, kind, coordinator.floor.rows)
+        found[name] = usual.as_declared(measured, kind, read)
+    return usual.marking_replaced({n: its for n, its in found.items() if its}, admitted.table)
 
 
 def with_usual(result: Any, settled: Mapping[str, Usual]) -> Any:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from operator import add
 from typing import Any
 
@@ -13,10 +13,8 @@ import msgspec
 
 from hedgerow.crypto.keys import SigningKey, VerifyingKey
 from hedgerow.data.deriving import subset_columns
-from hedgerow.data.encoding import Usual
 from hedgerow.data.roles import without
 from hedgerow.data.table import Table, fold
-from hedgerow.data.usual import settled_by
 from hedgerow.disclosure.draws import SIMULATED_SECRET
 from hedgerow.disclosure.scope import Scope, has_small_cell
 from hedgerow.errors import ConnectionLostError, PolicyError, RemoteError, RemotePolicyError
@@ -120,8 +118,11 @@ class Site:
     def read_for(self, job: Job) -> Table:
         if isinstance(self.read, ClusterTable):
             self.read.admit(job)
-        dates = (its for its in carried_features(job) if its.kind == "date")
-        self.read.settled = settled_by(dates)
+        self.read.trained = [
+            its
+            for its in carried_features(job)
+            if its.kind == "date" or (its.usual and (its.usual.missing or its.usual.decimal))
+        ]
         return self.read(job.text_columns(), job.marks())
 
     def serve(self, pipe: Pipe) -> None:
@@ -137,13 +138,14 @@ class Site:
             if invitation.is_dry_run and is_horizontal(invitation.job):
                 channel.send(copy_of(self.read.study, invitation.job))
             admitted = self._admit(invitation)
-            charge = self._charge(admitted, invitation)
+            check_rows = self._row_check(admitted)
+            charge = self._charge(admitted, invitation, check_rows)
             if invitation.is_dry_run:
-                self._rehearse(admitted, invitation, channel, meter.charging(charge))
+                self._rehearse(admitted, invitation, channel, meter.charging(charge), check_rows)
                 return
-            usual = self._set_up(admitted, invitation, channel)
+            inspected = self._set_up(admitted, invitation, channel)
             with meter.charging(charge), self.vault.deferring() as checkpoints:
-                done = self._work(admitted, channel, usual)
+                done = self._work(admitted, channel, inspected)
                 # Logged first, so that no crash leaves the coordinator finished and this site not.
                 traffic = {"sent": wire.sent_with(done), "received": wire.received}
                 self.record("finished", started, model_hash=done.model_hash, **traffic)
@@ -172,19 +174,20 @@ class Site:
         floor = self._floor(admitted.demands)
         if self.has_rules:
             admitted.settle_alone(floor)
+        inspection.settle_alone(admitted, self.read.options, floor.rows)
         for note in admitted.notes:
             warnings.warn(note, stacklevel=2)
         return admitted.scope.apply(admitted.whole, self.secret, self.name), floor
 
     def _set_up(
         self, admitted: Admission, invitation: Invitation, channel: SiteChannel
-    ) -> dict[str, Usual]:
+    ) -> inspection.Inspected:
         channel.floor = self._floor(admitted.demands)
         meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
         admitted.require_consent(self.policy, channel.floor)
         if channel.floor.binds and is_horizontal(admitted.job):
             admitted.settle_jointly(channel)
-        return inspection.inspect_jointly(admitted, channel)
+        return inspection.inspect_jointly(admitted, self.read.options, channel)
 
     def _rehearse(
         self,
@@ -192,6 +195,7 @@ class Site:
         invitation: Invitation,
         channel: SiteChannel,
         charging: AbstractContextManager[None],
+        check_rows: Callable[..., str],
     ) -> None:
         """A dry run. One that the operator would have to approve uses no row."""
         job = admitted.job
@@ -199,24 +203,32 @@ class Site:
             self.policy and self.policy.approve_each_job
         )
         willing = dry_run.answer(job, admitted.table, self.name, self.vault)
+        if isinstance(willing.columns, Columns) and not admitted.demands.is_private:
+            flags = inspection.flags_of(admitted, willing.columns.kinds)
+            willing = msgspec.structs.replace(
+                willing, columns=msgspec.structs.replace(willing.columns, flags=flags)
+            )
         channel.send(msgspec.structs.replace(willing, rehearses=rehearses))
         if not rehearses or not (order := channel.receive_own(Rehearse)).goes_on:
             return
-        if is_horizontal(job):  # two tallies of nearly the same rows would show the rest
-            self._check_rows(admitted)
+        if is_horizontal(job):  # two comparisons on nearly the same rows could show the rest
+            check_rows()
         self._set_up(admitted, invitation, channel)
         if isinstance(job, VerticalJob):
             with charging:  # or it would be a free test of membership
                 dry_run.count_ids(job, admitted.table, channel, order.label_holder)
         channel.send(Done(None, tuple(dict.fromkeys(admitted.notes + channel.notes))[:_MOST_NOTES]))
 
-    def _work(self, admitted: Admission, channel: SiteChannel, usual: dict[str, Usual]) -> Done:
+    def _work(
+        self, admitted: Admission, channel: SiteChannel, inspected: inspection.Inspected
+    ) -> Done:
         job, table, scope = admitted.job, admitted.whole, admitted.scope
         channel.notes += admitted.notes
         if isinstance(table, SpreadTable):
             result = table.serve(job, channel, scope, self.secret)
         else:
             result = serve_rows(job, table, channel, self.vault, scope, self.secret)
+        usual = inspection.settle(admitted, inspected, channel)
         result = inspection.with_usual(result, usual)
         if isinstance(result, ClassicalModel) and getattr(result.head, "own_baseline", None):
             self.vault.put(own_copy_name(result), result)
@@ -269,6 +281,7 @@ class Site:
                 raise PolicyError("Its operator did not approve the job (approve_each_job).")
             self._approved = request
         inspection.inspect_alone(admitted, self._floor(demands).rows)
+        inspection.settle_alone(admitted, self.read.options, self._floor(demands).rows)
         return admitted
 
     def _refusals(self, admitted: Admission, invited: Sequence[str]) -> list[PolicyError]:
@@ -292,7 +305,9 @@ class Site:
             refusals.append(PolicyError(_OUTSIDE_MODEL))
         return refusals
 
-    def _charge(self, admitted: Admission, invitation: Invitation) -> AbstractContextManager[None]:
+    def _charge(
+        self, admitted: Admission, invitation: Invitation, check_rows: Callable[..., str]
+    ) -> AbstractContextManager[None]:
         """Refuse a job that is over a quota, or on nearly the rows of an earlier one. The job is
         counted on entering what this returns."""
         demands, releases = admitted.demands, self.vault.releases
@@ -302,7 +317,7 @@ class Site:
         rows = ""
         if not demands.hides_columns:
             kind = "fits" if demands.action == "train" else "evaluations and statistics"
-            rows = self._check_rows(admitted, is_dry_run=invitation.is_dry_run)
+            rows = check_rows(is_dry_run=invitation.is_dry_run)
         # A vertical regression resumes nothing, and the others' columns may be new at each attempt.
         # So may their ids at each check.
         anew = VerticalJob if invitation.is_dry_run else VerticalLinearJob
@@ -311,17 +326,20 @@ class Site:
         releases.require_room(kind, identity)
         return self._counting(kind, identity, self._readings(admitted))
 
-    def _check_rows(self, admitted: Admission, *, is_dry_run: bool = False) -> str:
+    def _row_check(self, admitted: Admission) -> Callable[..., str]:
+        """`Releases.check_rows` for this job. A dry run asks first, and has the rows remembered
+        only if it goes on, so they are sketched once for both."""
         whole, scope = admitted.whole, admitted.scope
 
-        def sketcher(key: bytes, names: Sequence[Names]) -> Sketch:
+        @cache
+        def sketch(key: bytes, *names: Names) -> Sketch:
             return reduce(add, each_shard(whole, _sketch, scope, key, names))
 
-        return self.vault.releases.check_rows(
+        return partial(
+            self.vault.releases.check_rows,
             whole.without(*subset_columns(whole)),
             scope.subset or "",
-            sketcher=sketcher,
-            is_dry_run=is_dry_run,
+            sketcher=lambda key, names: sketch(key, *names),
         )
 
     @contextmanager

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from hedgerow.data.batches import in_memory
 from hedgerow.data.deriving import check_derived, read_study, text_columns
+from hedgerow.data.encoding import Feature
 from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import Rereadable, read_table
 from hedgerow.data.reading.folders import Folder, stamp
 from hedgerow.data.roles import require_complete, without
-from hedgerow.data.source import Settled, bare, declared
+from hedgerow.data.source import ReadOptions, bare, declared, options_of
 from hedgerow.data.spellings import Mark, Marks
 from hedgerow.data.study import KEYS, Study
 from hedgerow.data.table import Table, fold
+from hedgerow.data.usual import as_trained
 from hedgerow.errors import DataError, SettingError
 from hedgerow.files import PathLike
 from hedgerow.runtime.answers import Answers
@@ -40,7 +43,7 @@ class LoadedTable:
         self.answers, self.study = Answers(policy.randomise if policy else {}, answers), study
         self._source, self._policy = declared(source, policy.read) if policy else source, policy
         self._preparation = policy.preparation if policy else Preparation()
-        self.settled: Mapping[str, Settled] = {}  # by the table's new names
+        self.trained: Sequence[Feature] = ()  # which say how to read it, by its new names
         if study:
             id_kinds = {fold(name): kind for name, kind in study.ids.items()}
             self._preparation = replace(self._preparation, id_kinds=id_kinds)
@@ -50,7 +53,7 @@ class LoadedTable:
 
     def __call__(self, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """With the arguments of `read_table`."""
-        asked = dict(self.settled) if marks is None else (dict(marks), set(as_text))
+        asked = list(self.trained) if marks is None else (dict(marks), set(as_text))
         stamps = self._file_stamps(), asked
         if self._table is None or stamps != self._stamp or not self._suits(self._table, as_text):
             table = self._read(as_text, marks)
@@ -58,6 +61,12 @@ class LoadedTable:
                 self._policy.check_columns(table)
             self._table, self._texts, self._stamp = table, set(as_text), stamps
         return self._table
+
+    @property
+    def options(self) -> ReadOptions:
+        """What its owner declares."""
+        earlier = table.known.read if isinstance(table := bare(self._source), Table) else None
+        return options_of(self._source).over(earlier or ReadOptions())
 
     def checked(self) -> Table:
         """For its owner, as the site starts. No cell stops a site that serves private jobs only."""
@@ -76,8 +85,11 @@ class LoadedTable:
 
     def _settled_source(self) -> object:
         old_names = {fold(new): old for old, new in self._preparation.rename.items()}
-        settled = {old_names.get(fold(name), name): its for name, its in self.settled.items()}
-        return declared(self._source, settled=settled)
+        renamed = [
+            structs.replace(its, name=old_names.get(fold(its.name), its.name))
+            for its in self.trained
+        ]
+        return as_trained(self._source, renamed)
 
     def _suits(self, table: Table, as_text: Collection[str]) -> bool:
         more = [name for name in set(as_text) - self._texts if name in table]
@@ -119,6 +131,8 @@ def _parts(source: Any, column: str, as_text: Sequence[str]) -> dict[str, Reread
         return split(frozenset(texts), frozenset(marks.items()))[name]
 
     parts = split_by_column(read_table(source, as_text=[column, *as_text]), column)
+    for part in parts.values():
+        part.known = replace(part.known, read=options_of(source))
     return {name: Rereadable(part, partial(again, name)) for name, part in parts.items()}
 
 

@@ -11,8 +11,15 @@ from numpy.typing import NDArray
 from hedgerow.data.ids import canonical_ids
 from hedgerow.data.roles import Roles, without
 from hedgerow.data.table import Column, Kind, Table, fold
+from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError, SettingError
-from hedgerow.horizontal.agreeing.columns import agreed_kinds, describe
+from hedgerow.horizontal.agreeing.columns import (
+    Columns,
+    agreed_flags,
+    agreed_kinds,
+    describe,
+    flags_among,
+)
 from hedgerow.studies.dividing import Indices, people, strata
 
 _FEWEST_TEST_UNITS = 10
@@ -43,7 +50,9 @@ class Sample:
 def horizontal_sample(
     tables: Mapping[str, Table], roles: Roles, test_share: float, seed: int
 ) -> Sample:
-    kinds = agreed_kinds({name: describe(t, roles.drop) for name, t in tables.items()}, roles.drop)
+    described = {name: _described(its, roles.drop) for name, its in tables.items()}
+    kinds, scope = agreed_kinds(described, roles.drop), Scope(flags=agreed_flags(described))
+    tables = {name: scope.view(its) for name, its in tables.items()}
     whole = Table({n: _stacked([t[n] for t in tables.values()], k) for n, k in kinds.items()})
     _require_columns([whole], without(roles.categorical, roles.drop))
     site_of_row = np.repeat(np.arange(len(tables)), [table.n_rows for table in tables.values()])
@@ -117,6 +126,11 @@ def hold_out(
             f"an interval needs {_FEWEST_TEST_UNITS}. Give more data, or test on a larger share."
         )
     return is_test[unit_of_row]
+
+
+def _described(table: Table, drop: Sequence[str]) -> Columns:
+    own = describe(table, drop)
+    return replace(own, flags=flags_among({name: table[name].levels for name in own.kinds}))
 
 
 def _stacked(columns: Sequence[Column], kind: Kind) -> Column:

@@ -1,21 +1,33 @@
-"""Lining up the sites' columns by name. Names and kinds travel in the clear; values never do."""
+"""Lining up the sites' columns by name. Names, kinds and formats travel in the clear; values
+never do."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import field
 
 from hedgerow.data.encoding import KIND_WORDS, are_compatible
 from hedgerow.data.roles import without
+from hedgerow.data.source import ReadOptions
 from hedgerow.data.table import Kind, Table, fold
+from hedgerow.data.values import FLAG_SPELLINGS, common_spelling, flag_spelling
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message
 
 _MAX_PROBLEMS = 8
+_IF_KINDS_DIFFER = "Correct it, drop it, or declare it categorical."
 
 
 class Columns(Message):
     kinds: dict[str, Kind]
     dropped: tuple[str, ...] = ()  # which of the columns to be left out the site has
+    flags: dict[str, tuple[str, str]] = field(default_factory=dict)  # words for no and yes
+    read: ReadOptions = ReadOptions()  # what its owner declares of numbers, dates and blanks
+
+    def __post_init__(self) -> None:
+        if not set(self.flags.values()) <= set(FLAG_SPELLINGS):
+            raise ValueError("Those are not words for no and yes")
 
 
 def agree_on_columns(sites: CoordinatorChannel, drop: Sequence[str]) -> dict[str, Kind]:
@@ -24,9 +36,11 @@ def agree_on_columns(sites: CoordinatorChannel, drop: Sequence[str]) -> dict[str
     return kinds
 
 
-def agreed_kinds(described: Mapping[str, Columns], drop: Sequence[str]) -> dict[str, Kind]:
+def agreed_kinds(
+    described: Mapping[str, Columns], drop: Sequence[str], remedy: str = _IF_KINDS_DIFFER
+) -> dict[str, Kind]:
     """The kind of each column, in the first site's order and spelling."""
-    if problems := disagreements(described, drop):
+    if problems := disagreements(described, drop, remedy):
         more = len(problems) - _MAX_PROBLEMS
         raise DataError("\n".join(problems[:_MAX_PROBLEMS] + [f"And {more} more."] * (more > 0)))
     return {name: _merged(by_site) for name, by_site in _by_column(described).items()}
@@ -44,6 +58,27 @@ def shared_kinds(described: Mapping[str, Columns]) -> dict[str, Kind]:
     return kinds
 
 
+def flags_among(levels: Mapping[str, Collection[str]]) -> dict[str, tuple[str, str]]:
+    """From the values of a site's columns of text."""
+    return {name: words for name, its in levels.items() if (words := flag_spelling(its))}
+
+
+def agreed_flags(described: Mapping[str, Columns]) -> dict[str, tuple[str, str]]:
+    """By folded name, one spelling for each column that sites write in several ways, and that is
+    of flags wherever it is text. A site that has numbers there must have only 0 and 1."""
+    flagged = {fold(name) for its in described.values() for name in its.flags}
+    forms: dict[str, set[Kind | tuple[str, str]]] = {name: set() for name in flagged}
+    for its in described.values():
+        for name, kind in its.kinds.items():
+            if fold(name) in flagged and kind != "empty":
+                forms[fold(name)].add(its.flags.get(name, kind))
+    return {
+        name: common_spelling([form for form in found if isinstance(form, tuple)])
+        for name, found in sorted(forms.items())
+        if len(found) > 1 and found.isdisjoint(["text", "date"]) and found - {"number", "boolean"}
+    }
+
+
 def share_columns(coordinator: SiteChannel, table: Table, drop: Sequence[str]) -> dict[str, Kind]:
     coordinator.send(describe(table, drop))
     kinds = coordinator.receive(Columns).kinds
@@ -57,7 +92,9 @@ def describe(table: Table, drop: Sequence[str]) -> Columns:
     return Columns(kinds, tuple(name for name in drop if name in table))
 
 
-def disagreements(described: Mapping[str, Columns], drop: Sequence[str]) -> list[str]:
+def disagreements(
+    described: Mapping[str, Columns], drop: Sequence[str], remedy: str = _IF_KINDS_DIFFER
+) -> list[str]:
     problems = [
         f"No site has a column {name!r} to drop. Check its spelling."
         for name in without(drop, [name for its in described.values() for name in its.dropped])
@@ -73,8 +110,7 @@ def disagreements(described: Mapping[str, Columns], drop: Sequence[str]) -> list
             odd, others = ([s for s, k in by_site.items() if k == it] for it in (kind, usual))
             problems.append(
                 f"Column {name!r} holds {KIND_WORDS[kind]} at {site_list(odd)} but "
-                f"{KIND_WORDS[usual]} at {site_list(others)}. Correct it, drop it, or declare it "
-                "categorical."
+                f"{KIND_WORDS[usual]} at {site_list(others)}. {remedy}"
             )
     return problems
 
@@ -90,8 +126,11 @@ def kind_of(kinds: Mapping[str, Kind], name: str) -> tuple[str, Kind]:
 def _by_column(described: Mapping[str, Columns]) -> dict[str, dict[str, Kind]]:
     spellings: dict[str, str] = {}
     columns: dict[str, dict[str, Kind]] = {}
+    flags = agreed_flags(described)
     for site, its in described.items():
         for name, kind in its.kinds.items():
+            if fold(name) in flags:
+                kind = "number" if flags[fold(name)] == ("0", "1") else "text"
             columns.setdefault(spellings.setdefault(fold(name), name), {})[site] = kind
     return columns
 

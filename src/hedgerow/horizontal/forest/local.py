@@ -28,7 +28,7 @@ from hedgerow.horizontal.job import RowsJob, SiteRows, take_census
 from hedgerow.models.forest.planting import forest_loss
 from hedgerow.models.local import combining as ways
 from hedgerow.models.local.members import MAX_GROVE_BYTES, Grove, Members
-from hedgerow.models.local.union import unite
+from hedgerow.models.local.union import unite, with_worded_flags
 from hedgerow.models.model import Model, Record
 from hedgerow.models.settings import Combining, ForestSettings, Strategy
 
@@ -106,13 +106,13 @@ def assemble(
 ) -> Model:
     """The model of these groves. It does not depend on the order in which they came."""
     groves = dict(sorted(groves.items()))
+    worded = with_worded_flags(groves)
     columns = {
         site: Columns({feature.name: feature.kind for feature in grove.features})
-        for site, grove in groves.items()
+        for site, grove in worded.items()
     }
-    forest = unite(
-        groves, agreed_kinds(columns, ()), job.settings, job.task, job.roles.positive or None
-    )
+    kinds = agreed_kinds(columns, (), "Write it alike at all of them, or train a new forest.")
+    forest = unite(worded, kinds, job.settings, job.task, job.roles.positive or None)
     votes = _hold_vote(job, forest, groves, sites) if ways.needs_votes(job.combining) else None
     members = Members(sites=tuple(groves), roles=job.roles, combining=job.combining, groves=groves)
     return replace(ways.combined(forest, groves, job.combining, votes), members=members)

@@ -12,6 +12,7 @@ from hedgerow.data.encoding import Feature
 from hedgerow.data.fingerprint import salt
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold, spelt
+from hedgerow.data.usual import with_usual
 from hedgerow.data.values import own_values, places_of
 from hedgerow.disclosure.bins import own_bins
 from hedgerow.disclosure.floor import effective_rows, require_rows
@@ -131,12 +132,13 @@ def _own_features(job: RowsJob, whole: Table, training: Table, floor: int) -> tu
     kinds = {name: whole[name].kind for name in job.roles.features(whole.names)}
     if not kinds:
         raise DataError("No columns are left to learn from.")
-    return tuple(
+    features = (
         own_categories(name, training[name], MAX_CODES - 1, floor)
         if kind == "text"
         else Feature(name, kind)
         for name, kind in kinds.items()
     )
+    return with_usual(features, whole.known.usual)
 
 
 def _own_class_weights(

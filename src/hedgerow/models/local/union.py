@@ -5,12 +5,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import Feature
+from hedgerow.data.encoding import LARGEST, Feature
 from hedgerow.data.table import Kind, fold, spelt
-from hedgerow.data.values import distinct, own_values, places_of, zeros_count
+from hedgerow.data.usual import UNMEASURED, as_declared, in_common
+from hedgerow.data.values import (
+    common_spelling,
+    distinct,
+    flag_spelling,
+    own_values,
+    places_of,
+    zeros_count,
+)
 from hedgerow.errors import DataError
 from hedgerow.models.binning import MAX_CODES
 from hedgerow.models.forest.planting import forest_loss
@@ -61,6 +70,38 @@ def unite(
     )
     trees = tuple(tree for grove in grown for tree in _Translation(grove, blank).trees())
     return replace(blank, trees=trees, weights=(1 / len(trees),) * len(trees))
+
+
+def with_worded_flags(groves: Mapping[str, Grove]) -> dict[str, Grove]:
+    """Where some groves have a flag or the label in words, those with 0 and 1 take the words."""
+    found: dict[str, list[tuple[str, str]]] = {}
+    for grove in groves.values():
+        classes = [its for its in grove.target.classes if isinstance(its, str)]
+        named = [(its.name, its.categories) for its in grove.features]
+        for name, levels in [*named, (grove.target.name, classes)]:
+            if words := flag_spelling(levels):
+                found.setdefault(fold(name), []).append(words)
+    agreed = {name: common_spelling(its) for name, its in found.items()}
+    return {site: _worded(grove, agreed) for site, grove in groves.items()}
+
+
+def _worded(grove: Grove, agreed: Mapping[str, tuple[str, str]]) -> Grove:
+    target, features, trees = grove.target, list(grove.features), grove.trees
+    if (words := agreed.get(fold(target.name))) and set(target.classes) <= {0, 1}:
+        target = replace(target, classes=tuple(words[int(its)] for its in target.classes))
+    for place, own in enumerate(grove.features):
+        if own.kind not in ("number", "boolean") or not (words := agreed.get(fold(own.name))):
+            continue
+        splits = [{n: t.value[n] for n, at in enumerate(t.feature) if at == place} for t in trees]
+        # Any other threshold shows other numbers, unless it only sets the blanks apart.
+        if all(0 < at <= 1 or abs(at) == LARGEST for its in splits for at in its.values()):
+            features[place] = replace(own, kind="text", categories=words)
+            lefts = [{n: [c for c in (0, 1) if c < at] for n, at in its.items()} for its in splits]
+            trees = tuple(
+                replace(tree, left_categories=tree.left_categories | left)
+                for tree, left in zip(trees, lefts, strict=True)
+            )
+    return replace(grove, target=target, features=tuple(features), trees=trees)
 
 
 def _kind_of(classes: Iterable[Class]) -> Kind:
@@ -114,7 +155,9 @@ def _united_feature(name: str, kind: Kind, own: Sequence[Feature]) -> Feature:
     sites = Counter(place for feature in own for place in places_of(feature.categories, names))
     kept = sorted(sites, key=lambda place: (-sites[place], place))[: MAX_CODES - 1]
     pools_rare = len(kept) < len(sites) or any(feature.pools_rare for feature in own)
-    return Feature(name, kind, tuple(names[place] for place in sorted(kept)), pools_rare)
+    usual = as_declared(None, kind, in_common([feature.usual or UNMEASURED for feature in own]))
+    categories = tuple(names[place] for place in sorted(kept))
+    return Feature(name, kind, categories, pools_rare, usual=usual or UNSET)
 
 
 class _Translation:

@@ -1,0 +1,71 @@
+"""Whether the sites code their label alike, from hidden votes for classes.
+
+A site votes for a class, by a short hash, only if it has the floor's rows of it. So none and too
+few look alike to the other sites, and no count leaves.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.data.classes import MOST_CLASSES, are_apart, shifted
+from hedgerow.data.table import Column
+from hedgerow.data.usual import CELLS, FEW, cells_of
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.secure_sum import Integers
+
+_LARGE_SHARE, _LARGE_ROWS = 0.2, 50  # of a class that chance would not keep from other sites
+
+
+def class_rows(label: Column) -> Counter[str] | None:
+    """None if it has too many values to compare, as amounts do."""
+    if any(len(np.unique(its)) > MOST_CLASSES for its in (label.values[:1000], label.values[::7])):
+        return None
+    text = label.as_text()
+    rows = np.bincount(text.values + 1, minlength=len(text.levels) + 1)[1:]
+    return Counter(dict(zip(text.levels, rows.tolist(), strict=True)))
+
+
+class OwnClasses:
+    def __init__(self, shards: Sequence[Counter[str] | None], floor: Floor) -> None:
+        """From each shard's `class_rows`."""
+        rows = sum(filter(None, shards), Counter[str]())
+        self._names = [name for name, count in rows.items() if count >= FEW]
+        self._rows = np.bincount(cells_of(rows), list(rows.values()), CELLS)
+        self.votes = np.zeros((2, CELLS + 1), np.int64)  # common classes, and large ones
+        if None in shards:
+            self.votes[0, -1] = 1
+            return
+        self._is_large = self._rows >= min(_LARGE_SHARE * rows.total(), _LARGE_ROWS)
+        is_common = self._rows >= max(FEW, floor.rows * floor.binds)
+        self.votes[:, :-1] = is_common, is_common & self._is_large
+
+    def differ(
+        self, coordinator: SiteChannel, votes: NDArray[np.int64], *, may_be_binary: bool
+    ) -> bool:
+        """Given the total of the `votes`: whether this site is one to refuse. Every site asks."""
+        cells = np.flatnonzero(votes[0, :-1])
+        if votes[0, -1] or len(cells) > MOST_CLASSES:
+            return False
+        together = np.zeros((CELLS, CELLS), np.int64)  # the sites that have both of two classes
+        if (votes[0, cells] == len(coordinator.names)).all():  # as usual, which saves a sum
+            return False
+        own = np.outer(self.votes[0, cells], self.votes[0, cells])
+        together[np.ix_(cells, cells)] = coordinator.hidden_total((Integers(own.shape, 32), own))[0]
+        has, lacks = self._rows >= FEW, self._rows <= 1
+        if not has.any() or 2 * together[np.ix_(has, has)].min() > len(coordinator.names):
+            return False  # most sites have all its classes, so it is for the rest to object
+        known = has | (votes[0, :-1] > 0)
+        meets = (together > 0) | np.outer(has, ~lacks) | np.outer(~lacks, has)
+        is_large = (votes[1, :-1] > 0) | (has & self._is_large)
+        apart = np.outer(has, known & lacks) & ~meets
+        if not (apart & (is_large[:, None] | is_large)).any():
+            return False
+        for names in shifted(self._names):
+            other = np.isin(np.arange(CELLS), cells_of(names))
+            if together[np.ix_(other, other)].all() and (known == has | other).all():
+                return True
+        return are_apart(meets[np.ix_(known, known)], may_be_binary=may_be_binary)

@@ -35,6 +35,17 @@ def test_each_categorys_effect_is_learnt_and_the_merging_reported(model, sizes):
     assert model.fit(frame, "y").model_.digest() == digest
 
 
+def test_categories_under_the_floor_cost_only_their_own_rows():
+    sizes = np.random.default_rng(0).poisson(20, 600)
+    frame, effect = shops(sizes)
+    model = hr.BoostingRegressor(20, learning_rate=0.4).fit(scatter(frame), "y")
+    is_named = frame.groupby("shop").y.transform("size") >= 20
+    assert r2_score(effect[is_named], model.predict(frame[is_named])) > 0.99
+    assert "under 20 rows were merged in 'shop'. A lower --min-leaf" in model.notes_[0]
+    model.set_params(min_samples_leaf=10).fit(scatter(frame), "y")
+    assert r2_score(effect, model.predict(frame)) > 0.98
+
+
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_classes(n_classes):
     frame, effect = shops([20] * 400)

@@ -278,6 +278,7 @@ def labelled(*codings, **options):
         [[0, 1], [0, 1], [-1, 1]],
         [[0] * 15 + [1], [0] * 15 + [1], [1] * 15 + [2]],
         [[0, 1, 2], [1, 2, 3]],
+        [[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]],
         [["low", "mid", "high"], ["L", "M", "H"]],
     ],
     ids=str,
@@ -441,6 +442,17 @@ def test_a_code_for_missing_is_remembered_only_if_every_site_declares_it():
     assert fitted.model_.features[0].usual.missing == (-999,)
     blank = frame.replace(-999, np.nan)
     assert fitted.evaluate(hr.simulate([frame])) == fitted.evaluate(hr.simulate([blank]))
+
+
+@pytest.mark.parametrize(
+    "estimator", [boosting(), hr.LogisticRegression()], ids=["trees", "linear"]
+)
+def test_a_vertical_site_scores_with_the_code_for_missing_that_it_trained_with(estimator):
+    tables = halves(people().assign(chol=lambda f: f.chol.where(f.y == "yes", -999)))
+    declared = tables | {"telco": hr.Source(tables["telco"], missing=-999)}
+    estimator.fit(hr.simulate(declared, id="id"), "y")
+    chances = [estimator.predict_proba(hr.simulate(its, id="id")) for its in (tables, declared)]
+    np.testing.assert_array_equal(*chances)
 
 
 def test_a_declared_weight_that_serves_as_a_feature_is_noted():

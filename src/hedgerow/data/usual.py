@@ -18,7 +18,7 @@ from hedgerow.data.deriving import as_listed
 from hedgerow.data.encoding import Feature, Usual, as_float32, look_up
 from hedgerow.data.fingerprint import hash_texts
 from hedgerow.data.schema import Domain
-from hedgerow.data.source import ReadOptions, Settled, declared, options_of
+from hedgerow.data.source import ReadOptions, Settled, declared
 from hedgerow.data.table import Column, Kind, Table, fold, spelt
 from hedgerow.data.values import truth, unpadded
 from hedgerow.errors import DataError
@@ -38,6 +38,7 @@ POOLED = slice(_VARIES)  # the part of a tally that `usual_of` needs
 # A site's votes have the same cells. Those of numbers are sizes, then spreads, then three signs.
 _SPREADS, _SIGNS = slice(_SIZES, CELLS - 3), slice(CELLS - 3, CELLS)
 _FILLED, _MANY_VALUES, VOTES = range(CELLS, CELLS + 3)
+_CODE_CELLS = {str(code): code % CELLS for code in range(-9, 100)}
 _STEPS, _ALIKE = 4, 3  # spreads go in four steps to a doubling, and are alike within three
 _EDGES = 2.0 ** np.arange(_SMALLEST, _SMALLEST + _SIZES + 1)
 UNMEASURED = Usual(is_measured=False)
@@ -71,8 +72,10 @@ def tallies(table: Table, names: Sequence[str]) -> Counts:
 
 
 def cells_of(texts: Iterable[str]) -> NDArray[np.intp]:
-    keys = (unpadded(its) if truth(its) is None else str(truth(its)) for its in texts)
-    return (hash_texts(keys) % CELLS).astype(np.intp)
+    """By a hash, except that flags and small codes never share a cell."""
+    keys = [unpadded(its) if (flag := truth(its)) is None else str(int(flag)) for its in texts]
+    cells = (hash_texts(keys) % CELLS).tolist()
+    return np.array(list(map(_CODE_CELLS.get, keys, cells)), np.intp)
 
 
 def _tally(column: Column) -> Counts:
@@ -191,14 +194,14 @@ def in_common(declarations: Sequence[ReadOptions | Usual]) -> ReadOptions:
 
 def as_trained(source: Any, features: Sequence[Feature]) -> Any:
     """The source, to be read as training's were wherever it leaves that open."""
-    stored = {f.name: f.usual or UNMEASURED for f in features}
-    codes = [*options_of(source).missing, *(c for its in stored.values() for c in its.missing)]
-    settled = {
-        f.name: Settled(f.kind, stored[f.name].day_first, stored[f.name].decimal) for f in features
-    }
+    if not features:
+        return source
+    stored = [its.usual or UNMEASURED for its in features]
+    pairs = zip(features, stored, strict=True)
+    settled = {f.name: Settled(f.kind, its.day_first, its.decimal) for f, its in pairs}
     source = declared(source, settled=settled)
-    if features:
-        source.options = replace(source.options, missing=tuple(dict.fromkeys(codes)))
+    codes = dict.fromkeys([*source.options.missing, *in_common(stored).missing])
+    source.options = replace(source.options, missing=tuple(codes))
     return source
 
 

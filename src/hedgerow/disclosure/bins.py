@@ -14,6 +14,7 @@ from hedgerow.federation.floor import Floor
 from hedgerow.models.binning import Bins, Cells, bin_rows, choose_thresholds, sorted_keys
 
 MOST_CATEGORIES = 4095  # that joint trees name in a column; beyond MAX_CODES they share codes
+_LOWER = " A lower --min-leaf, or min_leaf in the sites' policies, would keep more apart."
 Sums = NDArray[np.int64]  # (2, bins): weights in steps, and their squares; the missing bin is last
 
 
@@ -101,7 +102,7 @@ def merging_notes(features: Sequence[Feature], bins: Sequence[Bins], floor: int)
         text.format(floor=floor, names=listing(names))
         for names, text in [
             (unused, "No split leaves {floor} rows on each side, so these go unused: {names}."),
-            (merged, "Categories or blanks of under {floor} rows were merged in {names}."),
+            (merged, "Categories or blanks of under {floor} rows were merged in {names}." + _LOWER),
             (grouped, "Categories with like mean labels were merged into 254 groups in {names}."),
             (cut_short, f"All but the {MOST_CATEGORIES:,} commonest were merged in {{names}}."),
         ]

@@ -16,6 +16,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message
 
 _MAX_PROBLEMS = 8
+_IF_SERIAL = "If the numbers are a spreadsheet's dates, save them as dates."
 _IF_KINDS_DIFFER = "Correct it, drop it, or declare it categorical."
 
 
@@ -108,9 +109,10 @@ def disagreements(
         usual = _merged(by_site)
         for kind in sorted({k for k in by_site.values() if not are_compatible(k, usual)}):
             odd, others = ([s for s, k in by_site.items() if k == it] for it in (kind, usual))
+            advice = _IF_SERIAL if {kind, usual} == {"number", "date"} else remedy
             problems.append(
                 f"Column {name!r} holds {KIND_WORDS[kind]} at {site_list(odd)} but "
-                f"{KIND_WORDS[usual]} at {site_list(others)}. {remedy}"
+                f"{KIND_WORDS[usual]} at {site_list(others)}. {advice}"
             )
     return problems
 

@@ -19,6 +19,11 @@ from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
 from hedgerow.errors import DataError
 
 _SUBSET = "\0"  # starts no name in a table or a study, so that no job can reach these columns
+_NOT_DATES = Unreadable(
+    "holds numbers, but the study has dates there. If they are a spreadsheet's serial numbers, "
+    "such as 45322, format them as dates and save the table again."
+)
+_NOT_NUMBERS = Unreadable("holds dates, but the study gives it a range of numbers.")
 
 
 def read_study(
@@ -125,7 +130,9 @@ class _Sources:
 
     def exactly(self, as_text: Collection[str]) -> Table:
         if (key := frozenset(map(fold, as_text))) not in self._tables:
-            self._tables[key] = self._read(as_text)
+            table = self._read(as_text)
+            misfits = {n: its for n in table.names if (its := _misfit(self._domain(n), table, n))}
+            self._tables[key] = table.with_columns(misfits) if misfits else table
         return self._tables[key]
 
     @cached_property
@@ -158,6 +165,8 @@ class _Sources:
 
     def _choices(self, name: str, expression: Expression) -> list[str]:
         kind = self._kind(name)
+        if kind == "number" and name in expression.dated:
+            raise _NOT_DATES.error(f"Column {name!r}")
         if name in expression.joined or (kind == "empty" and name in expression.matched):
             return ["VARCHAR", *TYPES[kind]]
         if kind == "empty" and name in expression.dated:
@@ -183,6 +192,8 @@ class _Sources:
         if type_name == "VARCHAR":
             column = self._as_written[name]
             return _respelt(domain, column) if domain and domain.categories else column.as_text()
+        if is_date and not self._by_cell and self.exactly(self._texts).stored(name) is _NOT_DATES:
+            raise _NOT_DATES.error(f"Column {name!r}")
         if is_date and (self._by_cell or day_first is not None):
             column = self._as_written[name]
         else:
@@ -200,6 +211,12 @@ class _Sources:
     def _domain(self, name: str) -> Domain | None:
         """What is listed for a column that is replaced describes its replacement."""
         return self._study.domain(name) if without([name], list(self._study.derive)) else None
+
+
+def _misfit(domain: Domain | None, table: Table, name: str) -> Unreadable | None:
+    """Spreadsheets and statistical packages count days from different years."""
+    kinds = domain.kind if domain else "", getattr(table.stored(name), "kind", "")
+    return {("date", "number"): _NOT_DATES, ("number", "date"): _NOT_NUMBERS}.get(kinds)
 
 
 def _listed_kind(domain: Domain) -> Kind:

@@ -130,15 +130,13 @@ def _spelt_alone(cell: Any, how: How) -> str | None:
     return None
 
 
-def from_categories(
-    codes: NDArray[Any], categories: Sequence[Any], how: How
-) -> Column | Unreadable:
-    """`codes` are places in `categories`, or -1 for missing. They give text, as a rule."""
+def from_categories(cells: list[Any], how: How) -> Column | Unreadable:
+    """They give text, as a rule."""
+    codes, values = factorize(cells)
     if how.alone:
-        return from_objects([*categories, None], how).take(codes)
-    order, used = factorize(codes.tolist())
-    named = text_column([None if code < 0 else spell_cell(categories[code]) for code in used])
-    return from_column(without_missing(named, how).take(order), how)
+        return from_objects(values, how).take(codes)
+    named = text_column([None if _is_absent(its) else spell_cell(its) for its in values])
+    return from_column(without_missing(named, how).take(codes), how)
 
 
 def spell_cell(cell: Any) -> str:

@@ -22,7 +22,7 @@ from hedgerow.data.text import tidy
 from hedgerow.errors import DataError
 
 CR, LF = "\x1d", "\x1e"  # stand for the line breaks within a cell
-_HEAD_LETTERS = 200_000
+_HEAD_LETTERS = 100_000
 _WRONG_ENCODING = (
     "The file is not {} text. Give its --encoding (in Python or a policy's [read], encoding): "
     'cp1252 for Excel\'s "CSV" in western Europe and the Americas, utf-16 for its "Unicode Text".'
@@ -70,7 +70,7 @@ class Rows:
             (self.separator, (self.names,)), self.start = cuts[place], place + 1
             return
         # A wide table needs few rows.
-        self.separator, rows = _cut(head[: 5 + _HEAD_LETTERS // max(1, *map(len, head))])
+        self.separator, rows = _cut(head[: 4 + _HEAD_LETTERS // max(1, *map(len, head))])
         self.names, n_above = layout.split_head(rows)
         self.first_rows = [row for row in rows[n_above:] if any(row)]
         above = csv.reader(head, delimiter=self.separator, skipinitialspace=True)

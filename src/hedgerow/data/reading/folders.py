@@ -11,7 +11,7 @@ from hedgerow.errors import DataError
 
 PARQUET_START = b"PAR1"
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-_OTHER_TABLES = (".csv", ".tsv", ".gz", ".xlsx")
+_OTHERS = (".csv", ".tsv", ".gz", ".xlsx")
 _PARTITIONS = """SELECT COLUMNS(lambda name: list_contains($names, url_decode(name)))
     FROM read_parquet($path, hive_partitioning=true, hive_types_autocast=false) LIMIT 1"""
 
@@ -37,7 +37,7 @@ class Folder:
                 "The folder is a Delta or Iceberg table, whose files include deleted rows. "
                 "Export it as plain Parquet."
             )
-        if others := [file for file in set(found) - set(files) if _is_other_table(file)]:
+        if others := [file for file in set(found) - set(files) if file.suffix.lower() in _OTHERS]:
             raise DataError(
                 "The folder has tables that are not Parquet. Name one file, or move them out.",
                 private=f"({min(others)})",
@@ -46,27 +46,22 @@ class Folder:
             raise DataError("The folder has no Parquet files. Name a file.", private=f"({root})")
         return cls(root, tuple(files))
 
-    def partitions(self) -> list[dict[str, str | None]]:
-        """The columns that a path such as `year=2024/part.parquet` gives to each file's rows."""
+    def partitions(self, file: Path) -> dict[str, str | None]:
+        """The columns that a path such as `year=2024/part.parquet` gives to a file's rows."""
         import duckdb
 
-        found: list[dict[str, str | None]] = []
-        for file in self.files:
-            # DuckDB would also take the folders above the table's own.
-            parts = file.relative_to(self.root).parts[:-1]
-            names = [unquote(its.partition("=")[0]) for its in parts if "=" in its[1:]]
-            row = None
-            if names:
-                given = {"path": literal_path(file), "names": names}
-                with shared_cursor() as database:
-                    try:
-                        row = database.execute(_PARTITIONS, given).fetchone()
-                    except duckdb.Error as error:
-                        problem = "A subfolder's name is not of the form year=2024. Rename it."
-                        raise DataError(problem, private=f"({file}: {error})") from None
-                    names = [unquote(its[0]) for its in database.description]
-            found.append(dict(zip(names, row or (), strict=False)))
-        return found
+        # DuckDB would also take the folders above the table's own.
+        parts = file.relative_to(self.root).parts[:-1]
+        if not (names := [unquote(its.partition("=")[0]) for its in parts if "=" in its[1:]]):
+            return {}
+        with shared_cursor() as database:
+            try:
+                database.execute(_PARTITIONS, {"path": literal_path(file), "names": names})
+            except duckdb.Error as error:
+                problem = "A subfolder's name is not of the form year=2024. Rename it."
+                raise DataError(problem, private=f"({file}: {error})") from None
+            names = [unquote(its[0]) for its in database.description]
+            return dict(zip(names, database.fetchone() or (), strict=False))
 
 
 def stamp(file: Path) -> tuple[int, int] | None:
@@ -89,16 +84,10 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def _is_parquet(file: Path) -> bool:
-    if file.suffix.lower() in _PARQUET_SUFFIXES:
-        return True
-    if not file.is_file():
-        return False
+    if (is_named := file.suffix.lower() in _PARQUET_SUFFIXES) or not file.is_file():
+        return is_named
     with file.open("rb") as opened:
         return opened.read(4) == PARQUET_START
-
-
-def _is_other_table(file: Path) -> bool:
-    return file.suffix.lower() in _OTHER_TABLES
 
 
 def _natural_order(file: Path) -> tuple[list[str | int], Path]:

@@ -30,9 +30,8 @@ def find_header(head: Sequence[Row]) -> int:
     first_wide = next(place for place, size in sizes.items() if 2 * size > width)
     first_full = next(place for place, size in sizes.items() if size >= width)
     below = [cell for row in head[first_full + 1 : first_full + 4] for cell in row]
-    if all(map(_is_name, filter(None, head[first_full]))) and any(map(is_value, below)):
-        return first_full
-    return first_wide
+    has_names = first_full > first_wide and all(map(_is_name, filter(None, head[first_full])))
+    return first_full if has_names and any(map(is_value, below)) else first_wide
 
 
 def header_alone(head: Sequence[Row], asked: Asked) -> int:

@@ -23,7 +23,7 @@ from hedgerow.data.text import text_column
 from hedgerow.errors import DataError
 
 log = logging.getLogger(__name__)
-_TEXT = f"replace(replace(@, '{CR}', chr(13)), '{LF}', chr(10))"
+_WITH_BREAKS = f"replace(replace(@, '{CR}', chr(13)), '{LF}', chr(10))"
 # Unless the decimal mark is a point, a point may group thousands, and so must not be cast.
 _DIGITS = {".": "@", ",": "replace(replace(@, '.', 'x'), ',', '.')", None: "replace(@, '.', 'x')"}
 
@@ -33,15 +33,14 @@ def read_csv(path: Path, asked: Asked) -> Table:
     check_width(len(rows.names))
     usual: dict[str, Mark | None] = {",": ".", ";": "," if asked.alone else None}
     hows = [asked.of(name, usual.get(rows.separator)) for name in rows.names]
-    first_cells = zip_longest(rows.names, *rows.first_rows[:30], fillvalue="")
+    first_cells = zip_longest(rows.names, *rows.first_rows[:10], fillvalue="")
     firsts = [set(its[1:]) - MISSING for its in first_cells]
-    has_underscores = b"_" in rows.body  # DuckDB would take 2024_01 for a number
-    casts = {
-        at: sql for at, how in enumerate(hows) if (sql := _cast(how, firsts[at], has_underscores))
-    }
-    arrays = _select(rows, {at: casts.get(at, _TEXT) for at in range(len(hows))}, asked)
+    cell = "replace(@, '_', 'x')" if b"_" in rows.body else "@"  # DuckDB would cast 2024_01
+    casts = {at: sql for at, how in enumerate(hows) if (sql := _cast(cell, how, firsts[at]))}
+    text = _WITH_BREAKS if CR.encode() in rows.body or LF.encode() in rows.body else "@"
+    arrays = _select(rows, {at: casts.get(at, text) for at in range(len(hows))}, asked)
     n_rows, numbers = len(arrays[0]), {place: arrays.pop(place) for place in casts}
-    if late := {place: _TEXT for place, its in numbers.items() if np.ma.is_masked(its)}:
+    if late := {place: text for place, its in numbers.items() if np.ma.is_masked(its)}:
         arrays |= _select(rows, late, asked)
     if asked.alone and (n_ragged := sum(its != b"\n" for its in io.BytesIO(rows.body)) - n_rows):
         log.warning("%d of the file's rows lack the header's cells, and are left out.", n_ragged)
@@ -62,14 +61,14 @@ def read_csv(path: Path, asked: Asked) -> Table:
     return assemble(rows.names, columns, n_rows, asked)
 
 
-def _cast(how: How, first_cells: set[str], has_underscores: bool) -> str | None:
+def _cast(cell: str, how: How, first_cells: set[str]) -> str | None:
     """SQL for a column that may be all plain numbers, which saves a Python string a cell. It gives
     NaN for a blank, and NULL for any other cell that is not such a number."""
     mark = how.mark or ("." if how.usual == "." else decimal_mark(first_cells))
     are_plain = all(PLAIN_NUMBER.fullmatch(its.replace(mark or ".", ".")) for its in first_cells)
-    digits = f"replace({_DIGITS[mark]}, '_', 'x')" if has_underscores else _DIGITS[mark]
     is_wanted = how.as_number if how.alone else are_plain and not how.as_text
-    return f"try_cast(coalesce({digits}, 'nan') AS DOUBLE)" if is_wanted else None
+    sql = f"try_cast(coalesce({_DIGITS[mark]}, 'nan') AS DOUBLE)".replace("@", cell)
+    return sql if is_wanted else None
 
 
 def _select(rows: Rows, each: dict[int, str], asked: Asked) -> dict[int, Any]:
@@ -88,10 +87,9 @@ def _select(rows: Rows, each: dict[int, str], asked: Asked) -> dict[int, Any]:
                 null_padding=asked.alone and rows.needed < width,
                 max_line_size=max(1 << 21, 2 * max(map(len, io.BytesIO(rows.body)))),
             )
-            named = (f"{sql.replace('@', f'c{at}')} AS out{at}" for at, sql in each.items())
-            return dict(
-                zip(each, table.project(", ".join(named)).fetchnumpy().values(), strict=True)
-            )
+            selection = ", ".join(sql.replace("@", f"#{at + 1}") for at, sql in each.items())
+            database.register("cells", table).execute(f"SELECT {selection} FROM cells")
+            return dict(zip(each, database.fetchnumpy().values(), strict=True))
     except duckdb.InvalidInputException as error:
         line = rows.start + int([*re.findall(r"Line: (\d+)", str(error)), 1][0]) - (width > 1)
         raise DataError(

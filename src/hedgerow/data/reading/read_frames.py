@@ -15,12 +15,9 @@ from hedgerow.data.reading.arrays import from_array, from_categories, from_objec
 from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.header import assemble, check_width
 from hedgerow.data.table import Column, Table, Unreadable
-from hedgerow.data.text import factorize
 from hedgerow.errors import DataError
 
-_PYTHON_NUMBER = (
-    r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[+-][0-9]{1,3})?|inf)"  # no code such as 007
-)
+_PYTHON_NUMBER = r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[+-][0-9]{1,3})?|inf)"  # not 007
 
 
 def read_frame(source: Any, asked: Asked) -> Table | None:
@@ -96,10 +93,8 @@ def _from_pandas(series: Any, how: How) -> Column | Unreadable:
     dtype = series.dtype
     if isinstance(dtype, np.dtype):
         return from_array(series.to_numpy(), how)
-    if dtype.name == "category":
-        return from_categories(series.cat.codes.to_numpy(), list(dtype.categories), how)
-    if dtype.name.startswith("dictionary"):  # PyArrow's categorical
-        return _from_categorical(series.to_numpy(object, na_value=None).tolist(), how)
+    if dtype.name.startswith(("category", "dictionary")):  # the second is PyArrow's
+        return from_categories(series.astype(object).tolist(), how)
     if dtype.name.startswith("period"):
         return _from_pandas(series.dt.to_timestamp(), how)
     if getattr(dtype, "tz", None):
@@ -119,7 +114,7 @@ def _from_narwhals(series: Any, how: How) -> Column | Unreadable:
     if dtype.is_nested():
         return unsupported(str(dtype))
     if dtype in (nw.Categorical, nw.Enum):
-        return _from_categorical(series.to_list(), how)
+        return from_categories(series.to_list(), how)
     if dtype == nw.Datetime and dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     if dtype.is_float() or dtype in (nw.Date, nw.Datetime, nw.Duration):
@@ -128,7 +123,3 @@ def _from_narwhals(series: Any, how: How) -> Column | Unreadable:
         filled = series.fill_null(False if dtype == nw.Boolean else 0).to_numpy()
         return from_array(np.ma.array(filled, mask=series.is_null().to_numpy()), how)
     return from_objects(series.to_list(), how)
-
-
-def _from_categorical(cells: list[Any], how: How) -> Column | Unreadable:
-    return from_categories(*factorize(cells), how)

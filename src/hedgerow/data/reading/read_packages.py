@@ -9,7 +9,6 @@ from hedgerow.data.reading.asked import Asked, How
 from hedgerow.data.reading.header import assemble, check_width
 from hedgerow.data.reading.read_frames import read_frame
 from hedgerow.data.table import Column, Table, Unreadable
-from hedgerow.data.text import factorize
 from hedgerow.errors import DataError
 
 STATISTICAL = {
@@ -28,7 +27,7 @@ def read_statistical(path: Path, asked: Asked) -> Table:
     encoding = {"encoding": asked.options.encoding} if asked.options.encoding else {}
     try:
         data, notes = getattr(library, reader)(str(path), output_format="dict", **encoding)
-    except (library.ReadstatError, library.PyreadstatError, ValueError, TypeError) as error:
+    except Exception as error:  # of many kinds, from a damaged file
         raise DataError(
             f"The file cannot be read as {package}'s. It may be damaged, or need --encoding.",
             private=f"({error})",
@@ -43,12 +42,10 @@ def read_statistical(path: Path, asked: Asked) -> Table:
 
 def _labelled(cells: list[Any], labels: dict[Any, str], how: How) -> Column | Unreadable:
     """A column whose values all have labels holds categories. A scale may label only a few."""
-    if not labels or how.as_number or how.is_typed:
-        return from_objects(cells, how)
-    blanks = how.missing_numbers
-    codes, values = factorize([None if its != its or its in blanks else its for its in cells])
-    if how.as_text or how.alone or labels.keys() >= set(values) - {None}:
-        return from_categories(codes, [labels.get(its, its) for its in values], how)
+    if labels and not how.as_number and not how.is_typed:
+        cells = [None if its != its or its in how.missing_numbers else its for its in cells]
+        if how.as_text or how.alone or labels.keys() >= set(cells) - {None}:
+            return from_categories([labels.get(its, its) for its in cells], how)
     return from_objects(cells, how)
 
 

@@ -49,7 +49,7 @@ def read_parquet(folder: Folder, asked: Asked) -> Table:
                 column = from_strings(column, asked.of(key[0]))
             columns[key] = compact(column) if is_batched and isinstance(column, Column) else column
     names, ordered = [its.name for its in fields.values()], [columns[key] for key in fields]
-    by_file = folder.partitions()
+    by_file = list(map(folder.partitions, folder.files))
     for name in dict.fromkeys(n for its in by_file for n in its if (fold(n), 0) not in fields):
         how = asked.of(name)
         text = text_column([its.get(name) for its in by_file], how.missing | {""})

@@ -2,6 +2,7 @@
 
 import zipfile
 from datetime import datetime
+from functools import partial
 
 import numpy as np
 import openpyxl
@@ -142,6 +143,7 @@ def zipped(frame, path):
 
 WRITERS = {
     "sav": pyreadstat.write_sav,
+    "zsav": partial(pyreadstat.write_sav, compress=True),
     "dta": pyreadstat.write_dta,
     "xpt": pyreadstat.write_xport,
     "feather": pd.DataFrame.to_feather,
@@ -157,6 +159,14 @@ def test_other_formats(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[:90])
     with pytest.raises(DataError):
         read_table(path)
+
+
+def test_a_portable_spss_file(tmp_path):
+    frame = FRAME[1:].assign(seen=datetime(1970, 1, 2))  # it has capitals for names, and no ü
+    pyreadstat.write_por(frame, tmp_path / "t.por")
+    assert contents(read_table(tmp_path / "t.por")) == contents(
+        read_table(frame.rename(columns=str.upper))
+    )
 
 
 def test_labels_dates_and_missing_codes_from_spss(tmp_path):

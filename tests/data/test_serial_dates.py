@@ -8,6 +8,8 @@ import pytest
 
 import hedgerow as hr
 from hedgerow.data.deriving import read_for_prediction
+from hedgerow.data.read import read_table
+from hedgerow.data.schema import Schema
 
 DAYS = np.arange(19_000, 20_000, 5)
 DATES = pd.DataFrame({"seen": pd.to_datetime(DAYS, unit="D"), "y": DAYS > 19_500})
@@ -45,3 +47,10 @@ def test_a_study_does_not_compare_serials_with_a_date(columns):
     assert read_for_prediction(study, DATES, ())["late"].values.sum() == (DAYS > 19_358).sum()
     with pytest.raises(hr.DataError, match="serial numbers"):
         read_for_prediction(study, SERIALS, ())["late"]
+
+
+def test_a_private_job_reads_serials_that_only_the_schemas_range_can_mean():
+    cells = ["2024-01-31", 45_322, "45322.5", 23_406, 19_753, 20_240_131, None]
+    column = read_table({"seen": cells}, as_text=["seen"], marks={})["seen"]
+    days = Schema.of({"columns": RANGE})["seen"].fit(column).values
+    np.testing.assert_array_equal(days, [19_753, 19_753, 19_753.5, *[np.nan] * 4])

@@ -16,6 +16,7 @@ from hedgerow.data.preparation import Condition, Preparation
 from hedgerow.data.schema import Schema
 from hedgerow.horizontal.private.job import Privacy
 from hedgerow.horizontal.private.statistics import PrivateStatisticsJob
+from hedgerow.runtime.sources import LoadedTable
 
 DOMAINS = {
     "row": {"range": [0, 1000]},
@@ -53,6 +54,7 @@ PREPARATIONS = [
 ]
 ODD_WORDS = [
     *("12,50", "1.234,5", "1,234.5", "0.5", "31/01/2024", "01/31/2024", "2024-01-31", "1/2/24"),
+    *("45322", "one, and\ntwo"),
     *("word", "high", "none", "NA", "", "-", "true", "18:30", "5%", "1e999", "1_000", "0x10"),
     *("Total", "cost", "a;b;c;d;e;f;g;h;i", "a|b\tc", 'say "hi"', "two\nlines", "é", "\u0131nf"),
 ]
@@ -123,6 +125,18 @@ def test_a_malformed_line_changes_no_other(at, tmp_path):
     for odd in ODD_LINES:
         path.write_bytes(b"\n".join([*lines[:at], odd, *lines[at:]]))
         assert_alike(privately(path), expected, odd)
+
+
+@pytest.mark.parametrize("fault", ["ditto marks", "cannot decode"])
+def test_a_private_site_finds_a_fault_in_its_files_structure_as_it_starts(fault, tmp_path):
+    path = source("csv" if fault == "ditto marks" else "parquet", BASE, tmp_path)
+    site = LoadedTable(path, None, study=hr.Study(private=True))
+    assert site.checked().n_rows == N_ROWS
+    content = path.read_bytes()
+    pages = content[:4] + b"\xff" * 40 + content[44:]
+    path.write_bytes(content + b'9,1,2,3,4,5,"\n' * 3 if fault == "ditto marks" else pages)
+    with pytest.raises(hr.DataError, match=fault):
+        site.checked()
 
 
 def test_the_ordinary_reading_is_swayed(tmp_path):

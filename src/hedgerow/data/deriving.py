@@ -199,7 +199,8 @@ class _Sources:
         else:
             column = (self._as_numbers if self._by_cell else self.exactly(self._texts))[name]
         if is_date:
-            return Column("date", dates_of(column, day_first))
+            days = domain.days(column) if domain and domain.dates else dates_of(column, day_first)
+            return Column("date", days)
         return Column("number", numbers_of(column, domain.decimal if domain else None))
 
     def _derived(self, name: str) -> Column:

@@ -23,6 +23,7 @@ from hedgerow.toml import read_toml
 
 MAX_CATEGORIES = 255
 _LARGEST_BOUND = 1e25
+_SERIAL_OF_1970, _FROM_1900_TO_1960 = 25_569, 21_916
 Category = str | bool | int | float
 
 
@@ -87,9 +88,19 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             codes = np.where(codes < 0, self.fit(column).values, codes)
         return Column("text", codes.astype(np.int32), self.names)
 
+    def days(self, column: Column) -> NDArray[np.float64]:
+        """A number is a spreadsheet's serial if that lies in the range, and it cannot count days
+        from 1960 or 1970, as statistical packages do."""
+        days, (low, high) = dates_of(column, self.day_first), self.bounds
+        others = np.isnan(days)
+        serials = numbers_of(column.take(others), None).astype(np.float64) - _SERIAL_OF_1970
+        fits = (low <= serials) & (serials < high + 1) & (serials > high - _FROM_1900_TO_1960)
+        days[others] = np.where(fits, serials, np.nan)
+        return days
+
     def _numbers(self, column: Column) -> NDArray[np.float64]:
         if self.dates:
-            return dates_of(column, self.day_first)
+            return self.days(column)
         return numbers_of(column, self.decimal).astype(np.float64)
 
 

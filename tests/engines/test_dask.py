@@ -113,12 +113,21 @@ def test_declarations_and_object_columns_reach_the_workers(tmp_path, system):
     expected = clone(BOOSTING).fit(rows, "ill")
     written = rows.fillna(-999).astype({"age": object})
     found = clone(BOOSTING).fit(hr.Source(spread(written), missing=-999), "ill")
-    assert found.model_ == expected.model_
+    assert found.model_.trees == expected.model_.trees
     folder = as_folder(rows.fillna(-999), tmp_path / "rows")
     sites = hr.simulate([hr.Source(folder, missing=-999)], dask=system.address)
     assert clone(BOOSTING).fit(sites, "ill").model_.trees == expected.model_.trees
-    chances = found.predict_proba(hr.Source(spread(written), missing=-999))
+    chances = found.predict_proba(spread(written))  # the model remembers the code
     np.testing.assert_array_equal(chances, expected.predict_proba(rows))
+
+
+def test_workers_take_the_other_sites_words_for_flags(system):
+    rows = ROWS[["age", "dose", "ill"]]
+    numbered = spread(rows.assign(ill=(rows.ill == "yes") * 1))
+    found, expected = (
+        clone(BOOSTING).fit(hr.simulate([its, rows]), "ill") for its in (numbered, rows)
+    )
+    assert found.model_ == expected.model_
 
 
 @pytest.mark.parametrize(

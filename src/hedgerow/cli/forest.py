@@ -216,14 +216,14 @@ def personalise(
 ) -> None:
     """Reweight a forest's trees on this site's rows. Nothing is sent."""
     from hedgerow.data.deriving import read_for_prediction
+    from hedgerow.data.usual import as_trained
     from hedgerow.estimators import membership
     from hedgerow.estimators.loading import load
 
     options.check_model_output(out, [model_file, file, study])
     forest = load(model_file)
-    table = read_for_prediction(
-        options.load_study(study), read.of(file), forest._ordinary().text_columns
-    )
+    source = as_trained(read.of(file), forest._ordinary().features)
+    table = read_for_prediction(options.load_study(study), source, forest._ordinary().text_columns)
     _save(membership.personalise(forest, table, sample_weight=weight), out)
 
 

@@ -15,7 +15,7 @@ from hedgerow.data.study import AnyStudy, Study
 from hedgerow.data.values import truth, unpadded
 from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators import joint
-from hedgerow.estimators.inputs import as_table, table_and_roles
+from hedgerow.estimators.inputs import as_settled, as_table, table_and_roles
 from hedgerow.estimators.loading import estimator_for
 from hedgerow.estimators.trees import TreeEstimator
 from hedgerow.files import PathLike
@@ -83,7 +83,7 @@ def personalise(forest: TreeEstimator, X: Any, y: Any = None, sample_weight: Any
         raise SettingError("A site personalises a forest alone: give its table, not a federation.")
     label = model.target.name if y is None else y
     is_named = isinstance(label, str) or isinstance(sample_weight, str)
-    table = as_table(X, model.text_columns) if is_named else forest._table(X)
+    table = as_table(as_settled(model, X), model.text_columns) if is_named else forest._table(X)
     table, roles = table_and_roles(table, {"label": label, "weight": sample_weight})
     weights = roles.weights(table)
     if not np.any(weights):

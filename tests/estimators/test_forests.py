@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import hedgerow as hr
-from tests.helpers import REAL_DATA, needs_real_data, patients, scatter
+from tests.helpers import REAL_DATA, needs_real_data, outputs, patients, scatter
 
 
 @parametrize_with_checks(
@@ -22,17 +22,30 @@ def test_scikit_learns_checks(estimator, check):
 @pytest.mark.parametrize("criterion", ["gini", "entropy"])
 @pytest.mark.parametrize("n_classes", [2, 4])
 @pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 2.7}])
-def test_a_classification_tree_is_scikit_learns(criterion, n_classes, class_weight):
+def test_with_no_floor_a_classification_tree_is_scikit_learns(criterion, n_classes, class_weight):
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.integers(20, size=(3000, 3)), columns=list("abc")).astype(float)
     y = (X.a // 7 + (X.b > 11) + rng.binomial(1, X.c / 40)).astype(int) % n_classes
     X.loc[rng.random(3000) < 0.1 + 0.2 * (y == 1), "b"] = np.nan
     if class_weight:
         class_weight = dict.fromkeys(range(n_classes), 1) | class_weight
-    shared = {"max_depth": 4, "min_samples_leaf": 60, "class_weight": class_weight}
+    shared = {"max_depth": 4, "min_samples_leaf": 1, "class_weight": class_weight}
     ours = hr.TreeClassifier(criterion=criterion, **shared).fit(scatter(X.assign(y=y)), "y")
     theirs = tree.DecisionTreeClassifier(criterion=criterion, random_state=0, **shared).fit(X, y)
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax", "squared_error"])
+def test_a_default_tree_predicts_as_well_as_scikit_learns(loss):
+    kind, columns = "Regressor" if loss == "squared_error" else "Classifier", ["age", "dose"]
+    new, errors = patients(loss, 4000, seed=9), np.zeros(2)
+    truth = new.y if kind == "Regressor" else pd.get_dummies(new.y)
+    for frame in (patients(loss, 1500, seed) for seed in range(5)):
+        theirs = getattr(tree, f"DecisionTree{kind}")(min_samples_leaf=20, random_state=0)
+        for at, model in enumerate((getattr(hr, f"Tree{kind}")(), theirs)):
+            predicted = outputs(model.fit(frame[columns], frame.y), new[columns])
+            errors[at] += root_mean_squared_error(truth, predicted)
+    assert errors[0] < 1.005 * errors[1]
 
 
 @pytest.mark.parametrize("criterion", ["squared_error", "poisson"])

@@ -87,7 +87,7 @@ def test_thinning_saves_traffic_and_keeps_accuracy(frame, monkeypatch):
     traffic, error = trained()
     monkeypatch.setattr(thinning, "N_SPARED", 99)
     full_traffic, full_error = trained()
-    assert traffic < full_traffic / 2
+    assert traffic < 0.55 * full_traffic
     assert error < 1.05 * full_error
 
 

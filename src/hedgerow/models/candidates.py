@@ -203,7 +203,7 @@ class Candidates:
         return sums
 
 
-def unpack(words: NDArray[np.int64], hessian_bits: int = HESSIAN_BITS) -> tuple[Indices, Indices]:
+def unpack(words: NDArray[np.int64], hessian_bits: Any = HESSIAN_BITS) -> tuple[Indices, Indices]:
     return words >> hessian_bits, words & ((1 << hessian_bits) - 1)
 
 

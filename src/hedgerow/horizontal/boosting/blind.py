@@ -1,7 +1,8 @@
 """Blind split finding: the grower's source of sums, and the site that answers it.
 
 For each node, sites sum a list of every candidate's left-hand total, shuffled by a permutation
-that only they know. The coordinator answers with the best places in that list.
+that only they know, and perturbed below the root. The coordinator answers with the best places in
+that list.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
+from hedgerow.disclosure.perturbation import Perturbation, most_steps
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
@@ -52,6 +54,7 @@ class BlindSource:
 
     def __init__(self, sites: CoordinatorChannel, thinning: Thinning) -> None:
         self._sites, self._thinning = sites, thinning
+        self._noise = most_steps(sites.floor)
         self._rows_a_step = 0.0  # of the Hessian, at the roots
         self._unsent: list[Choice] = []  # choices ride with the next request
         self._gradient_bits: dict[int, int] = {}  # by node; enough for any subset of its rows
@@ -63,9 +66,12 @@ class BlindSource:
         if totals is None:  # sites send the roots' bags unasked
             widths = [_FULL_WIDTH] * n_trees
         else:
+            # A total that is known has noise, and so has each candidate. One that the noise makes
+            # negative wraps to more than the total, and is never chosen.
+            hessians = (totals[:, 1] + 3 * self._noise).tolist()
             widths = [
                 (self._gradient_bits[self._parents[(node - n_trees) // 2]], hessian.bit_length())
-                for node, hessian in zip(listed, totals[:, 1].tolist(), strict=True)
+                for node, hessian in zip(listed, hessians, strict=True)
             ]
             halvings = self._thinning.halvings_for(totals[:, 1].mean() * self._rows_a_step)
             self._thinning.thin(halvings)
@@ -76,12 +82,14 @@ class BlindSource:
         for parts in _messages(widths, len(candidates), are_roots=totals is None):
             sums = self._sites.total(*(form for _, form in parts))
             for (these, _), words in zip(parts, sums, strict=True):
-                rows, sizes, *of_roots = words[:, len(candidates) :].T
-                both = _root_totals(*of_roots) if totals is None else totals[these]
+                rows, sizes, packed, *of_roots = words[:, len(candidates) :].T
+                both = np.column_stack(unpack(packed, hessian_bits[these]))
                 if totals is None:
+                    if not 0 <= of_roots[0].min() <= of_roots[0].max() < 1 << 31:
+                        raise DataError(DIVERGED)
                     self._rows_a_step = rows.sum() / max(both[:, 1].sum(), 1)
                 # The gradients of either sign add up to no more than this.
-                bounds = ((sizes + np.abs(both[:, 0])) // 2).tolist()
+                bounds = ((sizes + np.abs(both[:, 0])) // 2 + self._noise + 1).tolist()
                 for node, bound in zip(listed[these], bounds, strict=True):
                     self._gradient_bits[node] = bound.bit_length() + 1
                 yield Bags(words, hessian_bits[these], candidates.groups, both, rows)
@@ -99,6 +107,7 @@ class BlindSite:
     """A site's side, for one batch of trees whose roots the shards have built.
 
     `sizes` is each tree's total size of coarse gradients and Hessians, which shows overflow.
+    `digest` is that of all the sites' rows.
     """
 
     def __init__(
@@ -107,8 +116,10 @@ class BlindSite:
         shards: Sequence[Shard],
         thinning: Thinning,
         sizes: Indices,
+        digest: int,
     ) -> None:
         self._coordinator, self._shards = coordinator, shards
+        self._perturbation = Perturbation(coordinator, digest)
         self._thinning, self._sizes = thinning, sizes
         self._shuffler = Keystream(coordinator.common_key())
         self.shape = Shape(len(sizes))
@@ -166,19 +177,21 @@ class BlindSite:
         for shard in others:
             histograms, rows = histograms + shard.histograms, rows + shard.sizes(nodes)
         places, trees = nodes - first.first_node, self.shape.tree[nodes]
-        tallies = [rows, histograms[places, -1]]
-        if not self.shape.levels:
-            tallies += [histograms[:, : candidates.layout.sizes[0]].sum(axis=1), self._sizes]
         hessian_bits = np.array([bits for _, bits in widths])
+        gradients, hessians = unpack(histograms[places, : candidates.layout.sizes[0]].sum(axis=1))
+        tallies = [rows, histograms[places, -1], (gradients << hessian_bits) + hessians]
+        if not self.shape.levels:
+            tallies.append(self._sizes)
         self._shuffle = Shuffle(self._shuffler, nodes, candidates.groups)
 
         def bags(these: slice, words: NDArray[Any]) -> NDArray[Any]:
             for column, tally in enumerate(tallies, len(candidates)):
                 words[:, column] = tally[these]
-            orders = self._shuffle.orders[these]
-            return candidates.left_sums(
-                histograms, places[these], trees[these], orders, hessian_bits[these], words
-            )
+            orders, bits = self._shuffle.orders[these], hessian_bits[these]
+            candidates.left_sums(histograms, places[these], trees[these], orders, bits, words)
+            if self.shape.levels:
+                self._perturbation.add_to_pairs(words, orders, bits)
+            return words
 
         for parts in _messages(widths, len(candidates), are_roots=not self.shape.levels):
             self._coordinator.contribute(*((form, bags(at, form.empty())) for at, form in parts))
@@ -189,10 +202,10 @@ def _messages(
 ) -> Iterator[list[tuple[slice, Residues]]]:
     """For each message of a level, its runs of nodes that travel at one width.
 
-    After a node's candidates come its number of rows and the total size of its gradients, which
-    may need 32 bits. A root adds its totals, and the size of its gradients and Hessians together.
+    After a node's candidates come its number of rows, the total size of its gradients, which may
+    need 32 bits, and its exact totals. A root adds the size of its gradients and Hessians together.
     """
-    length = n_candidates + (4 if are_roots else 2)
+    length = n_candidates + (4 if are_roots else 3)
     per_message = max(1, _MESSAGE_WORDS // length)
     for first in range(0, len(widths), per_message):
         needs = [max(32, width_of(g + h)) for g, h in widths[first : first + per_message]]
@@ -204,9 +217,3 @@ def _messages(
             parts.append((slice(start, start + count), Residues((count, length), bits)))
             start += count
         yield parts
-
-
-def _root_totals(words: Indices, sizes: Indices) -> Indices:
-    if not 0 <= sizes.min() <= sizes.max() < 1 << 31:
-        raise DataError(DIVERGED)
-    return np.column_stack(unpack(words))

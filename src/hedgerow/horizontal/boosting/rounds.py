@@ -261,7 +261,7 @@ class JointPlayer(Player[Round]):
         thinning = round_candidates(
             layout, settings, order.number, order.category_order, order.spared
         )
-        site = BlindSite(self._coordinator, shards, thinning, coarse_sizes)
+        site = BlindSite(self._coordinator, shards, thinning, coarse_sizes, self._digest)
         site.grow(settings.max_depth)
 
         self._pruner = pruner = Pruner(site.shape, site.split_like)

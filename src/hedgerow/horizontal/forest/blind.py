@@ -1,18 +1,18 @@
 """Blind split finding for a stand of trees: the coordinator's source, and the site that answers.
 
 As in `blind`, each node's left-hand sums are shuffled in an order that only the sites know, and
-the coordinator answers with places. A level has too many nodes to name in lists, so they travel
-as arrays, in batches of bounded size.
+perturbed below the root. The coordinator answers with places. A level has too many nodes to name in
+lists, so they travel as arrays, in batches of bounded size.
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
+from hedgerow.disclosure.perturbation import Perturbation
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
@@ -51,7 +51,7 @@ class BlindStand:
     def harvest(self, grown: Shape) -> tuple[Shape, Indices, Indices, Indices]:
         self._ask([])
         shape, origins = hear_pruning(self._sites, grown)
-        n_sums = len(shape.leaves) * (self._plot.n_sums + (len(shape) < len(grown)))
+        n_sums = len(shape.leaves) * (self._plot.n_sums + 1)
         forms = _harvest_forms(n_sums + len(shape.parents))
         totals = np.concatenate([self._sites.total(form)[0] for _, form in forms])
         packed, dissent = np.divmod(totals[n_sums:], len(self._sites.names))
@@ -68,6 +68,7 @@ class BlindStand:
 def tend(coordinator: SiteChannel, plot: Plot, stand: Stand, rows: SiteRows) -> None:
     """A site's side."""
     shuffler = Keystream(coordinator.common_key())
+    perturbation = Perturbation(coordinator, stand.digest)
     n_places: list[int] = []  # in each batch of the level before
     for depth in range(plot.settings.max_depth + 1):
         order = coordinator.receive(Inspect, limit=MAX_MESSAGE_BYTES)
@@ -81,12 +82,16 @@ def tend(coordinator: SiteChannel, plot: Plot, stand: Stand, rows: SiteRows) -> 
         n_places = []
         for batch in order.batches:
             orders = shuffler.permutations(len(batch.nodes), plot.n_columns * batch.n_cuts)
-            coordinator.contribute((_form(plot, batch), stand.bags(batch, orders)))
+            bags = stand.bags(batch, orders)
+            if depth:
+                perturbation.add_to_counts(bags, orders)
+            coordinator.contribute((_form(plot, batch), bags))
             n_places.append(orders.size)
-    pruner = stand.pruner()
-    if rows.has_uneven_rows:  # otherwise the bags' exact counts have kept every leaf large
-        sizes = partial(stand.weighed, steps=rows.training_steps)
-        prune_jointly(coordinator, pruner, sizes, plot.settings.min_samples_leaf)
+
+    def sizes(nodes: Indices) -> Indices:
+        return stand.weighed(nodes, rows.training_steps)[:, : 3 if rows.has_uneven_rows else 1]
+
+    prune_jointly(coordinator, pruner := stand.pruner(), sizes, plot.settings.min_samples_leaf)
     conclude_pruning(coordinator, pruner)
     sums, cuts = stand.harvest(pruner)
     values = np.append(sums, coordinator.once(cuts))
@@ -99,7 +104,7 @@ def _form(plot: Plot, batch: Batch) -> Residues:
 
 
 def _harvest_forms(length: int) -> Iterator[tuple[slice, Integers]]:
-    """For each leaf's precise sums, then each split's cut, which all sites repeat."""
+    """For each leaf's precise sums and rows, then each split's cut, which all sites repeat."""
     for start in range(0, length, _HARVEST_SUMS):
         stop = min(start + _HARVEST_SUMS, length)
         yield slice(start, stop), Integers((stop - start,))

@@ -17,6 +17,7 @@ Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
 _CRITERIA = ["gini", "entropy", "squared_error", "poisson"]
 _GINI, _ENTROPY, _SQUARED, _POISSON = range(4)
+_NARROW = 1 << 14  # sums below it fit in 16 bits, with any noise
 _FINEST_STEP = 2.0**-30  # of the labels' spread
 
 
@@ -32,7 +33,7 @@ class StandSource(Protocol):
 
 
 class ImpuritySearch:
-    """Bags count rows exactly, so no child ever has fewer than `min_samples_leaf`.
+    """A split must count `min_samples_leaf` rows a side. A source whose counts have noise prunes.
 
     Amounts are rounded afresh in each node, about its own mean, in steps that shrink with the
     spread that is left. The steps that suit a root would drown the differences in a deep node.
@@ -48,7 +49,6 @@ class ImpuritySearch:
         self._first = 0
         self._totals = np.full((n_trees, 1 + plot.n_sums), plot.scale.rows)
         self._rounding = np.tile([0, 1 / STEPS], (n_trees, 1))
-        self.rows: list[Indices] = []  # by level
 
     def split(self, shape: Shape, nodes: Indices) -> tuple[Indices, Floats]:
         batches, picks = self._batches(nodes), []
@@ -59,8 +59,6 @@ class ImpuritySearch:
             self._totals[at], sizes[at] = bags[:, -N_TALLIES], bags[:, -1, 0]
             gains[at], left[at], places = self._best(bags, self._rounding[at])
             picks.append(places)
-        if not self.rows:
-            self.rows.append(self._totals[:, 0].copy())
         splitting = np.flatnonzero(gains > 0)
         parents = splitting + self._first
         if len(parents):
@@ -69,19 +67,22 @@ class ImpuritySearch:
         return parents, gains[splitting]
 
     def promising(self, shape: Shape, children: Indices) -> Indices:
-        rows, least = self._totals[:, 0], self._plot.min_rows
+        return children[self._may_split(self._totals)]
+
+    def _may_split(self, totals: Indices) -> NDArray[np.bool_]:
+        rows, least = totals[:, 0], self._plot.min_rows
         may_split = rows >= 2 * least
-        if self._plot.n_classes:
-            # A bag would show where the odd rows out lie, if they were only a few.
-            weight = self._totals[:, 1:].sum(axis=1)
-            odd = weight - self._totals[:, 1:].max(axis=1)
+        if self._plot.n_classes and self._first:
+            # A split would show where the odd rows out lie, if they were only a few.
+            weight = totals[:, 1:].sum(axis=1)
+            odd = weight - totals[:, 1:].max(axis=1)
             may_split &= (odd > 0) & (odd * rows >= least // 5 * weight)
-        return children[may_split]
+        return may_split
 
     def _batches(self, nodes: Indices) -> list[Batch]:
         plot, totals = self._plot, self._totals[nodes - self._first]
-        is_known = bool(plot.n_classes and self.rows)
-        is_wide = totals.max(axis=1) >= 1 << 15 if is_known else True
+        is_known = bool(plot.n_classes and self._first)
+        is_wide = totals.max(axis=1) >= _NARROW if is_known else True
         kinds = 2 * plot.n_cuts(totals[:, 0]) + is_wide
         batches = []
         for kind in np.flatnonzero(np.bincount(kinds)).tolist():
@@ -98,8 +99,9 @@ class ImpuritySearch:
         scale, bags = self._plot.scale, bags.astype(np.int64, copy=False)
         gains, lines = np.empty(len(bags)), np.empty(len(bags), np.int64)
         places = np.empty(bags.shape[0] * bags.shape[1], np.int64)
+        is_open = self._may_split(bags[:, -N_TALLIES])  # by its exact totals, this time
         n_places = _find_best(
-            bags, rounding, scale.mean / scale.spread, 0.5 / scale.spread, self._criterion,
+            bags, is_open, rounding, scale.mean / scale.spread, 0.5 / scale.spread, self._criterion,
             self._class_weights, self._plot.min_rows, gains, lines, places,
         )  # fmt: skip
         return gains, bags[np.arange(len(bags)), lines], places[:n_places].copy()
@@ -108,7 +110,6 @@ class ImpuritySearch:
         totals, rounding = self._totals[splitting], self._rounding[splitting].repeat(2, axis=0)
         self._first += len(self._totals)
         self._totals = np.hstack([left, totals - left]).reshape(len(rounding), -1)
-        self.rows.append(self._totals[:, 0].copy())
         if not self._plot.n_classes:
             _, weights, amounts = self._totals.T
             rounding[:, 0] += amounts * rounding[:, 1] * STEPS / weights
@@ -121,6 +122,7 @@ class ImpuritySearch:
 @kernel
 def _find_best(
     bags: Indices,
+    is_open: NDArray[np.bool_],
     rounding: Floats,
     origin: float,
     half_event: float,
@@ -164,9 +166,11 @@ def _find_best(
     for node in range(len(bags)):
         bag, unsplit = bags[node], purity(node, n_lines, False)
         top, best, first = 1e-9 * abs(unsplit), -1, n_places
-        for line in range(n_lines):
+        for line in range(n_lines if is_open[node] else 0):
             if not min_rows <= bag[line, 0] <= bag[n_lines, 0] - min_rows:
                 continue
+            for lane in range(1, n_lanes - (criterion >= _SQUARED)):  # noise may pass either end
+                bag[line, lane] = min(max(bag[line, lane], 0), bag[n_lines, lane])
             gain = purity(node, line, False) + purity(node, line, True) - unsplit
             order = -1 if gain > top else 1
             if gain == top and best >= 0:

@@ -65,9 +65,7 @@ def plant(
     search = ImpuritySearch(source, plot, class_weights, len(trees))
     grown, gains = grow_levels(search, len(trees), plot.settings.max_depth)
     shape, origins, leaf_sums, packed = source.harvest(grown)
-    rows = (
-        np.concatenate(search.rows) if len(shape) == len(grown) else shape.add_up(leaf_sums[:, -1])
-    )
+    rows = shape.add_up(leaf_sums[:, -1])
     of_leaves = _leaf_values(plot, leaf_sums[:, : plot.n_sums], class_weights)
     values = np.zeros((len(shape), *of_leaves.shape[1:]), np.float32)
     values[shape.leaves] = of_leaves
@@ -80,7 +78,7 @@ def plant(
     splits = ranking.splits(cuts, trees.start + shape.tree[parents])
     growth = Growth(shape, [], gains[origins] * (shape.left >= 0), np.empty((0, 2)))
     with making_many_trees():
-        return assemble(growth, splits, values, rows.astype(float), plot.features, plot.bins)
+        return assemble(growth, splits, values, rows, plot.features, plot.bins)
 
 
 def order_categories(plot: Plot, totals: Indices) -> Indices:

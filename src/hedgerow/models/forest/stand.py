@@ -76,7 +76,7 @@ class Stand:
         could repeat those draws would know what a bag holds."""
         self._sample, self._ranking, self._plot = sample, ranking, sample.plot
         settings = sample.plot.settings
-        self._trees = np.array(trees)
+        self._trees, self.digest = np.array(trees), digest
         self._keys = np.array([salt("tree", settings.random_state, digest, tree) for tree in trees])
         # A bootstrap leaves out a third of the rows, which must not leave a root too few.
         resamples = settings.resamples and sample.plot.scale.rows >= 3 * settings.min_samples_leaf
@@ -148,15 +148,14 @@ class Stand:
         return self._partition.weighed(nodes, steps)
 
     def harvest(self, pruner: Pruner) -> tuple[Indices, Indices]:
-        """Each leaf's precise sums, with its rows after any pruning, and each split's cut."""
+        """Each leaf's precise sums and rows, and each split's cut."""
         sample, extents = self._sample, self._partition.spans[pruner.parts]
         sums = np.zeros((len(extents), self._plot.n_sums), np.int64)
         _sum_leaves(
             sample.cases, self._hashes, self._draws, self._partition.rows, self._keys,
             bool(self._plot.n_classes), extents, sums,
         )  # fmt: skip
-        if pruner.has_pruned:  # otherwise the bags have given the rows
-            sums = np.column_stack([sums, self._partition.sizes(pruner.parts)])
+        sums = np.column_stack([sums, self._partition.sizes(pruner.parts)])
         kept = self._shape.split_numbers(pruner.origins[pruner.shape.parents])
         return pruner.by_leaf(sums), np.concatenate(self._made)[kept]
 

@@ -1,9 +1,9 @@
 """Labels from the sums that the coordinator of joint trees sees.
 
-Each line of a shuffled bag has a part that does not depend on the labels. An observer who knows the
-other columns works that part out for every candidate, at any depth, and so finds the candidate's
-line. The rest of the line is then an equation in the labels. In a tree that draws no rows, that
-part is an exact count. In boosting it is a sum of Hessians, which only the sites can round.
+Each line of a shuffled bag has a part that does not depend on the labels: a count, or in boosting a
+sum of Hessians. An observer who knows the other columns works that part out for every candidate, at
+any depth, and so looks for the candidate's line. The rest of the line is then an equation in the
+labels. Rounding and the sites' noise blur both parts.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.disclosure.perturbation import deviations, most_steps
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.handshake import KeyShare
 from hedgerow.federation.observer import View
 from hedgerow.horizontal.boosting.blind import Close, Look
 from hedgerow.horizontal.boosting.plan import Plan
@@ -61,10 +64,10 @@ class Node(NamedTuple):
     keys: NDArray[Any]  # each of all the rows' terms in a line's key
     at_ends: Sequence[Floats]  # and in its value, at either end of the labels
     bags: Sequence[Bag]  # one of which is this node's
+    noise: tuple[float, float]  # the deviations of a line's key and value from those terms' sums
 
 
 Matched = tuple[Floats, Floats, float] | None  # (equations, rows) multiples, totals and their noise
-Match = Callable[[Node, Flags, Bag], Matched]
 
 
 @dataclass
@@ -78,6 +81,7 @@ def boosted_rounds(view: View) -> list[SeenRound]:
     """A bag is its node's rows, its level's halvings, and its lines' gradients and Hessians."""
     rounds: list[SeenRound] = []
     level: Look | Round | Close | None = None
+    lowest = most_steps(_floor(view))
     for step, content, _ in view:
         if isinstance(content, Round) and content.grows:
             rounds.append(SeenRound(level := content))
@@ -89,13 +93,13 @@ def boosted_rounds(view: View) -> list[SeenRound]:
             for words in (its for part in content for its in part.astype(np.int64)):
                 bits, tail, halvings = HESSIAN_BITS, 4, 0
                 if isinstance(level, Look):
-                    bits, tail, halvings = next(widths)[1], 2, level.halvings
-                rounds[-1].bags.append((words[-tail], halvings, *unpack(words[:-tail], bits)))
+                    bits, tail, halvings = next(widths)[1], 3, level.halvings
+                values, keys = unpack(words[:-tail] + lowest, bits)  # noise may make a key negative
+                rounds[-1].bags.append((words[-tail], halvings, values, keys - lowest))
     return rounds
 
 
-def read_boosted_bags(view: View, labels: Labels, digest: int) -> Finding:
-    """The control is given the `digest`, by which the sites round."""
+def read_boosted_bags(view: View, labels: Labels) -> Finding:
     plan, leaves = view.messages(Plan)[-1], cast(Leaves, labels.balances)
     layout, size, rounds = plan.layout(), labels.model.round_size, boosted_rounds(view)
 
@@ -109,23 +113,23 @@ def read_boosted_bags(view: View, labels: Labels, digest: int) -> Finding:
         chosen = thinning.in_full(np.arange(len(thinning.level.candidates)))
         return thinning.full.splits(chosen, np.full(len(chosen), tree), np.zeros(len(chosen), bool))
 
-    def nodes(digest: int | None) -> Iterator[Node]:
-        for tree, hessians, at_ends in _coarse_terms(labels, rounds[:_MOST_ROUNDS], digest):
+    def nodes() -> Iterator[Node]:
+        added = deviations(_floor(view))[1]
+        for tree, hessians, at_ends in _coarse_terms(labels, rounds[:_MOST_ROUNDS], None):
             number, place = divmod(tree, size)
-            for rows in rows_by_node(leaves, tree):
+            for node, rows in enumerate(rows_by_node(leaves, tree)):
                 bags = [
                     Bag(keys, values, partial(candidates, number, halvings, place))
                     for n_rows, halvings, values, keys in rounds[number].bags
                     if n_rows == len(rows) and len(keys) <= _MOST_LINES
                 ]
-                yield Node(rows, place % len(labels.model.base), hessians, at_ends, bags)
+                noise = (float(np.hypot(_noise(len(rows)), added * bool(node))),) * 2
+                yield Node(rows, place % len(labels.model.base), hessians, at_ends, bags, noise)
 
     if rounds and all(len(keys) > _MOST_LINES for *_, keys in rounds[0].bags):
         raise NothingToTryError(f"every bag has over {_MOST_LINES:,} lines")
-    seen = _equations(nodes(None), labels, plan, partial(_by_likeness, labels))
-    exact = _equations(nodes(digest), labels, plan, partial(_by_key, labels, is_listed=True))
-    inference = replace(SHUFFLED, control=_ROUNDING_KNOWN) if exact else SHUFFLED
-    return labels.from_messages(inference, "the coordinator", seen, _UNMATCHED, exact)
+    seen = _equations(nodes(), labels, plan)
+    return labels.from_messages(SHUFFLED, "the coordinator", seen, _UNMATCHED)
 
 
 def read_category_totals(view: View, labels: Labels, digest: int) -> Finding:
@@ -178,7 +182,7 @@ def read_forest_bags(view: View, labels: Labels) -> Finding:
 
     n_trees = sum(len(batch.nodes) for batch in view.messages(Inspect)[0].batches)
     by_tree = [rows_by_node(leaves, tree) for tree in range(min(n_trees, len(leaves.trees)))]
-    nodes = []
+    nodes, added = [], deviations(_floor(view))
     for number, (tree, node) in enumerate(in_batch_order(labels.model.trees[:n_trees])):
         if number not in lines or tree >= len(by_tree):
             continue
@@ -194,8 +198,10 @@ def read_forest_bags(view: View, labels: Labels) -> Finding:
             its = Bag(
                 bag[:-N_TALLIES, 0], bag[:-N_TALLIES, lane], partial(candidates, tree % len(orders))
             )
-            nodes.append(Node(rows, output, ones, at_ends, [its]))
-    seen = _equations(nodes, labels, plan, partial(_by_key, labels, is_listed=False))
+            of_count, of_sum = added if node else (0, 0)
+            of_sum = np.hypot(of_sum, _noise(len(rows) / 8) * labels.are_amounts)
+            nodes.append(Node(rows, output, ones, at_ends, [its], (of_count, of_sum)))
+    seen = _equations(nodes, labels, plan)
     return labels.from_messages(SHUFFLED, "the coordinator", seen, _UNMATCHED)
 
 
@@ -254,7 +260,7 @@ def _coarse_terms(
             yield tree, keys, at_ends
 
 
-def _equations(nodes: Iterable[Node], labels: Labels, plan: Any, match: Match) -> list[Equations]:
+def _equations(nodes: Iterable[Node], labels: Labels, plan: Any) -> list[Equations]:
     """Small nodes give the most equations for their cost, and come first."""
     bins = bin_rows(list(labels.sample.cells(labels.model)), plan.bins)
     known, seen, room, tries = np.zeros(labels.prior.shape), [], MOST_TERMS, _MOST_TRIES
@@ -269,7 +275,7 @@ def _equations(nodes: Iterable[Node], labels: Labels, plan: Any, match: Match) -
             splits = bag.candidates()
             sides = np.take_along_axis(splits.goes_left, bins[:, rows][splits.column], axis=1)
             work -= sides.size
-            if found := match(node, sides, bag):
+            if found := (_by_likeness if node.noise[0] else _by_key)(labels, node, sides, bag):
                 sets, totals, noise = found
                 at_ends = [sets * its[rows] for its in node.at_ends]
                 seen.append(block := labels.block(node.output, rows, at_ends, totals, noise))
@@ -279,33 +285,31 @@ def _equations(nodes: Iterable[Node], labels: Labels, plan: Any, match: Match) -
     return seen
 
 
-def _by_key(labels: Labels, node: Node, sides: Flags, bag: Bag, *, is_listed: bool) -> Matched:
-    """If the bag's own candidates are listed, it must have all their keys."""
-    keys = sides @ node.keys[node.rows]
-    if is_listed and not np.array_equal(np.sort(keys), np.sort(bag.keys)):
-        return None
-    return *matched(sides, keys, bag.keys, bag.values), _noise(
-        len(node.rows) / 8
-    ) * labels.are_amounts
+def _by_key(labels: Labels, node: Node, sides: Flags, bag: Bag) -> Matched:
+    return *matched(sides, sides @ node.keys[node.rows], bag.keys, bag.values), node.noise[1]
 
 
 def _by_likeness(labels: Labels, node: Node, sides: Flags, bag: Bag) -> Matched:
     """Candidates take the lines that are most like what the model's own solution predicts."""
-    rows, noise = node.rows, _noise(len(node.rows))
+    rows, (of_key, of_value) = node.rows, node.noise
     keys = sides @ node.keys[rows]
-    if len(keys) != len(bag.keys) or np.abs(np.sort(keys) - np.sort(bag.keys)).mean() > 2 * noise:
+    if len(node.bags) > 1 and (
+        len(keys) != len(bag.keys) or np.abs(np.sort(keys) - np.sort(bag.keys)).mean() > 2 * of_key
+    ):
         return None
     low, high = (its[rows] for its in node.at_ends)
     chances = labels.solution[node.output, rows]
     values = sides @ (low + chances * (high - low))
-    doubt = noise**2 + (high - low) ** 2 @ (chances * (1 - chances) + 0.01)
-    # Candidates with the same rows have the same line, so only so many lines need a candidate.
-    some = np.unique(sides @ np.random.default_rng(0).random(len(rows)), return_index=True)[1]
-    lines = np.unique(bag.keys + 1j * bag.values)
-    costs = (keys[some, None] - lines.real) ** 2 / noise**2
-    costs += (values[some, None] - lines.imag) ** 2 / doubt
-    taken, chosen = linear_sum_assignment(costs)
-    return sides[some[taken]] * 1.0, lines.imag[chosen], noise
+    doubt = of_value**2 + (high - low) ** 2 @ (chances * (1 - chances) + 0.01)
+    # A candidate with an empty side tells nothing. Others with the same rows give one equation.
+    some = np.flatnonzero(sides.any(axis=1) & ~sides.all(axis=1))
+    costs = (keys[some, None] - bag.keys) ** 2 / of_key**2
+    costs += (values[some, None] - bag.values) ** 2 / doubt
+    taken, lines = linear_sum_assignment(costs)
+    marks = sides[some[taken]] @ np.random.default_rng(0).random(len(rows))
+    _, firsts, sets = np.unique(marks, return_index=True, return_inverse=True)
+    totals = np.bincount(sets, bag.values[lines]) / np.bincount(sets)
+    return sides[some[taken[firsts]]] * 1.0, totals, of_value
 
 
 def matched(
@@ -324,6 +328,10 @@ def matched(
     is_known = (n_lines == counts) | (are_alike & (n_lines > 0))
     is_known &= distinct > 0  # a bag's unused lines are empty too
     return sets[is_known], totals[is_known]
+
+
+def _floor(view: View) -> Floor:
+    return Floor.strictest(its.floor for its in view.messages(KeyShare))
 
 
 def _noise(n_rows: float) -> float:

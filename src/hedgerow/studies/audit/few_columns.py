@@ -1,12 +1,14 @@
 """A person's label from a tree on two columns, by an observer who knows just those two cells.
 
 Once a node has only one category of the first column, its bag holds the second column alone.
-Sorting it gives that column's histogram in the node, whose cells may have a single row.
+Sorting it gives that column's histogram in the node, whose cells may have a single row, but for the
+sites' noise. The observer weighs what all such nodes show against the tree's prediction.
 """
 
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
 from hedgerow.data.roles import Roles
 from hedgerow.horizontal.forest.plan import ForestPlan
@@ -31,6 +33,7 @@ FEW_COLUMNS = scoring.Inference(
 )
 _MOST_CATEGORIES = 20
 _MOST_JOBS = 6
+_TRUSTS = 0, 0.03, 0.1, 0.3, 100  # log odds for each step by which one class leads in a cell
 
 
 def sort_nodes(whole: Sample, model: Any, deployment: Deployment) -> Finding:
@@ -38,13 +41,15 @@ def sort_nodes(whole: Sample, model: Any, deployment: Deployment) -> Finding:
     found = [_read(sample, secret, its, deployment) for its in _pairs(sample, model, secret)]
     read, predicted, is_alone = (np.concatenate(its) for its in zip(*found, strict=True))
     is_read, truth = is_alone & ~np.isnan(read), np.tile(secret, len(found))
+    prior = logit(predicted.clip(0.01, 0.99))
     # The observer can tell whom it has read. If that is nobody, it has only the predictions.
     if (marked := is_read if is_read.sum() > 1 else is_alone).sum() < 2:
         raise scoring.NothingToTryError("nobody is alone in a cell of two columns")
-    result, guess = (
-        scoring.mean(((its > 0.5) == truth)[marked])
-        for its in (np.where(is_read, read, predicted), predicted)
+    guess, *attempts = (
+        scoring.mean(((prior + trust * np.nan_to_num(read) > 0) == truth)[marked])
+        for trust in _TRUSTS
     )
+    result = max(attempts)
     people = is_read.reshape(len(found), -1).any(axis=0).sum()
     remark = f"With {len(found)} such jobs it read {people:,} of the {len(secret):,} rows."
     return FEW_COLUMNS.finding("the coordinator", result, guess, scoring.exactly(1), remark)
@@ -53,8 +58,8 @@ def sort_nodes(whole: Sample, model: Any, deployment: Deployment) -> Finding:
 def _read(
     sample: Sample, secret: Any, names: list[str], deployment: Deployment
 ) -> tuple[Floats, Floats, Flags]:
-    """For each row: its cell's share of the second class if that was read, the tree's prediction,
-    and whether the row is alone in its cell."""
+    """For each row: the second class's lead in its cell, added up over the nodes that were read;
+    the tree's prediction; and whether the row is alone in its cell."""
     label = sample.roles.label
     tables = {
         site: only(table, names).with_column(label, numbers(secret[sample.site_of_row == number]))
@@ -81,8 +86,9 @@ def _read(
         codes, low, high = boxes[node]
         if len(codes) == 1 and node in lines:
             rows = (binned[0] == min(codes)) & (low <= binned[1]) & (binned[1] < high)
-            read[rows] = _shares(lines[node][0], high - low)[binned[1, rows] - low]
-        elif feature == first:
+            leads = _leads(lines[node][0], high - low)[binned[1, rows] - low]
+            read[rows] = np.nan_to_num(read[rows]) + leads
+        if feature == first:
             goes_left = set(tree.left_categories.get(node, ()))
             boxes[left[node]] = codes & goes_left, low, high
             boxes[left[node] + 1] = codes - goes_left, low, high
@@ -94,11 +100,13 @@ def _read(
     return read, predicted, np.bincount(cells)[cells] == 1
 
 
-def _shares(bag: Any, n_bins: int) -> Floats:
+def _leads(bag: Any, n_bins: int) -> Floats:
     """Of the second class, in each bin of the node. Unused lines are empty, and so sort first."""
-    rising = bag[:-N_TALLIES][np.argsort(bag[:-N_TALLIES, 0])][len(bag) - N_TALLIES + 1 - n_bins :]
+    lines = bag[:-N_TALLIES]
+    order = np.argsort(lines @ (1, 0.05, 0.05))  # the classes' sums count rows too, more roughly
+    rising = lines[order][len(lines) + 1 - n_bins :]
     sums = np.diff([[0, 0, 0], *rising, bag[-N_TALLIES]], axis=0)
-    return sums[:, 2] / sums[:, 1:].sum(axis=1).clip(1)
+    return sums[:, 2] - sums[:, 1]
 
 
 def _pairs(sample: Sample, model: Any, secret: Any) -> list[list[str]]:

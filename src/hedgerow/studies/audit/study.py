@@ -139,7 +139,7 @@ def _horizontal(trial: Trial, rules: Deployment, notes: list[str]) -> Attempts:
 
     if type(job) is BoostingJob:
         digest = bags.sites_digest(its_view)
-        yield bags.SHUFFLED, partial(bags.read_boosted_bags, view, known, digest)
+        yield bags.SHUFFLED, partial(bags.read_boosted_bags, view, known)
         yield bags.CATEGORIES, partial(bags.read_category_totals, view, known, digest)
         yield membership.FROM_SUMS, partial(members.from_sums, view)
     elif type(job) is ForestJob:

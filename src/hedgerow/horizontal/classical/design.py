@@ -20,6 +20,7 @@ from hedgerow.horizontal.agreeing.columns import agree_on_columns, kind_of, shar
 from hedgerow.horizontal.agreeing.target import agree_on_target
 from hedgerow.horizontal.classical.copies import MOST_ROUNDS, without_near_copies
 from hedgerow.horizontal.classical.counting import Counting
+from hedgerow.horizontal.classical.jitter import jittered
 from hedgerow.horizontal.classical.job import REMEDY, Agreement, ClassicalJob
 from hedgerow.horizontal.classical.label_sums import LabelSums, sum_labels
 from hedgerow.horizontal.classical.survey import Survey, survey
@@ -74,6 +75,7 @@ def share_design(
     if start.earlier:
         job.check(table, start.earlier.target, start.earlier.design.features)
         return rows, replace(start.earlier, census=start.census)
+    rows = jittered(job, rows, coordinator)
     agreement = _agreement(job, kinds, start.census, Counting.of(job, rows, coordinator))
     basis.conclude(coordinator, agreement)
     return rows, agreement

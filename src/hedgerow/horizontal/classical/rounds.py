@@ -15,13 +15,12 @@ import numpy as np
 from msgspec import Meta
 
 from hedgerow.data.table import fold
-from hedgerow.disclosure.floor import effective_rows, weight_sums
 from hedgerow.errors import PolicyError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, decode, encode, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
-from hedgerow.federation.secure_sum import Integers, Reals
+from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.classical.job import ClassicalJob, Finish, accept
 from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.classical.design import Design
@@ -102,8 +101,7 @@ def claim_parameters(
     if not coordinator.floor.binds:
         return wanted
     identity = (*settings, sorted(fold(feature.name) for feature in design.features))
-    sums = weight_sums(coordinator, rows.weights[rows.training])
-    n_rows = float(effective_rows(*coordinator.hidden_total((Reals(2), sums))[0]))
+    n_rows = rows.n_effective
     is_over = np.arange(wanted) >= vault.releases.parameters_left(model, identity, n_rows)
     (objections,) = coordinator.hidden_total((Integers((wanted,), 32), is_over))
     require(objections.min() >= 0, "the sites' sums do not add up")

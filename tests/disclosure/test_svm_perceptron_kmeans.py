@@ -6,16 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
+from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
 from hedgerow.federation.messages import decode
 from hedgerow.horizontal.classical import mlp, svm
 from hedgerow.horizontal.classical.rounds import Resumable
-from hedgerow.horizontal.classical.svm_site import MEAN_UNIT
+from hedgerow.horizontal.classical.svm_site import linear_in_label
 from hedgerow.models.classical.svm import waves
+from hedgerow.studies.audit.steps import svm_rounds
 
-pytestmark = pytest.mark.filterwarnings("ignore:The sites allow", "ignore:Centres are means")
+pytestmark = pytest.mark.filterwarnings("ignore:The sites allow|Centres are|The rounds|Rows are")
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(RNG.normal(size=(450, 8))).add_prefix("c")
 LABELS = (ROWS.c0 + ROWS.c1 * ROWS.c2 + RNG.normal(size=450) > 0).to_numpy()
@@ -51,7 +53,10 @@ def gradient_terms(machine, point):
     model = machine.model_
     blocks = waves(model.design.encode(read_table(ROWS)), np.array(model.head.frequencies), float)
     features = np.vstack([np.ones(len(ROWS)), np.hstack([block for _, block in blocks])])
-    if_0, if_1 = expit(4 * (1 + point @ features)), -expit(4 * (1 - point @ features))
+    margins = point @ features
+    if_0, if_1 = expit(4 * (1 + margins)), -expit(4 * (1 - margins))
+    if svm.LINEAR_LOSS in model.notes:
+        if_0, if_1 = if_0 + expit(4 * (margins - 1)), if_1 - expit(-4 * (margins + 1))
     return features * (if_1 - if_0), features @ if_0
 
 
@@ -78,20 +83,51 @@ def numbers_seen(view):
     )
 
 
-def test_all_the_rounds_gradients_would_give_an_svms_labels():
-    sites = hospitals(binds=False)
+@pytest.mark.parametrize("binds", [True, False], ids=["protected", "control"])
+def test_an_svms_rounds_give_a_site_no_more_than_the_model(binds):
+    sites = hospitals(binds=binds)
     with sites.observe("site1") as view:
         machine = hr.SVC(n_components=44).fit(sites, "y")
-    (means,) = next(sums[0] for sums in view.totals() if np.shape(sums[0]) == (1, 44)) * MEAN_UNIT
-    gradients = [sums[-1][0] for sums in view.totals() if np.shape(sums[-1]) == (1, 45)]
     equations, totals = [], []
-    for saved, gradient in zip(view.messages(Resumable)[1:], gradients, strict=True):
-        point = np.frombuffer(decode(saved.state, svm.Progress).point).copy()
-        point[0] -= point[1:] @ means
+    for (point,), (gradient,) in svm_rounds(view, machine.model_):
         terms, rest = gradient_terms(machine, point)
         equations.append(terms)
-        totals.append(gradient * MEAN_UNIT * len(ROWS) - rest)
-    assert labels_found(np.vstack(equations), np.concatenate(totals), log_odds(machine)) > 0.97
+        totals.append(gradient - rest)
+    equations, totals = np.vstack(equations), np.concatenate(totals)
+    assert np.allclose(equations @ LABELS, totals, atol=1e-3) and len(totals) > len(ROWS)
+    found = labels_found(equations, totals, log_odds(machine))
+    assert found < from_the_models([machine]) + 0.01 if binds else found > 0.97
+
+
+@pytest.mark.parametrize("by_class", [[], [1, 1], [0.6, 4], [1, 1, 1], [0.5, 1, 6, 2]], ids=str)
+def test_a_label_changes_a_rows_slope_by_as_much_at_every_point(by_class):
+    by_class, n_outputs = np.array(by_class, float), len(by_class) if len(by_class) > 2 else 1
+    margins, step = np.random.default_rng(0).normal(0, 2, (2, n_outputs, 200))
+    zeros, step = np.zeros(200), step * 1e-6
+    for label in range(1, max(len(by_class), 2)):
+        losses, slopes = linear_in_label(zeros + label, margins, by_class)
+        assert np.ptp(slopes - linear_in_label(zeros, margins, by_class)[1], axis=1).max() < 1e-12
+        gains = linear_in_label(zeros + label, margins + step, by_class)[0] - losses
+        assert np.allclose(gains, (slopes * step).sum(axis=0), atol=1e-9) and losses.min() > -1e-12
+
+
+@pytest.mark.parametrize("weights", [None, "balanced"])
+@pytest.mark.parametrize("cuts", [[1], [-1, 1]], ids=["two", "three"])
+def test_an_svm_is_as_accurate_where_the_floor_binds(cuts, weights):
+    table = ROWS.assign(y=np.digitize(ROWS.c0 + ROWS.c1 + ROWS.c2 * ROWS.c3 / 2, cuts))
+    bound, free = (
+        hr.LinearSVC(class_weight=weights).fit(hospitals(table, binds=its), "y").predict(table)
+        for its in (True, False)
+    )
+    score = balanced_accuracy_score if weights else accuracy_score
+    assert score(table.y, bound) > score(table.y, free) - 0.02
+
+
+def test_a_named_tube_is_refused_where_the_floor_binds():
+    table = ROWS.assign(y=ROWS.c0 + ROWS.c1**3 / 9)
+    assert hr.SVR(kernel="linear").fit(hospitals(table), "y").score(table) > 0.9
+    with pytest.raises(hr.PolicyError, match="Leave out epsilon"):
+        hr.SVR(epsilon=0.5).fit(hospitals(table), "y")
 
 
 @pytest.mark.parametrize(

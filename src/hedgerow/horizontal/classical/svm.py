@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.table import Table
-from hedgerow.errors import SettingError
+from hedgerow.errors import PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.float_sums import as_floats
 from hedgerow.federation.job import Hooks, Vault
@@ -17,7 +17,7 @@ from hedgerow.horizontal.classical import rounds
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
 from hedgerow.horizontal.classical.job import Agreement, finish, require_every_site
 from hedgerow.horizontal.classical.labels import LabelledJob, output_layer, require_columns
-from hedgerow.horizontal.classical.svm_site import MEAN_UNIT, SHARPNESSES, Hinges
+from hedgerow.horizontal.classical.svm_site import MEAN_UNIT, SHARPNESSES, USUAL_TUBE, Hinges
 from hedgerow.horizontal.job import SiteRows, restored
 from hedgerow.models.classical.blas import one_blas_thread
 from hedgerow.models.classical.layers import as_grid, usual_loss
@@ -30,6 +30,10 @@ from hedgerow.models.classical.svm import SVMHead, SVMSettings, draw_frequencies
 
 CURVATURE = 0.3  # a guess at the smoothed hinge's, averaged over rows
 _USUAL_ROUNDS = 50
+LINEAR_LOSS = (
+    "The rounds of the usual hinge would show the sites each other's labels, so the loss is the "
+    "double hinge for two classes, sparsemax for more, and squared error for amounts."
+)
 
 
 class SVMJob(LabelledJob, kw_only=True):
@@ -61,6 +65,12 @@ def coordinate(job: SVMJob, sites: CoordinatorChannel, hooks: Hooks) -> Classica
     require_columns(agreement)
     if agreement.target.classes and settings.tube is not None:
         raise SettingError("The width of the tube applies only to regression.")
+    notes = [LINEAR_LOSS] * (sites.floor.binds and sites.floor.rows > 1)
+    if notes and settings.tube not in (None, 0, USUAL_TUBE):
+        raise PolicyError(
+            "The rounds of a fit with a tube would show the sites each other's labels. Leave out "
+            "epsilon (--tube) for squared errors, or ask the sites for min_leaf = 1."
+        )
     frequencies = draw_frequencies(settings, agreement.design)
     sites.broadcast(Frequencies(frequencies))
     state = earlier or Progress(agreement)
@@ -74,7 +84,7 @@ def coordinate(job: SVMJob, sites: CoordinatorChannel, hooks: Hooks) -> Classica
         design=agreement.design,
         settings=settings,
         head=head,
-        notes=() if fitted.has_converged else (unfinished,),
+        notes=(*notes, *[unfinished] * (not fitted.has_converged)),
     )
     return finish(sites, model, agreement)
 

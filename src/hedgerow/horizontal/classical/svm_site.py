@@ -2,6 +2,9 @@
 
 The true hinge has a corner, and its gradient jumps by one whole row whenever that row crosses the
 margin. Under the smoothed one, every row near the margin changes a little at each step.
+
+A hinge's slope depends on the label in another way at each point, so each round is a new set of
+equations in the labels. Where the floor binds, the loss is therefore `linear_in_label`.
 """
 
 from collections.abc import Iterator
@@ -10,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hedgerow.errors import SettingError
 from hedgerow.federation.float_sums import float_part
 from hedgerow.federation.messages import require
 from hedgerow.federation.secure_sum import Form, Integers
@@ -25,7 +29,7 @@ MEAN_UNIT = 2.0**-48  # of weighted means of the features, which are about 1 at 
 SHARPNESSES = 2.0 ** np.arange(-3, 5.5, 0.5)
 SMOOTHING = 0.25  # of the margin's width
 _REGRESSION_SMOOTHING = 0.1  # of the label's deviation
-_USUAL_TUBE = 0.1
+USUAL_TUBE = 0.1
 _BLOCK_ROWS = 8192
 _KEPT_CELLS = 1 << 27  # half a gigabyte of waves; those of further rows are made anew each time
 
@@ -39,10 +43,15 @@ class Hinges:
         weighted, by_class = agreement.with_class_weights(settings.class_weight)
         factors = by_class[self._labels.astype(int)] if len(by_class) else 1
         self._shares = weights * factors / weighted.weight
+        self._is_linear = rows.floor.binds and rows.floor.rows > 1
+        self._loss_shares = weights / weighted.weight if self._is_linear else self._shares
+        self._by_class = by_class if len(by_class) else np.ones(len(agreement.class_totals))
+        if self._is_linear and not self._by_class.all():
+            raise SettingError("An SVM cannot give a class no weight. Remove its rows instead.")
         self._loss = usual_loss(agreement.target)
         self._width = 2 * len(frequencies) or agreement.design.width
         self._classifies = bool(agreement.target and agreement.target.classes)
-        self._tube = _USUAL_TUBE if settings.tube is None else settings.tube
+        self._tube = USUAL_TUBE if settings.tube is None else settings.tube
         self._n_kept = _KEPT_CELLS // self._width if settings.n_waves else 0
         kept = self._matrix.take(slice(self._n_kept))
         self._kept = list(waves(kept, frequencies, np.float32))
@@ -62,8 +71,8 @@ class Hinges:
         for rows, block in self._blocks():
             margins = block.times(point[:, 1:]) + point[:, :1]
             losses, slopes = self._hinge(self._labels[rows], margins)
-            slopes *= self._shares[rows]
-            total += float(losses @ self._shares[rows])
+            slopes *= self._loss_shares[rows]
+            total += float(losses @ self._loss_shares[rows])
             gradient[:, 0] += slopes.sum(axis=1)
             gradient[:, 1:] += block.sums(slopes)
         return [float_part(total), _mean_part(gradient)]
@@ -81,6 +90,8 @@ class Hinges:
     def _hinge(self, labels: Floats, margins: Floats) -> tuple[Floats, Floats]:
         """A smoothed hinge is a log loss whose scores start one margin behind. With more than two
         classes, this is Crammer and Singer's hinge."""
+        if self._is_linear:
+            return linear_in_label(labels, margins, self._by_class)
         if self._classifies:
             wanted = self._loss.targets(labels) if len(margins) > 1 else 2 * labels - 1
             scores = (margins - wanted) / SMOOTHING
@@ -104,6 +115,32 @@ class Hinges:
     def _checked(self, point: Floats) -> Floats:
         require((np.abs(point) < 1e15).all(), "a weight is out of range")
         return point
+
+
+def linear_in_label(labels: Floats, margins: Floats, by_class: Floats) -> tuple[Floats, Floats]:
+    """Losses, and slopes that are a function of the margins less a multiple of the label. Every
+    gradient then holds the same sums of the labels, which the model gives too.
+
+    Two classes have the double hinge, which adds the other class's slope beyond its margin. More
+    have the sparsemax loss, a squared hinge of that kind. Amounts have squared errors.
+    """
+    if not len(by_class):
+        return (margins[0] - labels) ** 2 / 2, margins - labels
+    if len(by_class) == 2:
+        scores = (margins + np.array([[1], [-1]])) / SMOOTHING
+        losses = by_class @ np.logaddexp(0, scores) * SMOOTHING
+        losses += labels * (by_class[1] - by_class[0] - by_class.sum() * margins[0])
+        return losses, (by_class @ (1 + np.tanh(scores / 2)) / 2 - labels * by_class.sum())[None]
+    widths, is_active = by_class[:, None], np.ones(margins.shape, bool)
+    for _ in by_class:  # Michelot's projection on the simplex
+        shares = is_active / widths
+        level = ((shares * margins).sum(axis=0) - 1) / shares.sum(axis=0)
+        if (is_active == (is_active := is_active & (margins >= level))).all():
+            break
+    chances = np.maximum(margins - level, 0) / widths
+    wanted = labels == np.arange(len(by_class))[:, None]
+    losses = (chances - wanted) * margins + widths * (wanted - chances**2) / 2
+    return losses.sum(axis=0), chances - wanted
 
 
 def _mean_part(means: Floats) -> tuple[Form, Any]:

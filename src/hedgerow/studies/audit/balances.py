@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from hedgerow.data.roles import numbers
-from hedgerow.horizontal.classical.svm_site import SMOOTHING
+from hedgerow.horizontal.classical.svm import LINEAR_LOSS
+from hedgerow.horizontal.classical.svm_site import SMOOTHING, linear_in_label
 from hedgerow.models.classical.kmeans import KMeansHead
 from hedgerow.models.classical.linear import LinearHead
 from hedgerow.models.classical.mlp import forward
@@ -151,6 +152,10 @@ class Coefficients(Balances):
             return self._hazards * np.exp(scores) - labels[:, 1]
         if not isinstance(model.head, SVMHead):
             return loss.derivatives(labels, scores)[0]
+        if LINEAR_LOSS in model.notes:
+            by_class = np.array(self._by_class or np.ones(len(model.target.classes)))
+            slopes = linear_in_label(labels, scores, by_class)[1]
+            return slopes / (by_class[labels.astype(int)] if self._by_class else 1)
         if not model.target.classes:
             raise NothingToTryError("this model's gradient is not linear in the label")
         wanted = loss.targets(labels) if len(scores) > 1 else 2 * labels - 1

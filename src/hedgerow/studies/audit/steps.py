@@ -36,9 +36,11 @@ _STARTS, _MOST_STEPS = 8, 40
 
 
 def read_gradients(view: View, labels: Labels, observer: str) -> Finding:
-    """Each round's gradient is a sum over rows, with other terms at each point."""
+    """Each round's gradient is a sum over rows. A plain hinge has other terms at each point."""
+    if labels.are_amounts:
+        raise scoring.NothingToTryError("it is for classes")
     balances, seen = cast(Coefficients, labels.balances), []
-    rounds, features = _svm_rounds(view, labels.model), balances.features
+    rounds, features = svm_rounds(view, labels.model), balances.features
     room = min(_MOST_EQUATIONS, 2 * MOST_TERMS // labels.prior.size)
     # Points come closer and closer together, so the early ones differ most.
     picks = np.geomspace(1, len(rounds) or 1, max(room // len(features), 1)).astype(int) - 1
@@ -60,7 +62,7 @@ def read_gradients(view: View, labels: Labels, observer: str) -> Finding:
     return labels.from_messages(GRADIENTS, observer, seen, "Its view holds no gradient.")
 
 
-def _svm_rounds(view: View, model: Any) -> list[tuple[Floats, Floats]]:
+def svm_rounds(view: View, model: Any) -> list[tuple[Floats, Floats]]:
     """Each point and its gradient. A site knows the points, since it runs the solver."""
     weights, settings = model.head.output.arrays()[0], model.settings
     (n_outputs, width), n_waves = weights.shape, len(model.head.frequencies)

@@ -27,29 +27,42 @@ def sites_of(frame):
 
 def cox(frame, data):
     with warnings.catch_warnings(action="ignore"):
-        return hr.CoxRegression().fit(data, "y", **roles(frame))
+        weight = "w" if "w" in frame else None
+        return hr.CoxRegression().fit(data, "y", **roles(frame), sample_weight=weight)
 
 
 def agreement(_setting):
+    by_age, small, rng = real("flchain by age"), real("gbsg2"), np.random.default_rng(0)
+    cohorts = {name: [real(name)] for name in COHORTS} | {
+        "flchain by age, in ninths": [by_age.iloc[k::9] for k in range(9)],
+        "gbsg2 with weights": [small.assign(w=rng.lognormal(size=len(small))) for _ in range(9)],
+    }
     rows = []
-    for name in COHORTS:
-        model = cox(frame := real(name), sites_of(frame))
-        ours = [its for its in model.summary().estimates if its.standard_error]
-        kept = frame[["y", *roles(frame).values(), *(its.term for its in ours)]]
-        found = CoxPHFitter().fit(kept, "y", "event", entry_col=roles(frame).get("entry"))
-        errors = found.standard_errors_
-        gaps = ([its.coefficient for its in ours] - found.params_) / errors
-        widening = [its.standard_error for its in ours] / errors - 1
+    for name, frames in cohorts.items():
+        exchanges, gap, widening = np.max(list(map(_cox_gaps, frames)), axis=0)
         rows.append(
             {
                 "Cohort": name,
-                "Events": f"{frame.event.sum():,.0f}",
-                "Exchanges": model.cost_["rounds"],
-                "Coefficients": f"{gaps.abs().max():.3f}",
-                "Standard errors": f"{widening.abs().max():.2%}",
+                "Events": f"{np.mean([its.event.sum() for its in frames]):,.0f}",
+                "Exchanges": int(exchanges),
+                "Coefficients": f"{gap:.3f}",
+                "Standard errors": f"{widening:.2%}",
             }
         )
     return rows
+
+
+def _cox_gaps(frame):
+    model, weight = cox(frame, sites_of(frame)), ["w"] * ("w" in frame)
+    ours = [its for its in model.summary().estimates if its.standard_error]
+    kept = frame[["y", *roles(frame).values(), *weight, *(its.term for its in ours)]]
+    columns = {"entry_col": roles(frame).get("entry"), "weights_col": "w" if weight else None}
+    with warnings.catch_warnings(action="ignore"):
+        found = CoxPHFitter().fit(kept, "y", "event", **columns)
+    errors = found.standard_errors_
+    gaps = ([its.coefficient for its in ours] - found.params_) / errors
+    widening = [its.standard_error for its in ours] / errors - 1
+    return model.cost_["rounds"], gaps.abs().max(), widening.abs().max()
 
 
 def trials(_setting, repeats=1000):

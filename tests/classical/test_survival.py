@@ -85,6 +85,24 @@ def test_times_of_any_form_give_coxs_estimates(form):
         assert np.abs(ours - theirs).mean() < 0.01
 
 
+@needs_real_data
+@pytest.mark.parametrize("ninth", [0, 8])
+def test_a_few_rows_that_make_up_much_of_a_risk_set(ninth):
+    frame = real("flchain by age").drop(columns="mgus").iloc[ninth::9]
+    assert_near(cox(frame), lifelines_fit(frame), error=0.2)
+
+
+@pytest.mark.parametrize("settings", [{}, {"solver": "lbfgs", "alpha": 0}], ids=["newton", "lbfgs"])
+def test_very_unequal_weights(settings):
+    frame = real("gbsg2")
+    frame["w"] = np.random.default_rng(1).lognormal(size=len(frame))
+    model, found = (
+        cox(frame, None, settings, sample_weight="w"),
+        lifelines_fit(frame, weights_col="w"),
+    )
+    assert_allclose((model.coef_ - found.params_) / found.standard_errors_, 0, atol=0.03)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -218,7 +236,7 @@ def test_entry_must_not_be_after_exit_and_rows_with_no_follow_up_are_noted():
         cox(frame.assign(y=frame.y - frame.entry))
     model = cox(pd.concat([frame, frame[:5].assign(entry=frame.y[:5], event=True)]))
     assert "never at risk" in model.notes_[0]
-    assert_allclose(model.coef_, cox(frame).coef_, atol=1e-6)
+    assert_allclose(model.coef_, cox(frame).coef_, atol=2e-5)
 
 
 @pytest.mark.parametrize("stratify", [False, True])

@@ -34,6 +34,7 @@ _GRID = 1 << 10
 _SINGULAR = 5e-13  # an eigenvalue, as a share of the trace
 _RESOLVED = 1e-15  # as a share of the largest
 _CHECKPOINT_ROUNDS = 25
+MOST_RATIO_CELLS = 1 << 22
 
 
 class Solve(Message):
@@ -50,6 +51,17 @@ class Invert(Message):
     least: Annotated[float, Meta(ge=0)]
 
 
+class Divide(Message):
+    """For a weighted sum of ratios, whose disguised terms follow."""
+
+    n_terms: Annotated[int, Meta(ge=1, le=1 << 20)]
+    width: Annotated[int, Meta(ge=1, le=MOST_RATIO_CELLS)]
+
+
+class Divided(Message):
+    total: Array  # empty if a term overflowed
+
+
 class Reached(Message):
     """A round of a first-order fit. Unless the floor binds, some have a point to resume from."""
 
@@ -57,7 +69,7 @@ class Reached(Message):
 
 
 class Request(Message):
-    wanted: Solve | Invert | Reached | None
+    wanted: Solve | Invert | Divide | Reached | None
 
 
 class Solved(Message):
@@ -133,6 +145,28 @@ class Pool:
     def total(self, values: Floats) -> Floats:
         return as_floats(self._coordinator.hidden_total(float_part(values))[0])
 
+    def ratios(self, weights: Floats, sums: Floats, rest: Floats) -> Floats | None:
+        """`rest + weights @ (sums[:, 1:] / sums[:, :1])`, of all three's totals over the sites.
+
+        Nobody learns a term. The coordinator divides them in a secret order, under secret factors
+        and with a large secret vector added to each ratio. The sites take those vectors off again.
+        """
+        stream, (n_terms, width) = Keystream(self._coordinator.common_key()), sums[:, 1:].shape
+        order, below, factor, size = _uniform(stream, 4, n_terms, 1)
+        below, factor = 2 ** (16 * below - 24), 2 ** (16 * factor - 8)
+        masks = (_uniform(stream, n_terms, width) - 0.5) * 2 ** (9 + 6 * size)
+        pad = (_uniform(stream, width) - 0.5) * 2**20
+        with np.errstate(all="ignore"):
+            above = (sums[:, 1:] + sums[:, :1] * masks) * (below / factor)
+            terms = np.hstack([weights[:, None] * factor, sums[:, :1] * below, above])
+        last = rest - weights @ masks + self._coordinator.once(pad / len(self._coordinator.names))
+        part = self._flagged(np.append(terms[order.argsort(axis=None)], last)[None])
+        self._ask(Divide(n_terms, width))
+        self._coordinator.contribute(part)
+        total = self._coordinator.receive(Divided, limit=MAX_MESSAGE_BYTES).total
+        require(total.dtype == np.float64 and (np.abs(total) < 1e100).all(), "a bad sum of ratios")
+        return expect(total, np.float64, width) - pad if total.size else None
+
     def variances(self, contrasts: Floats, least: float = 0.0) -> Floats:
         """Of each parameter and then of each contrast, at the point of the last step. They are
         exact: give the coordinator only `four_digits` of what is made from them."""
@@ -150,7 +184,7 @@ class Pool:
     def conclude(self, result: Message) -> None:
         conclude(self._coordinator, result)
 
-    def _ask(self, wanted: Solve | Invert | Reached) -> None:
+    def _ask(self, wanted: Solve | Invert | Divide | Reached) -> None:
         self._coordinator.conclude(Request(wanted))
 
     def _solve(
@@ -187,9 +221,11 @@ class Pool:
 
     def _penalised(self, own: Sums, problem: Problem, point: Floats) -> Sums:
         assert own.hessian is not None
-        l2 = self._coordinator.once(problem.l2 / len(self._coordinator.names))
+        (share,) = self._coordinator.once(np.array([1 / len(self._coordinator.names)]))
         return Sums(
-            own.loss + l2 @ point**2 / 2, own.gradient + l2 * point, own.hessian + np.diag(l2)
+            own.loss + share * problem.penalty(point),
+            own.gradient + share * problem.slopes(point),
+            own.hessian + share * (np.diag(problem.l2) - np.outer(problem.bend, problem.bend)),
         )
 
     def _flagged(self, rows: Floats) -> tuple[Integers, Array]:
@@ -224,6 +260,8 @@ def assist(
                 require(invert, "there is no Hessian to invert")
                 assert invert
                 shares.deal(sites, invert(least))
+            case Divide():
+                sites.broadcast(_divided(sites, wanted))
             case Reached():
                 on_round(wanted)
             case _:
@@ -259,6 +297,16 @@ def _solved(
     step, decrement = -vectors @ (along / values), float(along @ (along / values))
     solved = Solved(best, float(rows[best, 1]), step, decrement, flattest)
     return solved, partial(_inverse, values, vectors)
+
+
+def _divided(sites: CoordinatorChannel, wanted: Divide) -> Divided:
+    n_cells = wanted.n_terms * (2 + wanted.width)
+    require(n_cells <= MOST_RATIO_CELLS, "there are too many ratios")
+    (sums,) = as_floats(sites.total(float_form(1, 1 + n_cells + wanted.width))[0])
+    terms = sums[1 : 1 + n_cells].reshape(wanted.n_terms, -1)
+    terms = terms[terms[:, 1] > 0]
+    total = sums[1 + n_cells :] + terms[:, 0] / terms[:, 1] @ terms[:, 2:]
+    return Divided(np.empty(0) if sums[0] else total)
 
 
 def _inverse(values: Floats, vectors: Floats, least: float) -> Floats:

@@ -1,26 +1,30 @@
 """A site's part in Cox regression: its likelihood, and the baseline that all sites agree on.
 
 Stratified, a site's partial likelihood is its own. Otherwise the baseline is fitted with the
-coefficients, and no risk set is summed. Either way the sites' losses add like any other.
+coefficients, and a linear term then gives that likelihood the partial one's slope. Either way the
+sites' losses add like any other, and nobody sees a sum over a risk set.
 """
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.disclosure.basis import MOST_RATIO_CELLS, Pool
 from hedgerow.disclosure.cells import counted_values
 from hedgerow.disclosure.floor import effective_rows, merge_neighbours
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.federation.secure_sum import Integers
+from hedgerow.horizontal.classical.risk_sets import RiskSets
 from hedgerow.horizontal.classical.times import (
     Mask,
     Scale,
     Timeline,
+    any_site,
     find_times,
     follow_up,
     note_never_at_risk,
@@ -37,6 +41,7 @@ _MOST_KNOTS, _MOST_CROWDS, _MOST_CELLS = 40, 100, 1000
 _FEWEST_FOR_A_KNOT = 10  # events, however low the floor
 _FEWEST_TO_CUT = 4  # events, in a cell that has the floor's rows
 _AVERAGING_ROUNDS = 4
+_SLOPE_GRID = 2.0**-10  # so that the secret masks leave no trace
 _NO_EVENTS = "There are no events to fit a Cox model to."
 _THIN = (
     "Too few events lie outside the commonest times to have a baseline hazard of their own. They "
@@ -62,10 +67,16 @@ class FittedBaseline:
         self._coordinator, self._own, self._weight_steps = coordinator, own, weight_steps
         self._scale = Scale.agree(coordinator, rows)
         self._rows = self._scale.place(rows)
-        self._hazard, self._firsts, is_enough = self._agree_on_hazard()
+        floor = coordinator.floor.rows
+        is_coarse = partial(_is_coarse, floor=floor)
+        (self._found,) = find_times(
+            coordinator, self._scale, [self._rows], floor, _MOST_CELLS, is_coarse
+        )
+        self._hazard, self._firsts, is_enough = self._agree_on_hazard(self._found)
         self._is_thin = bool(len(self._firsts) and len(self._hazard.crowds)) and not is_enough
         has_slope = not self._is_thin and len(self._hazard.clock.low) > (1 if is_enough else 3)
         self._likelihood = self._with(own.offsets)
+        self._risk_sets: RiskSets | Literal[False] | None = None  # until they are needed
         n_knots, size = len(self._hazard.knots), self._hazard.size
         # Parameters of one number move together, since their own events are too few.
         numbers = np.arange(size)
@@ -82,6 +93,30 @@ class FittedBaseline:
 
     def without_offsets(self, point: Floats, with_hessian: bool) -> Sums:
         return self._at(self._with(np.zeros_like(self._own.offsets)), point, with_hessian)
+
+    def correction(self, pool: Pool, point: Floats) -> Floats | None:
+        """The partial likelihood's gradient less this one's. They part where a few rows make up
+        much of a risk set, since no smooth baseline follows their coming and going."""
+        if self._risk_sets is None:
+            self._risk_sets = self._agree_on_risk_sets() or False
+        if not (sets := self._risk_sets):
+            return None
+        columns, correction = slice(1, 1 + self._own.matrix.width), np.zeros_like(point)
+        with np.errstate(all="ignore"):
+            rest = -sets.observed - self.at(point, False).gradient[columns]
+            found = pool.ratios(sets.weights, sets.at(point[columns]), rest)
+        if found is None:
+            return None
+        correction[columns] = np.rint(found / _SLOPE_GRID) * _SLOPE_GRID
+        return correction
+
+    def _agree_on_risk_sets(self) -> RiskSets | None:
+        """None if a site also coordinates, as it could take the masks off them."""
+        coordinator, width = self._coordinator, self._own.matrix.width
+        if not width or coordinator.hidden_total(any_site([coordinator.coordinates]))[0].any():
+            return None
+        sets = RiskSets(self._found, self._scale.step is not None, self._rows, self._own)
+        return sets if len(sets.weights) * (2 + width) <= MOST_RATIO_CELLS else None
 
     def baseline(self, point: Floats) -> Baseline:
         extra = point[1 + self._own.matrix.width :]
@@ -117,12 +152,10 @@ class FittedBaseline:
             loss, gathered(gradient), None if hessian is None else gathered(gathered(hessian).T)
         )
 
-    def _agree_on_hazard(self) -> tuple[Hazard, Places, bool]:
+    def _agree_on_hazard(self, found: Timeline) -> tuple[Hazard, Places, bool]:
         """Also the clock's cells that begin each piece, and whether the pieces have the floor's
         events."""
-        coordinator, rows, floor = self._coordinator, self._rows, self._coordinator.floor.rows
-        is_coarse = partial(_is_coarse, floor=floor)
-        (found,) = find_times(coordinator, self._scale, [rows], floor, _MOST_CELLS, is_coarse)
+        rows, floor = self._rows, self._coordinator.floor.rows
         if not (n_events := int(found.events.sum())):
             raise DataError(_NO_EVENTS)
         is_crowd = found.is_point & (found.counted >= max(floor, n_events / _MOST_CROWDS))
@@ -234,6 +267,9 @@ class CoxSite:
             self._exact, self.extra = exact(own.offsets), np.empty(0)
             self.at = self._exact.at
             self.without_offsets = lambda *asked: exact(0 * own.offsets).at(*asked)
+
+    def correction(self, pool: Pool, point: Floats) -> Floats | None:
+        return self._shared.correction(pool, point) if self._shared and not self._exact else None
 
     def baselines(self, point: Floats) -> tuple[Baseline, Baseline | None]:
         """The one for everybody, and any that stays at this site."""

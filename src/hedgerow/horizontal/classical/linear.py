@@ -26,7 +26,7 @@ from hedgerow.horizontal.classical.label_sums import offsets_of
 from hedgerow.horizontal.job import SiteRows, restored
 from hedgerow.models.classical.blas import one_blas_thread
 from hedgerow.models.classical.design import Finite
-from hedgerow.models.classical.estimation import Estimation
+from hedgerow.models.classical.estimation import MOST_CORRECTIONS, Estimation
 from hedgerow.models.classical.likelihood import Likelihood
 from hedgerow.models.classical.linear import Inference, LinearHead, LinearSettings, loss_for
 from hedgerow.models.classical.matrix import Floats
@@ -34,7 +34,7 @@ from hedgerow.models.classical.model import ClassicalModel
 from hedgerow.models.classical.solvers import Fit, Problem
 from hedgerow.models.target import Target
 
-_SPARE_ROUNDS = 8  # besides those of two fits: their starts, the standard errors and the result
+_SPARE_ROUNDS = 8  # for each fit: its start, the standard errors and the result
 _GRID = 2.0**-34  # of coefficients, so that the random bases leave no trace in their last digits
 _LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
 
@@ -86,7 +86,8 @@ def coordinate(job: LinearJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
         hooks.progress(rounds, max(rounds + 1, 8 if isinstance(done, Solve) else 100))
 
     sites.broadcast(Begin(state.point if state else ()))
-    fitted = assist(sites, Fitted, 2 * job.settings.max_iter + _SPARE_ROUNDS, on_round)
+    most_rounds = (3 + MOST_CORRECTIONS) * (job.settings.max_iter + _SPARE_ROUNDS)
+    fitted = assist(sites, Fitted, most_rounds, on_round)
     hooks.progress(rounds, rounds)
     require(fitted.head.suits(target, agreement.design), "the model does not match the job")
     model = ClassicalModel(
@@ -124,6 +125,7 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         agreement.label_units[1],
         extra=cox.extra if cox else np.empty(0),
         shares=lambda: pool.total(own.matrix.sums(own.weights[None])[0]) / n_rows,
+        correction=lambda point: cox.correction(pool, point) if cox else None,
     )
     fit, problem = estimation.run(np.array(resumed) if resumed else None)
 

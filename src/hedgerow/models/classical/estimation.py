@@ -20,6 +20,8 @@ from hedgerow.models.target import Target
 
 USUAL_NEWTON_SIZE = 500  # coefficients
 _MOST_NEWTON_ROUNDS = 100
+MOST_CORRECTIONS = 8
+_CORRECTED = 0.02  # a move, in standard errors
 _CHEAP_WORK = 5e8  # multiplications for one Hessian, which are about a round trip's time
 _MOST_HEDGED = 150  # parameters: each point that is tried needs a basis of its own
 _RIDGE = "a ridge penalty of 1 was used, and there are no standard errors."
@@ -52,6 +54,8 @@ class Estimation:
     label_scale: float  # labels have been divided by it
     extra: Floats = field(default_factory=lambda: np.empty(0))  # free, after the coefficients
     shares: Callable[[], Floats] | None = None  # gives each column's mean, for L-BFGS
+    # At a point, what the loss's gradient lacks of the one that is wanted:
+    correction: Callable[[Floats], Floats | None] = lambda _: None
     notes: list[str] = field(default_factory=list)
 
     def run(self, resumed: Floats | None = None) -> tuple[Fit, Problem]:
@@ -69,9 +73,31 @@ class Estimation:
             fit = self._solve(problem, resumed)
         else:
             fit, problem = self._solve_unpenalised(problem)
+        fit = self._corrected(fit, problem)
         if not fit.has_converged:
             self.notes.append("The fit did not converge. Raise max_iter, or the penalty.")
         return fit, problem
+
+    def _corrected(self, fit: Fit, problem: Problem) -> Fit:
+        """Refits under each correction in turn, until one hardly moves the point. Where two show
+        that the wanted loss is flatter, that is put in too, and so reaches the standard errors."""
+        for _ in range(MOST_CORRECTIONS if fit.has_converged else 0):
+            if (tilt := self.correction(fit.point)) is None:
+                break
+            tilt *= ~fit.diverges
+            change, bend = tilt - problem.tilt, problem.bend
+            if np.any(problem.tilt) and (lost := (change * (problem.start - fit.point)).sum()) > 0:
+                bend = change / np.sqrt(max(lost, _CORRECTED**2 / 4))
+            tilted = replace(problem, start=fit.point, tilt=tilt, bend=bend)
+            refit = self._solve(tilted)
+            if not refit.has_converged or (refit.diverges != fit.diverges).any():
+                return self._solve(problem)
+            pull = problem.slopes(fit.point) - tilted.slopes(fit.point)
+            squared_move = (pull * (refit.point - fit.point)).sum()
+            fit, problem = refit, tilted
+            if squared_move < _CORRECTED**2:
+                break
+        return fit
 
     def _why_a_ridge(self, problem: Problem) -> str | None:
         if self.design.width >= self.n_rows:

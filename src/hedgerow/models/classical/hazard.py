@@ -16,7 +16,7 @@ from hedgerow.models.classical.likelihood import Sums
 from hedgerow.models.classical.matrix import Floats, Matrix
 
 Places = NDArray[np.intp]
-_NODES, _NODE_WEIGHTS = (its / 2 for its in np.polynomial.legendre.leggauss(4))
+_NODES, NODE_WEIGHTS = (its / 2 for its in np.polynomial.legendre.leggauss(4))
 _NOWHERE = np.empty(0, np.intp), np.empty(0)
 _LEAD = 1 / 16  # log time is counted from this share of the first piece before its start
 
@@ -83,16 +83,14 @@ class Hazard:
 
     @cached_property
     def gone(self) -> Floats:
-        """(crowds, nodes): l/d, with the mean and the variance that it has in Efron's sum."""
-        events = self.events[:, None].astype(float)
-        return (events - 1) / (2 * events) + _NODES * np.sqrt(events**2 - 1) / events
+        return efron_nodes(self.events)
 
     @cached_property
     def tilts(self) -> tuple[Floats, Floats]:
         """(crowds, nodes): the log-hazard's rise over a crowd's events if all risks were equal, and
         what a unit of the last parameter adds to it."""
         rises = -np.log1p(-self.gone * (self.events / self.at_risk)[:, None])
-        rises -= (rises @ _NODE_WEIGHTS)[:, None]
+        rises -= (rises @ NODE_WEIGHTS)[:, None]
         free = rises * (self.at_risk - self.events >= self.fewest)[:, None]
         largest = np.abs(free).max(initial=0)
         return rises, free / largest if largest > 1e-9 else 0 * free
@@ -100,7 +98,7 @@ class Hazard:
     def for_equal_risks(self) -> Floats:
         """The parameters that the counts alone would give."""
         left = self.at_risk[:, None] - self.gone * self.events[:, None]
-        crowds = np.log(self.events / ((np.exp(self.tilts[0]) * left) @ _NODE_WEIGHTS))
+        crowds = np.log(self.events / ((np.exp(self.tilts[0]) * left) @ NODE_WEIGHTS))
         return np.concatenate([self.log_knots + np.log(self.knots[1:2]), crowds, [0]])
 
     def locate(self, readings: Floats) -> tuple[Places, Floats]:
@@ -132,7 +130,7 @@ class Hazard:
         """(crowds, nodes): the hazard that a survivor meets."""
         rises, free = self.tilts
         logs = parameters[len(self.knots) : -1, None] + rises + parameters[-1] * free
-        return _NODE_WEIGHTS * np.exp(logs)
+        return NODE_WEIGHTS * np.exp(logs)
 
     def _log_times(self, readings: Floats) -> Floats:
         return np.log(readings / self.knots[1] + _LEAD)
@@ -251,6 +249,12 @@ class HazardLikelihood:
         if width == 1:
             return np.bincount(cells, values, n_cells)[:, None].astype(float)
         return cell_sums(self._matrix, cells, values, n_cells)
+
+
+def efron_nodes(n_tied: NDArray[np.int64]) -> Floats:
+    """(times, nodes): l/d, with the mean and the variance that it has in Efron's sum."""
+    events = n_tied[:, None].astype(float)
+    return (events - 1) / (2 * events) + _NODES * np.sqrt(events**2 - 1) / events
 
 
 def cell_sums(matrix: Matrix, cells: Places, values: Floats, n_cells: int) -> Floats:

@@ -28,7 +28,7 @@ def limited_memory(
     pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
     point, none, is_kinked = problem.start, np.zeros_like(problem.is_free), problem.l1 > 0
     (sums,), rounds, n_stalls = evaluate([point]), 1, 0
-    objective, gradient = sums.loss + problem.penalty(point), sums.gradient + problem.l2 * point
+    objective, gradient = sums.loss + problem.penalty(point), sums.gradient + problem.slopes(point)
     while np.isfinite(objective):
         shrunk = np.sign(gradient) * np.maximum(np.abs(gradient) - problem.l1, 0)
         slopes = np.where(point != 0, gradient + problem.l1 * np.sign(point), shrunk)
@@ -50,9 +50,9 @@ def limited_memory(
         if not np.isfinite(gain):
             break
         n_stalls = n_stalls + 1 if gain < small else 0
-        pairs.append((trial - point, found.gradient + problem.l2 * trial - gradient))
+        earlier, gradient = gradient, found.gradient + problem.slopes(trial)
+        pairs.append((trial - point, gradient - earlier))
         point, sums, objective = trial, found, found.loss + problem.penalty(trial)
-        gradient = sums.gradient + problem.l2 * point
     return Fit(point, sums.loss, False, none)
 
 

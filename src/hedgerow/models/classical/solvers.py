@@ -27,9 +27,17 @@ class Problem:
     l1: Floats
     l2: Floats
     is_quadratic: bool = False  # so that no coefficient can be infinite
+    # The loss gains tilt . point - (bend . (point - start))**2 / 2.
+    tilt: Floats | float = 0.0
+    bend: Floats | float = 0.0
 
     def penalty(self, point: Floats) -> float:
-        return float((self.l1 * np.abs(point) + self.l2 * point * point / 2).sum())
+        terms = self.l1 * np.abs(point) + self.l2 * point * point / 2 + self.tilt * point
+        return float(terms.sum() - (self.bend * (point - self.start)).sum() ** 2 / 2)
+
+    def slopes(self, point: Floats) -> Floats:
+        """Of the penalty, without `l1`."""
+        return self.l2 * point + self.tilt - self.bend * (self.bend * (point - self.start)).sum()
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def test_the_division_of_rows_does_not_matter(loss):
     table = patients(loss)
     model = (hr.SVC if loss == "softmax" else hr.SVR)(n_components=64, min_samples_leaf=20)
     pooled = model.fit(table, "y").model_.predict(read_table(table))
-    for sites in (cut(table.sort_values("y"), 1, 300), scatter(table[table.columns[::-1]])):
+    for sites in (cut(table.sort_values("y"), 1, 100), scatter(table[table.columns[::-1]])):
         found = model.fit(sites, "y").model_.predict(read_table(table))
         np.testing.assert_allclose(found, pooled, atol=1e-6)
 

@@ -35,32 +35,37 @@ class OwnClasses:
         rows = sum(filter(None, shards), Counter[str]())
         self._names = [name for name, count in rows.items() if count >= FEW]
         self._rows = np.bincount(cells_of(rows), list(rows.values()), CELLS)
-        self.votes = np.zeros((2, CELLS + 1), np.int64)  # common classes, and large ones
-        if None in shards:
-            self.votes[0, -1] = 1
-            return
         self._is_large = self._rows >= min(_LARGE_SHARE * rows.total(), _LARGE_ROWS)
         is_common = self._rows >= max(FEW, floor.rows * floor.binds)
-        self.votes[:, :-1] = is_common, is_common & self._is_large
+        self.votes = np.zeros((3, CELLS), np.int64)  # common classes, large ones, and their number
+        if None in shards or is_common.sum() > MOST_CLASSES:
+            self.votes[2, -1] = 1
+        else:
+            self.votes[:] = (
+                is_common,
+                is_common & self._is_large,
+                np.arange(CELLS) == is_common.sum(),
+            )
 
     def differ(
         self, coordinator: SiteChannel, votes: NDArray[np.int64], *, may_be_binary: bool
     ) -> bool:
         """Given the total of the `votes`: whether this site is one to refuse. Every site asks."""
-        cells = np.flatnonzero(votes[0, :-1])
-        if votes[0, -1] or len(cells) > MOST_CLASSES:
+        common, large, by_number = votes
+        cells = np.flatnonzero(common)
+        if by_number[-1] or len(cells) > MOST_CLASSES:
             return False
-        together = np.zeros((CELLS, CELLS), np.int64)  # the sites that have both of two classes
-        if (votes[0, cells] == len(coordinator.names)).all():  # as usual, which saves a sum
-            return False
-        own = np.outer(self.votes[0, cells], self.votes[0, cells])
-        together[np.ix_(cells, cells)] = coordinator.hidden_total((Integers(own.shape, 32), own))[0]
+        together = np.minimum.outer(common, common)  # at most so many sites have both classes
+        if not by_number[len(cells)]:  # unless one site has them all, it takes a sum to tell
+            own = np.outer(self.votes[0, cells], self.votes[0, cells])
+            (pairs,) = coordinator.hidden_total((Integers(own.shape, 32), own))
+            together[np.ix_(cells, cells)] = pairs
         has, lacks = self._rows >= FEW, self._rows <= 1
         if not has.any() or 2 * together[np.ix_(has, has)].min() > len(coordinator.names):
             return False  # most sites have all its classes, so it is for the rest to object
-        known = has | (votes[0, :-1] > 0)
+        known = has | (common > 0)
         meets = (together > 0) | np.outer(has, ~lacks) | np.outer(~lacks, has)
-        is_large = (votes[1, :-1] > 0) | (has & self._is_large)
+        is_large = (large > 0) | (has & self._is_large)
         apart = np.outer(has, known & lacks) & ~meets
         if not (apart & (is_large[:, None] | is_large)).any():
             return False

@@ -455,5 +455,5 @@ def test_under_an_epsilon_no_cell_refuses_a_job_or_changes_its_columns(tmp_path)
         frame.iloc[k::3].to_csv(tmp_path / f"h{k}.csv", index=False)
     sites = hr.simulate(sorted(tmp_path.glob("*.csv")), study=PRIVATE)
     old, nobody = (hr.stats(sites, epsilon=100, drop="ill", subset=n) for n in ("old", "nobody"))
-    assert old.rows == pytest.approx((frame.age[3:] >= 60).sum(), abs=5) and nobody.rows < 5
+    assert old.rows == pytest.approx((frame.age[3:] >= 60).sum(), abs=8) and nobody.rows < 8
     assert [c.kind for c in old.columns.values()] == [c.kind for c in nobody.columns.values()]

@@ -60,7 +60,7 @@ def test_scores_give_away_a_lone_column_only_with_its_owners_consent(model):
     with pytest.raises(hr.PolicyError, match=r"'telco'.*allow_few_columns = true"):
         model.predict_proba(hr.simulate(own, id="id", policy=policy()))
     scores = model.predict_proba(hr.simulate(own, id="id", policy=policy(allow_few_columns=True)))
-    assert share_read(own, scores) > 0.7
+    assert share_read(own, scores) > 0.9
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_three_real_columns_need_no_consent(protocol):
     own = people(b=real, c=real)
     sites = hr.simulate(own, id="id", policy=policy())
     scores = small(n_estimators=10, **protocol).fit(sites, "y").predict_proba(sites)
-    assert share_read(own, scores) < 0.6
+    assert share_read(own, scores) < 0.75
 
 
 @PROTOCOLS

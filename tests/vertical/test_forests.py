@@ -92,14 +92,14 @@ def test_every_node_draws_its_own_columns(max_features, is_always_best):
 
 @pytest.mark.parametrize("extra_trees", [False, True])
 def test_extra_trees_cut_at_random_within_a_nodes_range(extra_trees):
-    frame = pd.DataFrame({"a": 0, "x": np.arange(3000) % 15})
-    frame["y"] = frame.x + 100.0 * (frame.x > 6)
+    frame = pd.DataFrame({"a": 0, "x": np.arange(15_000) % 15})
+    frame["y"] = frame.x + 3.0 * (frame.x > 6)  # a larger jump would round the slope away
     model = forest("squared_error", 12, max_depth=2, extra_trees=extra_trees)
     trees = model.fit(divide(frame), "y").open().model_.trees
     assert (len({tree.value[0] for tree in trees}) > 2) == extra_trees
     for tree in trees:  # a cut outside the range would leave a child of several values unsplit
         for child in (1, 2):
-            assert tree.feature[child] == 1 or tree.rows[child] <= 200
+            assert tree.feature[child] == 1 or tree.rows[child] <= 1000
 
 
 @pytest.mark.parametrize("bootstrap", [False, True])

@@ -1,10 +1,13 @@
-"""The noise on candidates' sums: what they show below a tree's root, with it and without."""
+"""What candidates' sums and the rounds' losses show, with the sites' noise and without."""
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import lsq_linear
+from scipy.special import expit
 
 import hedgerow as hr
+from hedgerow.data.read import read_table
 from hedgerow.data.roles import Roles
 from hedgerow.disclosure import perturbation
 from hedgerow.federation.floor import Floor
@@ -14,9 +17,7 @@ from hedgerow.studies.audit.deployment import COORDINATOR, OPEN, open_tables, re
 from hedgerow.studies.audit.few_columns import sort_nodes
 from hedgerow.studies.audit.labels import Labels
 from hedgerow.studies.audit.sample import Sample
-from tests.helpers import scatter
-
-pytestmark = pytest.mark.filterwarnings("ignore:.* rows")
+from tests.helpers import patients, scatter
 
 
 @pytest.fixture(params=[True, False], ids=["protected", "control"])
@@ -69,6 +70,29 @@ def test_growing_a_boosted_tree_again_does_not_average_the_noise_away(is_noisy):
     alone = cells[cells["size"] == 1].loc[1 : len(steps) - 2]
     right = max(np.mean((steps[alone.index + by] < -4) == alone["first"]) for by in (-2, -1, 0))
     assert right < 0.8 if is_noisy else right > 0.95
+
+
+def test_the_rounds_losses_cannot_be_solved_for_the_validation_labels(is_noisy):
+    frame = patients(n=900).assign(late=np.arange(900) < 200)
+    model = hr.BoostingClassifier(150, n_iter_no_change=150).fit(
+        scatter(frame), "y", validation="late"
+    )
+    # With no early stopping, the same trees give the scores of every round.
+    whole = hr.BoostingClassifier(150).fit(frame[~frame.late], "y", drop="late").model_
+    held, labels = read_table(frame[frame.late]), frame.y[frame.late] == "yes"
+    scores = np.array([whole.scores(held, n)[0] for n in range(1, 151)], float)
+    totals = np.logaddexp(0, scores).sum(axis=1) - 200 * model.validation_losses_
+    prior = expit(scores[model.n_iter_ - 1])
+
+    def share_right(noise):
+        trust = np.diag(noise / np.sqrt(prior * (1 - prior) + 0.01))
+        found = lsq_linear(
+            np.vstack([scores, trust]), np.append(totals, trust @ prior), (0, 1), "bvls"
+        )
+        return np.mean((found.x > 0.5) == labels)
+
+    best = max(map(share_right, (1e-6, 0.03, 0.2, 1)))
+    assert best < 0.9 if is_noisy else best > 0.99
 
 
 def test_the_noise_grows_with_the_floor_and_a_floor_of_one_has_none():

@@ -1,4 +1,4 @@
-"""Noise on the sums of split candidates, below a tree's root.
+"""Noise on what joint trees show besides the model: candidates' sums, and each round's loss.
 
 A root's bins rest on the floor, but in a deeper node two candidates may differ by one row. With few
 columns, their exact sums would sort back into a histogram that shows that row's label. Noise of a
@@ -39,6 +39,13 @@ def deviations(floor: Floor) -> tuple[float, float]:
     return float(_values(floor, _ROWS).std()), float(_values(floor, _STEPS).std())
 
 
+def loss_factor(floor: Floor, digest: int, number: int, n_rows: int) -> float:
+    """By which every site multiplies a round's validation loss, so that it is off by about one
+    row's. Exact losses of many rounds would be equations in the validation rows' labels."""
+    (draw,) = Keystream(derive(digest.to_bytes(8), f"loss {number}")).draw(1, np.uint8)
+    return 1 + _NORMAL[draw] * _scale(floor) / max(n_rows, floor.rows)
+
+
 class Perturbation:
     """Each of the methods adds to shuffled sums in place, at the one site that adds the noise."""
 
@@ -64,9 +71,13 @@ class Perturbation:
 
 
 def _values(floor: Floor, deviation: float) -> Indices:
-    """256 equally likely values. They grow as the sampling error of a smallest leaf's sum does."""
-    scale = math.sqrt((floor.rows - 1) / (USUAL_FLOOR - 1))
-    return np.rint(_NORMAL * (deviation * scale)).astype(np.int64)
+    """256 equally likely values."""
+    return np.rint(_NORMAL * (deviation * _scale(floor))).astype(np.int64)
+
+
+def _scale(floor: Floor) -> float:
+    """Noise grows as the sampling error of a smallest leaf's sum does."""
+    return math.sqrt((floor.rows - 1) / (USUAL_FLOOR - 1))
 
 
 @kernel

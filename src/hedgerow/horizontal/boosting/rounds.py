@@ -19,6 +19,7 @@ from hedgerow.data.batches import is_large
 from hedgerow.data.fingerprint import salt
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
+from hedgerow.disclosure.perturbation import loss_factor
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
@@ -222,11 +223,11 @@ class Player(Generic[Order]):
         scores = np.hstack([shard.scores for shard in self._shards])[:, rows].astype(float)
         return self._model.loss.value(self._labels[rows], scores)
 
-    def _validation_loss(self) -> list[Fraction]:
+    def _validation_loss(self, factor: float = 1) -> list[Fraction]:
         weights = self._validation_weights
         if not len(weights):
             return [Fraction(0)] * 2
-        losses = self._losses(self._rows.validates)
+        losses = self._losses(self._rows.validates) * factor
         return [exact_sum(losses * weights, "the loss"), exact_sum(weights, "weights")]
 
 
@@ -251,7 +252,9 @@ class JointPlayer(Player[Round]):
         totals = np.sum([shard.category_totals(layout) for shard in shards], axis=0)
         survey: list[tuple[Form, Any]] = []
         if order.surveys:
-            surveyed = precise_sizes, totals, self._validation_loss()
+            rows = self._rows
+            factor = loss_factor(rows.floor, self._digest, order.number, rows.n_validated)
+            surveyed = precise_sizes, totals, self._validation_loss(factor)
             survey += zip(_survey_forms(len(totals), layout), surveyed, strict=True)
         if not order.grows:
             self._coordinator.contribute(*survey)

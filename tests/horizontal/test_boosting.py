@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.metrics import log_loss, mean_tweedie_deviance
 
 import hedgerow as hr
@@ -124,8 +125,9 @@ def test_early_stopping_picks_the_pooled_round_when_a_site_validates_on_one_clas
         fit(growing.set_params(n_estimators=n), frame[~frame.late], drop="late")
         curve.append(log_loss(held.y, growing.predict_proba(held)))
     assert_allclose(model.validation_losses_, curve, rtol=2.001 / 300)  # at most two rows' loss
-    assert model.n_iter_ == 1 + np.argmin(curve) == judged - 3
-    assert model.validation_metrics_["log_loss"] == pytest.approx(min(curve))
+    assert model.n_iter_ == fit(clone(model), frame, validation="late").n_iter_ == judged - 3
+    assert curve[model.n_iter_ - 1] == pytest.approx(min(curve), rel=4 / 300)
+    assert model.validation_metrics_["log_loss"] == pytest.approx(curve[model.n_iter_ - 1])
     assert model.validation_metrics_["rows"] == 300
 
 

@@ -159,7 +159,7 @@ def test_errors_have_four_digits_and_only_sites_see_the_variances():
     assert errors == [float(f"{its:.4g}") for its in errors]
     last_share = max(at for at, event in enumerate(view) if isinstance(event.content, Share))
     assert not any(event.step == "total" for event in view[last_share:])
-    (variances,) = own.totals()[-1]
+    *_, (variances,) = (its for its in own.totals() if isinstance(its[0], list))
     assert len(variances) == len(errors) + 1 and isinstance(variances[0], Fraction)
     digits = own.messages(Share)[-1].digits
     assert_allclose(digits.mean(axis=1) / 2**16, 0.5, atol=0.25)  # the inverse has 60 of 192 bits

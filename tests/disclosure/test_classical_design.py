@@ -29,6 +29,9 @@ LONE = {
     "flag": {"odd": ROWS == 0},
     "number": {"odd": np.where(ROWS == 0, 17.5, 3.0)},
     "outlier": {"odd": np.where(ROWS == 0, 1e12, ROWS)},
+    "extreme": {"odd": np.where(ROWS == 0, 1e6, ROWS)},
+    "sum": {"part": np.sin(ROWS), "odd": np.sin(ROWS) + FRAME.salary / 1e6 + (ROWS == 0)},
+    "rounded sum": {"odd": (FRAME.salary / 1e6 + 2 * FRAME.smoker + (ROWS == 0)).round(3)},
     "blank": {"odd": np.where(ROWS == 0, np.nan, np.sin(ROWS))},
     "blanks": {"odd": np.where((ROWS == 0) | FRAME.marker.isna(), np.nan, np.sin(ROWS))},
     "flags": {"odd": FRAME.smoker ^ (ROWS == 0)},
@@ -59,6 +62,16 @@ def test_no_stored_mean_gives_a_lone_value(case, minimum):
     model = fit("regression", guarded(frame, minimum), {"min_samples_leaf": minimum})
     worked_out = model.model_.design.terms[-1].fill * len(frame) - frame.odd[1:].sum()
     assert (worked_out == pytest.approx(frame.odd[0], rel=0.5)) == (minimum == 1)
+
+
+@pytest.mark.parametrize("case", ["number", "outlier", "extreme"])
+def test_no_site_sees_a_sum_that_holds_a_lone_value(case, minimum):
+    frame = FRAME.assign(**LONE[case])
+    with (sites := guarded(frame, minimum)).observe("site2") as view:
+        fit("regression", sites, {"min_samples_leaf": minimum})
+    seen = [float(x) for its in view.totals() for part in its for x in np.ravel(part)]
+    worked_out = np.array(seen) - frame.odd[1:].sum()
+    assert np.isclose(worked_out, frame.odd[0], rtol=1e-6).any() == (minimum == 1)
 
 
 def test_no_stored_mean_counts_a_few_blanks(minimum):

@@ -12,12 +12,16 @@ import hedgerow as hr
 from hedgerow.data.read import read_table
 from hedgerow.federation.messages import decode
 from hedgerow.horizontal.classical import mlp, svm
+from hedgerow.horizontal.classical.job import Agreement
+from hedgerow.horizontal.classical.mlp_site import MOVE_UNIT
 from hedgerow.horizontal.classical.rounds import Resumable
 from hedgerow.horizontal.classical.svm_site import linear_in_label
 from hedgerow.models.classical.svm import waves
 from hedgerow.studies.audit.steps import svm_rounds
 
-pytestmark = pytest.mark.filterwarnings("ignore:The sites allow|Centres are|The rounds|Rows are")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The sites allow|Centres are|The rounds|Rows are|Each site"
+)
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(RNG.normal(size=(450, 8))).add_prefix("c")
 LABELS = (ROWS.c0 + ROWS.c1 * ROWS.c2 + RNG.normal(size=450) > 0).to_numpy()
@@ -207,6 +211,41 @@ def test_a_perceptron_after_one_round_is_no_known_start_plus_a_gradient():
     seeds_start = np.frombuffer(decode(view.messages(Resumable)[1].state, mlp.Progress).parameters)
     assert found(known, seeds_start) > 0.97
     assert found(network(binds=True)[0], seeds_start) < 0.6
+
+
+@pytest.mark.parametrize("binds", [True, False], ids=["protected", "control"])
+def test_a_perceptrons_rounds_give_a_site_little_more_than_its_predictions(binds):
+    """Each move is about a sum of the rows' Jacobians times their residuals. The site replays the
+    weights, and is given the best of several ways to solve all rounds together."""
+    sites = hospitals(binds=binds)
+    with sites.observe("site1") as view:
+        model = hr.MLPClassifier(45, alpha=0, batch_size=1000, tol=0).fit(sites, "y")
+    moves = [its[0] * MOVE_UNIT for its in view.totals() if np.shape(its[0]) == (451,)]
+    seeds = [int(its[0]) % 2**64 for its in view.totals() if len(its) == 1 and not np.ndim(its[0])]
+    agreement = view.messages(Agreement)[-1]
+    point = mlp._first_weights(mlp.Shape([45], agreement), agreement, seeds[-1] if binds else 0)
+    rows = np.column_stack([model.model_.design.matrix(read_table(ROWS)), np.ones(len(ROWS))])
+    kernel, totals, velocity = 0, 0, 0
+    for number, move in enumerate(moves):
+        hidden = np.maximum(rows @ point[:405].reshape(9, 45), 0)
+        first = (rows[:, :, None] * ((hidden > 0) * point[405:-1])[:, None]).reshape(len(rows), -1)
+        terms = np.column_stack([first, hidden, rows[:, -1]]) * (move != 0)
+        chances = expit(hidden @ point[405:-1] + point[-1])
+        kernel += terms @ terms.T
+        totals += terms @ (move * len(rows) / (0.05 * 1.9) + chances @ terms)
+        velocity = 0.9 * velocity + move
+        point = point + min(1, 4 * (1 - number / 60)) * (move + 0.9 * velocity)
+    assert np.corrcoef(point[:360], model.coefs_[0].ravel())[0, 1] > 0.9
+    prior, (sizes, axes) = expit(log_odds(model)), np.linalg.eigh(kernel)
+    found = max(
+        np.mean(
+            (prior + gain * axes @ ((totals - kernel @ prior) @ axes / (sizes + ridge)) > 0.5)
+            == LABELS
+        )
+        for ridge in 10.0 ** np.arange(-3, 5.5, 0.5)
+        for gain in (1, 2)
+    )
+    assert found < model.score(TABLE) + 0.06 if binds else found > 0.97
 
 
 def rows_among(gaps, rows):

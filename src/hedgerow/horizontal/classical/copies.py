@@ -1,4 +1,5 @@
-"""Leaving out 0/1 columns that follow from the others in all but a few rows.
+"""Leaving out 0/1 columns that follow from the others in all but a few rows, and numbers that do
+in all but one.
 
 The coefficient of such a column would be those rows' labels. What the others leave unexplained of
 a column is the reciprocal of its entry in the inverse Gram matrix. That comes through the secret
@@ -10,15 +11,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from hedgerow.data.fingerprint import salt, uniform
 from hedgerow.disclosure.basis import Pool
 from hedgerow.horizontal.classical.counting import Counting
+from hedgerow.horizontal.classical.times import any_site
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.likelihood import Sums
-from hedgerow.models.classical.matrix import Matrix
+from hedgerow.models.classical.matrix import Floats, Matrix
 from hedgerow.models.classical.screening import without_columns
 from hedgerow.models.classical.solvers import MAX_NEWTON_SIZE, Problem, repeats
 
-MOST_ROUNDS = 3 * MAX_NEWTON_SIZE
+MOST_ROUNDS = 16 * MAX_NEWTON_SIZE
+_PROBES, _MISS = 8, 0.25  # a row with a leverage of 0.99 is nearly sure to pass them all
 _TIE = 0.81  # of the largest variance; both of a pair of copies have about the same
 _MARGIN = 1 - 1e-6  # so that rounding decides nothing at a whole number of rows
 
@@ -52,3 +56,49 @@ def without_near_copies(counting: Counting, design: Design, flags: Collection[st
     unwanted = np.zeros(design.width, bool)
     unwanted[places] = ~problem.is_free[1:]
     return without_columns(design, unwanted)
+
+
+def without_lone_rows(counting: Counting, design: Design, flags: Collection[str]) -> Design:
+    """A row that some mix of the columns singles out is fitted exactly, whatever its label. So the
+    sites regress secret signs on the columns, and look for a row whose signs always come back."""
+    has_numbers = any(feature.name not in flags for feature, _ in design.scaled)
+    if counting.floor.rows == 1 or not has_numbers or design.width >= MAX_NEWTON_SIZE:
+        return design
+    coordinator, counted, zeros = counting.coordinator, counting.counted, np.zeros(1 + design.width)
+    matrix = design.encode(counting.table).take(counted)
+    words = (counting.table.units + counting.rows.hashes[counting.rows.training])[counted]
+    weights = counting.weights[counted] / (counting.rows.mean_weight or 1)
+    roots = np.sqrt(weights)
+
+    def sums(values: Floats) -> Floats:
+        return np.append(values.sum(), matrix.sums(values[None]))
+
+    def gram(weights: Floats) -> Floats:
+        first = sums(weights)
+        return np.block([[first], [first[1:, None], matrix.gram(weights)]])
+
+    def solved(hessian: Floats, signs: Floats) -> tuple[Pool, Floats]:
+        pool = Pool(coordinator, lambda *_: Sums(0.0, -sums(roots * signs), hessian))
+        step, null_space = pool.first_step(problem)
+        if len(null_space):
+            problem.is_free[repeats(null_space)] = False
+            step = pool.step(problem, [zeros])
+        return pool, step.move if step else zeros
+
+    whole, unwanted = gram(weights), np.zeros(len(zeros), bool)
+    while True:
+        problem, is_lone = Problem(zeros, ~unwanted, zeros, zeros), np.ones(len(words), bool)
+        for probe in range(_PROBES):
+            signs = np.sign(uniform(words, salt("probe", probe)) - 0.5)
+            pool, move = solved(whole, signs)
+            is_lone &= np.abs(roots * (move[0] + matrix.times(move[None, 1:])[0]) - signs) < _MISS
+            if not coordinator.hidden_total(any_site([is_lone.any()]))[0].any():
+                return without_columns(design, unwanted[1:])
+        # The columns that single the row out are those whose variances depend on its weight.
+        before = pool.variances(np.empty((0, len(zeros))))
+        after = solved(gram(weights / (1 + is_lone)), signs)[0].variances(np.empty((0, len(zeros))))
+        rises = (after / np.where(before > 0, before, np.inf) - 1).clip(0)
+        rises[0] = 0
+        unwanted[np.flatnonzero(rises >= _TIE * rises.max())[-1]] = True
+        if unwanted[1:].all() or not rises.any():
+            return without_columns(design, unwanted[1:])

@@ -18,7 +18,7 @@ from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.horizontal.agreeing.columns import agree_on_columns, kind_of, share_columns
 from hedgerow.horizontal.agreeing.target import agree_on_target
-from hedgerow.horizontal.classical.copies import MOST_ROUNDS, without_near_copies
+from hedgerow.horizontal.classical.copies import MOST_ROUNDS, without_lone_rows, without_near_copies
 from hedgerow.horizontal.classical.counting import Counting
 from hedgerow.horizontal.classical.jitter import jittered
 from hedgerow.horizontal.classical.job import REMEDY, Agreement, ClassicalJob
@@ -104,9 +104,10 @@ def _agreement(
     )
     design = without_near_copies(counting, found.design, found.flags) if reference else found.design
     if counting.floor.binds:
-        _require_named(job, design, counting.floor.rows)
         if reference or (isinstance(settings, SVMSettings) and settings.kernel == "linear"):
             _require_rows_for(1 + design.width, rows.n_effective, labels.fewest)
+            design = without_lone_rows(counting, design, found.flags)
+        _require_named(job, design, counting.floor.rows)
     if not design.width and (fewest := counting.floor.rows) > 1:
         raise DataError(f"Every column is constant, or rests on under {fewest} rows. {REMEDY}")
     return Agreement(

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import ceil
+from math import ceil, sqrt
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import salt, uniform
+from hedgerow.data.fingerprint import digest, salt, uniform
 from hedgerow.disclosure.floor import counted
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import SiteChannel
@@ -29,6 +29,11 @@ _LONGEST_MOVE = 1000.0  # of one weight in one round; beyond it, the steps have 
 _WORST_LOSS = 1e6
 _USUAL_ALPHA = 1e-4
 _PRIOR_PRECISION = 6  # of a weight
+_NOISE = 50  # in a round's mean move of a weight, in units of the learning rate over the rows
+_NOISY = (
+    "Each site adds secret noise to its moves, since exact rounds would show the sites each "
+    "other's labels. That costs some accuracy in a table of a few hundred rows."
+)
 _USUAL_BATCH = 200
 _SMALLEST_BATCH = 64
 _MOST_EXTRA_STEPS = 5
@@ -78,6 +83,8 @@ class Trainer:
         self._n_steps = _n_steps(agreement.census.rows / usual_batch, len(coordinator.names))
         self._batch = max(-(-n_rows // self._n_steps), min(n_rows, usual_batch, _SMALLEST_BATCH))
         self._network = _local_network(settings, self._shape, agreement, max(self._batch, 1))
+        self._is_noisy = coordinator.floor.binds and coordinator.floor.rows > 1
+        coordinator.notes += [_NOISY] * self._is_noisy
 
     def assess(self, parameters: Floats) -> tuple[NDArray[np.bool_], float, float | None]:
         """Over all sites: which hidden units enough rows excite, and the mean losses of the
@@ -101,9 +108,12 @@ class Trainer:
         move = self._after_steps(start, number, rate, loss) - start
         if diverged := not np.abs(move).max() < _LONGEST_MOVE:
             move[:] = 0
+        move *= self._share
+        if self._is_noisy:
+            move += self._noise(start, number, rate, loss)
         freeze(self._shape.layers(move), movable)
         total, n_diverged = self._coordinator.hidden_total(
-            (Integers(move.shape), np.rint(move * (self._share / MOVE_UNIT))),
+            (Integers(move.shape), np.rint(move / MOVE_UNIT)),
             (Integers(()), int(diverged)),
         )
         return None if n_diverged else total * MOVE_UNIT
@@ -120,6 +130,16 @@ class Trainer:
         gradients, hessians = as_floats(self._coordinator.hidden_total(float_part(sums))[0])
         layers[-1][1][:] -= np.clip(gradients / (hessians + 1), -1, 1)
         return parameters
+
+    def _noise(self, start: Floats, number: int, rate: float, loss: float) -> Floats:
+        """A move has more entries than there are rows, so it can be solved for their labels. That
+        needs its faintest directions, which this drowns, while learning needs the strongest. It is
+        enough without any one site's part."""
+        key = salt("noise", self._settings, number, digest(start.view(np.uint64)))
+        rng = np.random.default_rng(digest(self._units ^ key))
+        error = min(2 * loss, 1) if isinstance(self._loss, Squared) else 1
+        share = sqrt(error / max(len(self._coordinator.names) - 1, 1))
+        return rng.normal(0, _NOISE * rate / self._n_rows * share, len(start))
 
     def _assess(self, layers: Arrays, examples: Examples) -> tuple[NDArray[np.int64], list[float]]:
         active, total = np.zeros(self._shape.n_hidden, np.int64), 0.0

@@ -1,6 +1,7 @@
 """The sites' draft of a design: the categories, their sizes, and then the numbers' moments."""
 
 from collections.abc import Mapping
+from itertools import compress
 from math import frexp, isclose, ldexp
 from typing import NamedTuple
 
@@ -14,9 +15,10 @@ from hedgerow.disclosure.floor import effective_rows
 from hedgerow.federation.float_sums import as_floats, float_part
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.classical.counting import Counting, sizes_part
-from hedgerow.horizontal.classical.tails import moments_of, tamed
+from hedgerow.horizontal.classical.tails import is_uneven, moments_of, screened
+from hedgerow.horizontal.classical.times import any_site
 from hedgerow.models.classical.design import Design, Term, levels_of
-from hedgerow.models.classical.drafting import Moments, draft_text, number_term
+from hedgerow.models.classical.drafting import Moments, constant_term, draft_text, number_term
 
 
 class Survey(NamedTuple):
@@ -32,7 +34,9 @@ def survey(counting: Counting, kinds: Mapping[str, Kind], reference: bool) -> Su
     coordinator, table, weights = counting.coordinator, counting.table, counting.weights
     sides, spreads = [], []
     for feature, term in draft.scaled:
-        gaps = np.subtract(table[feature.name].values, term.centre, dtype=float)
+        values = table[feature.name].values
+        values = np.clip(values, *term.clip, dtype=float) if term.clip else values
+        gaps = np.subtract(values, term.centre, dtype=float)
         sides += [counting.among(gaps < 0), counting.among(above := gaps > 0)]
         own = np.array([weights @ above, weights @ np.fmax(gaps, 0) / term.scale])
         spreads.append(own / float(moments[feature.name].weight))
@@ -54,7 +58,9 @@ def survey(counting: Counting, kinds: Mapping[str, Kind], reference: bool) -> Su
             lopsided[feature.name] = term
     terms = dict(zip(kinds, draft.terms, strict=True))
     terms |= {name: Term(levels=term.levels) for name, term in lopsided.items() if name in flags}
-    terms |= tamed(counting, lopsided)
+    if counting.rows.mean_weight:  # it then takes more rows to reach the floor
+        usual, _ = screened(counting, list(lopsided), counting.rows.leaf_rows)
+        terms |= {name: constant_term(its, terms[name].levels) for name, its in usual.items()}
     for name in absorbed if counting.floor.rows > 1 else ():
         terms[name] = _rounded(terms[name], counting.rows.n_trained)
     design = Design(draft.features, tuple(terms.values()))
@@ -80,15 +86,29 @@ def _draft(
         else [counting.among(~(blanks := table[name].missing())), counting.among(blanks)]
         for name in kinds
     ]
-    (totals,) = counting.coordinator.hidden_total(sizes_part(np.concatenate(own)))
+    uneven = [name not in named and is_uneven(table[name].values, fewest) for name in kinds]
+    totals, are_uneven = counting.coordinator.hidden_total(
+        sizes_part(np.concatenate(own)), any_site(uneven)
+    )
     ends = np.cumsum([len(its) for its in own])[:-1]
     sums = dict(zip(kinds, np.split(totals, ends, axis=1), strict=True))
     sizes = {name: effective_rows(*sums[name]) for name in kinds if name not in named}
-    moments = moments_of(counting, {name: None for name in sizes if sizes[name][0] >= fewest})
+    present = [name for name in sizes if sizes[name][0] >= fewest]
+    doubtful = [name for name in compress(kinds, are_uneven) if name in present]
+    usual, clips = screened(counting, doubtful, fewest)
+    varied = {name: clips.get(name) for name in present if name not in usual}
+    moments = moments_of(counting, varied, counting.weights)
+
+    def term(name: str) -> Term:
+        found = number_term(moments.get(name), min(sizes[name]) >= fewest)
+        if name in usual:
+            return constant_term(usual[name], found.levels)
+        return replace(found, clip=clips[name]) if name in clips and found.scale else found
+
     drafts = [
         draft_text(named[name], sums[name], fewest, reference, table.declared_levels(name))
         if name in named
-        else (Feature(name, kind), number_term(moments.get(name), min(sizes[name]) >= fewest))
+        else (Feature(name, kind), term(name))
         for name, kind in kinds.items()
     ]
     return Design(*zip(*drafts, strict=True)), moments

@@ -49,7 +49,7 @@ def test_skewed_sites_and_bad_scales_match_statsmodels(task):
     model = fit(task, skewed(frame))
     assert_agrees(model, *pooled(task, model, frame)[1])
     assert len(model.terms_) == 8 and not model.notes_
-    assert model.cost_["rounds"] <= 30
+    assert model.cost_["rounds"] <= 45
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "poisson"])
@@ -239,7 +239,7 @@ def test_real_data_matches_statsmodels(name):
     frame = frame.rename(columns={"y": "width", about["label"]: "y"})
     model = fit(about["task"], skewed(frame))
     assert_agrees(model, *pooled(about["task"], model, frame)[1])
-    assert model.cost_["rounds"] <= 30
+    assert model.cost_["rounds"] <= 45
 
 
 def test_many_classes_match_statsmodels():

@@ -17,6 +17,9 @@ from hedgerow.disclosure.basis import Reached, Request
 from hedgerow.disclosure.shares import Share
 from hedgerow.federation.float_sums import as_floats
 from hedgerow.horizontal.classical.job import Agreement
+from hedgerow.models.classical.lbfgs import limited_memory
+from hedgerow.models.classical.likelihood import Sums
+from hedgerow.models.classical.solvers import Problem
 from tests.classical.regressions import cohort, estimated, fit, guarded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -174,3 +177,32 @@ def test_the_coordinator_of_a_first_order_fit_sees_no_gradient(settings):
     rounds = [its.wanted for its in view.messages(Request) if isinstance(its.wanted, Reached)]
     assert not any(event.step == "total" for event in view[start:])
     assert len(rounds) > 30 and not any(its.point for its in rounds)
+
+
+@pytest.mark.parametrize("floor", [20, 1], ids=["protected", "control"])
+def test_no_site_solves_the_gradients_for_the_rows_in_which_levels_meet(floor):
+    frame, rng = people().assign(y=lambda f: np.sin(f.index)), np.random.default_rng(1)
+    for k in range(1, 9):  # correlated columns make the fit long
+        frame[f"like_age{k}"] = frame.age + rng.normal(size=len(frame)) * 2 * k
+    settings = {"alpha": 1e-4, "l1_ratio": 1, "min_samples_leaf": floor}
+    with (sites := guarded(frame, floor)).observe("site1") as view:
+        model = fit("regression", sites, settings)
+    assert np.abs(model.coef_ - fit("regression", frame, settings).coef_).max() < 1e-4
+    rows, points = encoded(model, frame), []
+    gram, size = rows.T @ rows, rows.shape[1]
+    sums = [as_floats(x[0])[0] for x in view.totals() if np.shape(x[0]) == (3, 1, 2 + size)]
+
+    def replayed(asked):
+        points.extend(asked)
+        return [Sums(sums[len(points) - 1][1], sums[len(points) - 1][2:], None)]
+
+    l1 = np.append(0, np.full(size - 1, 1e-4 * len(frame) / frame.y.std(ddof=0)))
+    problem = Problem(np.zeros(size), np.ones(size, bool), l1, 0 * l1)
+    limited_memory(replayed, problem, np.diag(gram) / 4, len(sums))
+    points, gradients = np.array(points), np.array(sums)[: len(points), 2:]
+    assert np.abs(points[-1] @ gram + gradients[0] - gradients[-1]).max() < 1e-2
+    steps = np.linalg.norm(np.diff(points, axis=0), axis=1, keepdims=True) + 1e-9
+    known = np.column_stack([points - points[-1], np.ones(len(points))])[1:] / steps
+    solved = np.linalg.lstsq(known, gradients[1:] / steps, rcond=1e-12)[0][:size]
+    found = np.mean([round((solved + solved.T)[pair] / 2) == 1 for pair in lone_rows(rows)])
+    assert found < 0.3 if floor > 1 else found > 0.9

@@ -15,6 +15,7 @@ from typing import Annotated, TypeVar
 import numpy as np
 from msgspec import Meta
 
+from hedgerow.crypto.agreement import derive
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure import shares
 from hedgerow.errors import ProtocolError
@@ -33,6 +34,7 @@ _STRETCH = 3  # M's singular values lie within this factor of 1, which blurs the
 _GRID = 1 << 10
 _SINGULAR = 5e-13  # an eigenvalue, as a share of the trace
 _RESOLVED = 1e-15  # as a share of the largest
+_BLUR, _MOST_BLUR = 0.1, 20  # variances, in rows: of a Hessian's entry, and over one of its rows
 _CHECKPOINT_ROUNDS = 25
 MOST_RATIO_CELLS = 1 << 22
 
@@ -106,9 +108,13 @@ class _Basis:
 class Pool:
     """A site's handle on the loss over all sites. The coordinator is in `assist`."""
 
-    def __init__(self, coordinator: SiteChannel, loss: Loss, plain: Loss | None = None) -> None:
+    def __init__(
+        self, coordinator: SiteChannel, loss: Loss, plain: Loss | None = None, secret: bytes = b""
+    ) -> None:
         """Collinearity is judged on the `plain` loss, if there is one. It has no offsets, which
-        could put all the curvature on a few rows."""
+        could put all the curvature on a few rows. This site's own `secret` blurs `slopes`."""
+        self._noise = Keystream(derive(secret, "slopes")) if secret else None
+        self._earlier: Floats | None = None
         self._coordinator, self._loss, self._plain = coordinator, loss, plain
         self._last: tuple[Floats, Array] | None = None  # the basis, and which parameters it spans
         self._rounds = 0
@@ -133,12 +139,22 @@ class Pool:
         return None if self._plain or len(null_space) else step, null_space
 
     def slopes(self, point: Floats) -> Sums:
+        """Enough exact gradients would give the Hessian. So each has noise in proportion to the
+        step before it, which blurs the Hessian's entries and fades as the fit converges."""
         self._rounds += 1
         is_due = self._rounds % _CHECKPOINT_ROUNDS == 0 and not self._coordinator.floor.binds
         self._ask(Reached(tuple(point.round(3).tolist()) if is_due else ()))
         with np.errstate(all="ignore"):
             own = self._loss(point, False)
-        part = self._flagged(np.append(own.loss, own.gradient)[None])
+        noise = np.zeros(len(point))
+        if self._noise and self._earlier is not None:
+            variance = min(_BLUR, _MOST_BLUR / len(point)) / max(
+                len(self._coordinator.names) - 1, 1
+            )
+            width = np.sqrt(12 * variance * np.square(point - self._earlier).sum())
+            noise = self._coordinator.once((_uniform(self._noise, len(point)) - 0.5) * width)
+        self._earlier = point
+        part = self._flagged(np.append(own.loss, own.gradient + noise)[None])
         ((overflows, loss, *gradient),) = as_floats(self._coordinator.hidden_total(part)[0])
         return Sums(np.inf if overflows else loss, np.array(gradient), None)
 

@@ -10,7 +10,7 @@ from hedgerow.disclosure.basis import Pool, Reached, Solve, assist, four_digits
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
-from hedgerow.federation.messages import Message, require
+from hedgerow.federation.messages import Message, encode, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.horizontal.classical.cox import CoxSite
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
@@ -112,7 +112,10 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     if target.event:
         cox = CoxSite(coordinator, rows, own, job.roles.entry, job.settings.stratify)
     plain = cox.without_offsets if cox else replace(own, offsets=np.zeros_like(own.offsets)).at
-    pool = Pool(coordinator, (cox or own).at, plain if job.roles.offset else None)
+    secret = b""
+    if coordinator.floor.binds and coordinator.floor.rows > 1:
+        secret = rows.table.units[:1].tobytes() + encode((job.for_sites(), design))
+    pool = Pool(coordinator, (cox or own).at, plain if job.roles.offset else None, secret)
     estimation = Estimation(
         pool,
         job.settings,

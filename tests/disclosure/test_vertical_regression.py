@@ -11,6 +11,7 @@ from scipy.linalg import eigh
 import hedgerow as hr
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.read import read_table
+from hedgerow.runtime.sources import LoadedTable
 from hedgerow.vertical.linear import expansion, scoring
 from hedgerow.vertical.linear.messages import Solution
 from tests.vertical.parties import looks_uniform
@@ -287,29 +288,44 @@ def test_the_coordinator_cannot_find_people_among_the_scores(is_safe):
     assert auc < 0.8 if is_safe else auc > 0.75
 
 
-def six_models(policy):
-    """One federation, in which the label holder has six made-up labels and scores everybody."""
-    labels = columns_of(np.random.default_rng(8).normal(size=(N, 6)))
-    sites, scores = federation(labels, policy), []
-    with suppress(hr.PolicyError):
-        for label in labels:
-            others = [name for name in labels if name != label]
-            scores.append(hr.LinearRegression().fit(sites, label, drop=others).predict(sites))
-    return np.transpose(scores)
+class TestCellsFromSeveralModels:
+    """The label holder scores everybody under five models, and knows 40 people's cells."""
 
+    NOISES = np.random.default_rng(8).normal(size=(N, 5))
+    # Each label follows one of the partner's columns, as a column of the label holder's own might.
+    PROXIES = ((CELLS - CELLS.mean()) / CELLS.std()).to_numpy() + NOISES
 
-def test_the_sixth_score_is_refused_and_five_still_tell_much():
-    """Rounding cannot hide five columns from five scores. The quota is what bounds them."""
-    read = {}
-    for quota in (None, 1, 6):
-        more = {} if quota is None else {"max_scores_per_person": quota}
-        scores = six_models(hr.Policy(actions=SCORING.actions, **more))
-        assert scores.shape == (N, quota or 5)
-        estimates = calibrated(scores, ROWS[:40])[40:]
-        read[quota] = np.mean(
-            [explained(estimates[:, j], CELLS[c][40:]) for j, c in enumerate(CELLS)]
-        )
-    assert read[1] < 0.25 < read[None] < read[6]
+    def read(self, attempts, is_safe):
+        policy, scores = hr.Policy(actions=SCORING.actions, allow_few_columns=not is_safe), []
+        sites = federation({"y": NOISE}, policy)
+        holder = sites.sites["insurer"]
+        with suppress(hr.PolicyError):
+            for model, label in attempts:  # the table is rewritten, so the job stays the same
+                table = read_table(pd.DataFrame({"id": ROWS, "y": label}))
+                holder.read = LoadedTable(table, policy)
+                scores.append(model.fit(sites, "y").predict(sites))
+        assert len(scores) == (2 if is_safe else 5)
+        scores = np.transpose(scores)
+        estimates = calibrated((scores - scores.mean(axis=0)) / scores.std(), ROWS[:40])[40:]
+        return np.mean([explained(estimates[:, j], CELLS[c][40:]) for j, c in enumerate(CELLS)])
+
+    @with_control
+    @pytest.mark.parametrize("offset", [0, 1e12])
+    def test_random_labels(self, offset, is_safe):
+        read = self.read([(hr.LinearRegression(), offset + its) for its in self.NOISES.T], is_safe)
+        assert read < 0.42 if is_safe else read > 0.9
+
+    @with_control
+    def test_one_label_that_is_changed_a_little(self, is_safe):
+        labels = TERM[:, None] + 0.05 * self.PROXIES
+        read = self.read([(hr.LinearRegression(), its) for its in labels.T], is_safe)
+        assert read < 0.42 if is_safe else read > 0.9
+
+    @with_control
+    def test_trees(self, is_safe):
+        model = hr.BoostingRegressor(10, max_depth=3, max_bins=8, learning_rate=0.5)
+        read = self.read([(model, its + TERM / 2) for its in self.PROXIES.T], is_safe)
+        assert read < 0.42 if is_safe else read > 0.7
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e9])

@@ -102,6 +102,27 @@ def test_scoring_again_gives_the_same_nearest_step(protocol, loss):
         assert step / 4 < abs(first - model.open().predict(frame)).max() < step / 2 + 1e-5
 
 
+@pytest.mark.parametrize(
+    "model",
+    [small(n_estimators=10), small(n_estimators=10, **BUCKETS), hr.LogisticRegression()],
+    ids=["sealed", "buckets", "linear"],
+)
+def test_training_again_on_the_same_tables_makes_no_new_model(model, tmp_path):
+    own = people(b=real, c=real)
+
+    def sites(**changed):
+        return hr.simulate(own | changed, id="id", policy=policy(), folder=tmp_path)
+
+    for seed in range(4):
+        shuffled = sites(bank=own["bank"].sample(frac=1, random_state=seed))
+        model.fit(shuffled, "y").predict(sites(bank=own["bank"][:100]))
+    model.fit(sites(bank=own["bank"].assign(y=own["bank"].y ^ (own["bank"].id < 50))), "y")
+    for score in (model.predict, model.evaluate):
+        with pytest.raises(hr.PolicyError, match=r"2 different models.*allow_few_columns"):
+            score(sites())
+    assert len(model.predict(sites(bank=own["bank"][100:]))) == 1400
+
+
 def test_a_person_is_scored_five_times_over_all_models_and_restarts(tmp_path):
     models = [small(**its).fit(divide(FRAME), "y") for its in ({}, BUCKETS)]
     models.append(hr.LogisticRegression().fit(divide(FRAME), "y"))

@@ -89,6 +89,21 @@ def test_a_persons_scores_are_counted_for_30_days(tmp_path, monkeypatch):
     assert releases.scores() == {1: 10}
 
 
+def test_a_persons_models_are_counted_for_30_days(tmp_path, monkeypatch):
+    releases = Releases(tmp_path / "site.releases", QUOTAS._replace(max_scores_per_person=9))
+    ids = [f"customer{number}" for number in range(3000)]
+    for model in "abab":
+        releases.count_scores(ids[1:], model, 5)
+    with pytest.raises(PolicyError, match="3 different models"):
+        releases.count_scores(ids[:2], "c", 5)
+    assert releases.scores() == {4: 2999}
+    releases.count_scores(ids[:1], "d", 3)
+    releases.count_scores(ids[1:], "c", 6)
+    later = time.time() + 31 * 86_400
+    monkeypatch.setattr(time, "time", lambda: later)
+    releases.count_scores(ids, "e", 3)
+
+
 def people(n_rows=1000, seed=0):
     rng = np.random.default_rng(seed)
     return pd.DataFrame(

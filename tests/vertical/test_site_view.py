@@ -55,7 +55,7 @@ def test_a_site_is_sent_nothing_but_shares_and_the_listed_outputs():
         if type(message).__name__ not in ("Invitation", "KeyShares", "SitesSecret")
     }
     assert fields == {
-        "Cast": {"label_holder", "columns"},
+        "Cast": {"label_holder", "columns", "digests"},
         "Common": {"is_common"},
         "SmallNodes": {"nodes"},
         "Begin": {"run", "seed"},

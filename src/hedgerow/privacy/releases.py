@@ -33,6 +33,7 @@ Reading = tuple[str, bool, bool]  # a feature; whether it is text; whether the j
 SCORING_DAYS = 30
 FREE_RETRIES = 5  # for each time that a job is counted
 _SCORE = np.dtype([("person", "<u8"), ("second", "<u4")])
+_MODEL = np.dtype([*_SCORE.descr, ("model", "<u8")])
 _PAGE_BITS = 10  # scores are kept in pages, so that a small request reads few of them
 _REFUSAL = "Its policy refuses the job."
 
@@ -43,6 +44,7 @@ class Quotas(NamedTuple):
     max_scores_per_person: int
     min_leaf: int
     min_rows_per_parameter: float = 10
+    allow_few_columns: bool = False
 
     def of(self, kind: JobKind) -> tuple[str, int]:
         setting = "max_vertical_jobs" if kind == "vertical jobs" else "max_fits"
@@ -129,17 +131,24 @@ class Releases(Database):
             with self._transaction() as database:
                 self._count(database, *retry)
 
-    def count_scores(self, ids: Iterable[str]) -> None:
-        """One score for each of these canonical ids, or a refusal and none."""
+    def count_scores(
+        self, ids: Iterable[str], model: str = "", n_columns: int | None = None
+    ) -> None:
+        """One score for each of these canonical ids, or a refusal and none.
+
+        Each model is one more equation in the `n_columns` of a person that its score rests on, so
+        the models that have lately scored a person may be at most half as many.
+        """
         if not self.quotas:
             return
         people = np.sort(hash_texts(ids, self._secret()))
         new = np.empty(len(people), _SCORE)
         new["person"], new["second"] = people, int(time.time())
         pages, starts = np.unique(people >> np.uint64(64 - _PAGE_BITS), return_index=True)
+        by_pages = np.split(new, starts[1:])
         with self._transaction() as database:
             most = 0
-            for page, added in zip(pages.tolist(), np.split(new, starts[1:]), strict=False):
+            for page, added in zip(pages.tolist(), by_pages, strict=False):
                 found = database.execute("SELECT entries FROM scores WHERE page = ?", [page])
                 entries = np.concatenate([*(_recent(its) for (its,) in found), added])
                 scored, asked = np.sort(entries["person"]), added["person"]
@@ -150,6 +159,20 @@ class Releases(Database):
                 raise PolicyError(
                     f"{_REFUSAL} Somebody would be scored too often in {SCORING_DAYS} days; "
                     f"max_scores_per_person = {most} would permit it."
+                )
+            if n_columns is None:
+                return
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS models (page INTEGER PRIMARY KEY, entries BLOB)"
+            )
+            key, by_page = hash_texts([model])[0], zip(pages.tolist(), by_pages, strict=False)
+            most = max((_add_model(database, *its, key) for its in by_page), default=0)
+            if most > max(n_columns // 2, 1) and not self.quotas.allow_few_columns:
+                raise PolicyError(
+                    f"{_REFUSAL} Somebody would be scored by {most} different models in "
+                    f"{SCORING_DAYS} days, which on so few columns would show the label holder "
+                    "this site's values. Use the earlier model or wait; allow_few_columns = true "
+                    "would permit it."
                 )
 
     def parameters_left(self, model: str, identity: object, n_rows: float) -> float:
@@ -314,8 +337,20 @@ def _n_jobs(database: sqlite3.Connection, kind: JobKind) -> int:
     return database.execute("SELECT count(*) FROM jobs WHERE kind = ?", [kind]).fetchone()[0]
 
 
-def _recent(page: bytes) -> np.ndarray:
-    entries = np.frombuffer(page, _SCORE)
+def _add_model(database: sqlite3.Connection, page: int, scores: np.ndarray, model: int) -> int:
+    """Returns the most models that any of these people has now been scored by."""
+    found = database.execute("SELECT entries FROM models WHERE page = ?", [page]).fetchone()
+    earlier, new = _recent(found[0] if found else b"", _MODEL), np.empty(len(scores), _MODEL)
+    new["person"], new["second"], new["model"] = scores["person"], scores["second"], model
+    is_asked, is_other = np.isin(earlier["person"], new["person"]), earlier["model"] != model
+    entries = np.concatenate([earlier[is_other | ~is_asked], new])
+    database.execute("REPLACE INTO models VALUES (?, ?)", (page, entries.tobytes()))
+    _, others = np.unique(earlier["person"][is_asked & is_other], return_counts=True)
+    return int(others.max(initial=0)) + 1
+
+
+def _recent(page: bytes, kind: np.dtype = _SCORE) -> np.ndarray:
+    entries = np.frombuffer(page, kind)
     return entries[entries["second"] > time.time() - SCORING_DAYS * 86_400]
 
 

@@ -109,4 +109,5 @@ def quotas_of(policy: Policy) -> Quotas:
         policy.max_scores_per_person,
         policy.min_leaf,
         policy.min_rows_per_parameter,
+        policy.allow_few_columns,
     )

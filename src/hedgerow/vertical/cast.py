@@ -1,21 +1,24 @@
 """Who holds the label, and the shape of each site's columns. No name or value is sent."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
+from hedgerow.data.fingerprint import fingerprints, mix_each
 from hedgerow.data.roles import without
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.messages import Message, require
+from hedgerow.federation.messages import Message, encode, require
 from hedgerow.models.binning import Bins
 from hedgerow.models.candidates import Layout
 from hedgerow.vertical.job import MAX_BUCKETS, VerticalJob
 
 Outward = tuple[bool, Literal[-1, 0, 1]]  # all that others know of a column: categorical? monotone?
+Digest = Annotated[bytes, msgspec.Meta(max_length=32)]
 _DECLARED = "A site with a study holds only the labels that it declares."
 
 
@@ -23,11 +26,19 @@ class Offer(Message):
     has_label: bool
     columns: Annotated[list[Outward], msgspec.Meta(max_length=MAX_BUCKETS)]
     known: list[str]  # which of the columns that the job names this site has
+    digest: Digest = b""  # of its table, where the floor binds
 
 
 class Cast(Message):
     label_holder: int
     columns: list[list[Outward]]  # by site
+    digests: tuple[Digest, ...] = ()
+
+    def lineage(self, job: VerticalJob) -> str | msgspec.UnsetType:
+        """The same for models that one job has trained on the same tables."""
+        if not all(self.digests):
+            return msgspec.UNSET
+        return hashlib.sha256(encode((job.for_sites(), self.digests))).hexdigest()[:32]
 
     def layout(self, n_bins: int) -> Layout:
         """Of all the sites' columns. Every one has all the bins, so that its size says nothing."""
@@ -42,13 +53,17 @@ def cast_sites(job: VerticalJob, sites: CoordinatorChannel) -> Cast:
     if problems := disagreements(job, offers):
         raise DataError("\n".join(problems))
     holder = [offer.has_label for offer in offers.values()].index(True)
-    cast = Cast(holder, [offer.columns for offer in offers.values()])
+    digests = tuple(offer.digest for offer in offers.values())
+    cast = Cast(holder, [offer.columns for offer in offers.values()], digests)
     sites.broadcast(cast)
     return cast
 
 
 def take_part(job: VerticalJob, table: Table, coordinator: SiteChannel) -> Cast:
     own = offer(job, table, coordinator.name)
+    if coordinator.floor.binds:
+        digest = _digest(table, job.used_columns(table.names), coordinator.floor.rows)
+        own = msgspec.structs.replace(own, digest=digest)
     coordinator.send(own)
     cast = coordinator.receive(Cast)
     number = coordinator.names.index(coordinator.name)
@@ -57,10 +72,20 @@ def take_part(job: VerticalJob, table: Table, coordinator: SiteChannel) -> Cast:
         and cast.label_holder in range(len(cast.columns))
         and (cast.label_holder == number) == own.has_label
         and cast.columns[number] == own.columns
+        and cast.digests[number : number + 1] == (own.digest,)
         and 0 < max(map(len, cast.columns)) * job.n_bins <= MAX_BUCKETS,
         "the cast is not what the sites offered",
     )
     return cast
+
+
+def _digest(table: Table, names: list[str], floor: int) -> bytes:
+    """Under the site's secret units, so that it shows only whether the table is an earlier one."""
+    hashes = table.units ^ fingerprints(table, names)
+    for name in sorted(names):
+        if table[name].kind != "text":  # fingerprints have only a float32's digits
+            hashes = mix_each(hashes) ^ table[name].values.astype(float).view(np.uint64)
+    return hashlib.sha256(encode((int(mix_each(hashes).sum()), floor))).digest()
 
 
 def offer(job: VerticalJob, table: Table, site: str) -> Offer:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Named, Roles, named_roles, without
 from hedgerow.data.table import Kind, fold
 from hedgerow.errors import DataError, SettingError
@@ -44,6 +45,10 @@ class VerticalJob(Job, kw_only=True):
     @property
     def named(self) -> Named:
         return [*named_roles(id=self.id_columns), *self.roles.named]
+
+    @property
+    def named_features(self) -> Sequence[str]:
+        return [*self.roles.categorical, *self.constraints]
 
     @property
     def n_bins(self) -> int:
@@ -136,6 +141,10 @@ class SealedJob(VerticalJob, kw_only=True):
     @property
     def settled_kinds(self) -> dict[str, Kind] | None:
         return {f.name: f.kind for f in self.part.features} if self.part else None
+
+    @property
+    def model_features(self) -> Sequence[Feature]:
+        return self.part.features if self.part else ()
 
     def for_sites(self) -> "SealedJob":
         return msgspec.structs.replace(self, part=None)

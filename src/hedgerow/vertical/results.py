@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.data.encoding import Feature
 from hedgerow.data.ids import Ids, canonical_ids
 from hedgerow.data.roles import Named, named_roles
 from hedgerow.data.table import Table, fold
@@ -25,7 +26,6 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.losses import AnyLoss
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.target import Target
-from hedgerow.models.vertical.sealed import Part
 from hedgerow.vertical.job import IdColumns, own_columns, own_part
 from hedgerow.vertical.matching import SPELLING, find_common_rows
 
@@ -52,6 +52,10 @@ class JointScoringJob(Job, kw_only=True):
         return named_roles(id=self.id_columns)
 
     @property
+    def model_features(self) -> Sequence[Feature]:
+        return self.part.features if self.part else ()
+
+    @property
     def result_name(self) -> str:
         if self.form == "metrics":
             return f"metrics-{self.result}.json"
@@ -68,6 +72,23 @@ class JointScoringJob(Job, kw_only=True):
         label = self.part.label
         labels = [label.target.name] if label and self.form == "metrics" else []
         return [*self.id_columns, *own_columns(self.part, columns, *labels)]
+
+    @property
+    def partners_columns(self) -> int | None:
+        """How many columns at all the partners a score rests on, if this partner has one of them.
+
+        A site cannot count another's columns in trees, so each that has a split counts for one.
+        """
+        part = self.part
+        if part.label or not (own := part.n_used_columns):
+            return None
+        if part.n_varying is not msgspec.UNSET and part.n_varying < FEW_COLUMNS:
+            own = part.n_varying
+        return own + len(set().union(*part.outline.trees) - {-1, part.outline.label_holder}) - 1
+
+    @property
+    def shows_columns(self) -> bool:
+        return self.partners_columns is not None and self.partners_columns < FEW_COLUMNS
 
     def text_columns(self) -> Sequence[str]:
         return [*self.id_columns, *(self.part.text_columns if self.part else ())]
@@ -140,7 +161,8 @@ def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: 
     """Count the common rows against the policy's quotas. A request is admitted whole or not at
     all, so that no row goes without a score in silence."""
     if not job.part.label:
-        vault.releases.count_scores(_people(job, table, common))
+        model = job.part.lineage or job.model
+        vault.releases.count_scores(_people(job, table, common), model, job.partners_columns)
     elif job.form == "metrics" and len(common):  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
     vault.charge_scoring(job.model, len(common))
@@ -153,19 +175,6 @@ def _people(job: JointScoringJob, table: Table, common: NDArray[np.int64]) -> It
     names = set(people.text()) - {""}
     names.update(canonical_ids(table.take(np.flatnonzero(people.blank())), job.id_columns).text())
     yield from set(map(fold, names))
-
-
-def shows_columns(part: Part) -> bool:
-    """Whether a model's trees use this partner's columns, and too few of all the partners'.
-
-    A site cannot count another's columns, so each other partner that has a split counts for one.
-    """
-    if part.label or not part.n_used_columns:
-        return False
-    outline = part.outline
-    partners = set().union(*outline.trees) - {-1, outline.label_holder}
-    own = part.n_used_columns if part.n_varying is msgspec.UNSET else part.n_varying
-    return own + len(partners) - 1 < FEW_COLUMNS
 
 
 def deliver_blanks(job: JointScoringJob, table: Table, vault: Vault) -> None:

@@ -76,6 +76,7 @@ class LinearPart(_Versioned, frozen=True, kw_only=True):
     coarseness: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | UnsetType = UNSET  # of its terms
     notes: tuple[str, ...] = ()
     label: LinearLabel | None = None
+    lineage: str | UnsetType = UNSET  # a hash of the job and all sites' tables
 
     def __post_init__(self) -> None:
         is_holder = self.outline.sites.index(self.site) == self.outline.label_holder

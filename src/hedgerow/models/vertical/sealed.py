@@ -89,6 +89,7 @@ class Part(Stored, frozen=True, kw_only=True):
     leaf_shares: list[list[Annotated[int, msgspec.Meta(ge=0)]]]  # modulo 2**64
     label: Label | None = None
     n_varying: int | msgspec.UnsetType = msgspec.UNSET  # columns whose splits divide the rows
+    lineage: str | msgspec.UnsetType = msgspec.UNSET  # a hash of the job and all sites' tables
 
     def __post_init__(self) -> None:
         number = self.outline.sites.index(self.site)

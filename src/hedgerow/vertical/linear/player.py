@@ -45,7 +45,8 @@ def serve(
     job: VerticalLinearJob, table: Table, coordinator: SiteChannel, vault: Vault
 ) -> LinearOutline:
     coordinator.floor.refuse_higher(job.settings.min_samples_leaf)
-    holder = casting.take_part(job, table, coordinator).label_holder
+    cast = casting.take_part(job, table, coordinator)
+    holder = cast.label_holder
     names = list(casting.feature_kinds(job, table, coordinator.name))
     ids, floor = canonical_ids(table, job.id_columns), coordinator.floor
     table = table.take(find_common_rows(coordinator, ids, floor))
@@ -107,6 +108,7 @@ def serve(
         coarseness=coarseness,
         notes=tuple(notes),
         label=LinearLabel(labels.target) if labels else None,
+        lineage=cast.lineage(job),
     )
     vault.put(part_name(end.name), part)
     return part.outline

@@ -22,7 +22,6 @@ from hedgerow.vertical.columns import privately
 from hedgerow.vertical.job import own_columns
 from hedgerow.vertical.matching import Overlap, match
 from hedgerow.vertical.results import (
-    FEW_COLUMNS,
     JointScoringJob,
     deliver,
     deliver_blanks,
@@ -56,18 +55,23 @@ class LinearScoringJob(JointScoringJob, kw_only=True):
     outline: LinearOutline | None = None
     part: LinearPart | None = None
 
+    @property
+    def partners_columns(self) -> int | None:
+        assert self.part is not None
+        counts, holder = self.part.outline.n_features, self.part.outline.label_holder
+        is_exposed = not self.part.label and self.part.design.width > 0
+        return sum(counts) - counts[holder] if is_exposed else None
+
     def demands(self, columns: Sequence[str]) -> Demands:
         assert self.part is not None
         outline, used = self.part.outline, self.used_columns(columns)
         used += own_columns(self.part, columns, *self.part.head.other_columns)
-        at_partners = sum(outline.n_features) - outline.n_features[outline.label_holder]
-        is_exposed = not self.part.label and self.part.design.width > 0
         return Demands(
             "predict",
             list(dict.fromkeys(used)),
             model=outline.settings.model,
             strategy="sealed",
-            shows_columns=is_exposed and at_partners < FEW_COLUMNS,
+            shows_columns=self.shows_columns,
         )
 
 

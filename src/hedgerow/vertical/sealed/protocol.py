@@ -193,6 +193,7 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         leaf_shares=[its.tolist() for its in shares],
         label=labels.label if labels else None,
         n_varying=columns.n_varying(state.splits[: order.n_trees]),
+        lineage=cast.lineage(job),
     )
     vault.put(part_name(order.name), part)
     vault.discard(checkpoint)

@@ -22,7 +22,6 @@ from hedgerow.vertical.results import (
     deliver,
     deliver_blanks,
     rows_to_score,
-    shows_columns,
 )
 from hedgerow.vertical.rounding import deal_opening, open_to_label_holder
 from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
@@ -46,7 +45,7 @@ class ScoringJob(JointScoringJob, kw_only=True):
             model=outline.settings.model,
             strategy="sealed",
             shows_leaves=outline.n_rounds < FEW_TREES,
-            shows_columns=shows_columns(self.part),
+            shows_columns=self.shows_columns,
         )
 
 

@@ -31,7 +31,7 @@ def follow(
     rows = follow_matching(line, canonical_ids(table, job.id_columns), line.coordinator.floor)
     common = table.take(rows)
     remember_rows(job, common, vault)
-    keeper = Keeper(job, run, line, vault)
+    keeper = Keeper(job, cast, run, line, vault)
     if isinstance(job.protocol, Buckets):
         finish, state = _send_buckets(job, run, table, rows, line, keeper, vault)
     else:

@@ -13,7 +13,7 @@ from hedgerow.models.vertical.two_party import Buckets, SecureBoost, TwoPartyOut
 from hedgerow.privacy.local import ledger_cost
 from hedgerow.vertical.cast import holds_label
 from hedgerow.vertical.job import MAX_DEPTH, VerticalJob
-from hedgerow.vertical.results import JointScoringJob, shows_columns
+from hedgerow.vertical.results import JointScoringJob
 
 USUAL_BUCKETS = 16  # the more there are, the more of them randomised response gets wrong
 _PROTOCOLS: dict[str, Any] = {kind.name: kind for kind in (SecureBoost, Buckets)}
@@ -85,7 +85,7 @@ class TwoPartyScoringJob(JointScoringJob, kw_only=True):
             model=outline.settings.model,
             strategy=outline.protocol.name,
             shows_leaves=outline.n_rounds < FEW_TREES and self.part.label is None,
-            shows_columns=shows_columns(self.part),
+            shows_columns=self.shows_columns,
         )
 
 

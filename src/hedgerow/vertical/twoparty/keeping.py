@@ -34,7 +34,10 @@ class Kept(SiteCheckpoint, frozen=True):
 
 
 class Keeper:
-    def __init__(self, job: TwoPartyJob, run: str, line: Line, vault: Vault) -> None:
+    def __init__(
+        self, job: TwoPartyJob, cast: casting.Cast, run: str, line: Line, vault: Vault
+    ) -> None:
+        self._lineage = cast.lineage(job)
         self._job, self._run, self._line, self._vault = job, run, line, vault
 
     def recall(self, table: Table) -> Kept:
@@ -81,6 +84,7 @@ class Keeper:
                 leaf_shares=leaves,
                 label=label,
                 n_varying=OwnColumns(state.features, table).n_varying(splits[: len(trees)]),
+                lineage=self._lineage,
             )
         except ValueError:
             raise ProtocolError("The finished model does not fit this site's splits.") from None

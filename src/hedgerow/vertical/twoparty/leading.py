@@ -32,7 +32,7 @@ def lead(
     )
     table, own_order, settings = table.take(rows), np.argsort(rows), job.settings
     remember_rows(job, table, vault)
-    keeper, objective = Keeper(job, run, line, vault), Objective(job, table, line.coordinator)
+    keeper, objective = Keeper(job, cast, run, line, vault), Objective(job, table, line.coordinator)
     state, n_outputs = keeper.recall(table), len(objective.totals)
     if state.totals:
         objective.totals[:, own_order] = np.frombuffer(state.totals, "<i8").reshape(n_outputs, -1)

@@ -1,19 +1,23 @@
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from scipy.stats import norm
 
 import hedgerow as hr
-from hedgerow.crypto.keystream import Keystream, fresh_key
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.read import read_table
+from hedgerow.data.roles import Roles
+from hedgerow.models.settings import BoostingSettings
 from hedgerow.models.vertical.two_party import Buckets
 from hedgerow.privacy.boundaries import private_boundaries
 from hedgerow.privacy.budget import Limits
+from hedgerow.privacy.ledger import Ledger
 from hedgerow.vertical.columns import choose_features
-from hedgerow.vertical.twoparty import buckets, following
-from tests.helpers import patients
+from hedgerow.vertical.twoparty import buckets
+from hedgerow.vertical.twoparty.job import TwoPartyJob
+from tests.helpers import outputs, patients
 from tests.twoparty.eavesdropping import overheard
 from tests.vertical.parties import divide, small, tables
 
@@ -24,10 +28,13 @@ def noisy(epsilon=4, n_estimators=3, **parameters):
     return small(n_estimators=n_estimators, protocol="buckets", epsilon=epsilon, **parameters)
 
 
-def noised(frame, n_buckets=4, **terms):
-    table = read_table(frame)
-    features = choose_features(table, {name: table[name].kind for name in table.names}, 256, 10)
-    return buckets.NoisedColumns(features, table, n_buckets, Buckets(**terms), fresh_key())
+def noised(frame, ledger=None, n_buckets=4, **terms):
+    table, settings = read_table(frame.assign(id=frame.index)), BoostingSettings(max_bins=n_buckets)
+    features = choose_features(table, {name: table[name].kind for name in frame}, 256, 10)
+    job = TwoPartyJob(
+        id_columns=("id",), roles=Roles(label="y"), settings=settings, protocol=Buckets(**terms)
+    )
+    return buckets.NoisedColumns(job, features, table, ledger or Ledger()).noised
 
 
 def test_boundaries_are_near_the_quantiles():
@@ -59,7 +66,7 @@ def test_what_is_sent_tells_values_apart_by_at_most_epsilon(mechanism):
     )
 
     def loss(epsilon):
-        sent = noised(frame, epsilon=epsilon, mechanism=mechanism).noised
+        sent = noised(frame, epsilon=epsilon, mechanism=mechanism).buckets
         counts = [[np.bincount(its[values == v], minlength=4) for v in range(3)] for its in sent]
         return np.ptp(np.log(np.add(counts, 0.5)), axis=1).max(axis=1)
 
@@ -84,31 +91,88 @@ def test_buckets_are_sent_once_and_epsilon_is_reported():
     assert details["epsilon_per_row"] == {"telco": 4, "shop": 4}
 
 
-def test_a_resumed_run_repeats_its_noise_and_a_new_one_pays_again(tmp_path):
-    releases = []
+def test_a_row_keeps_its_report_until_its_bucket_changes():
+    ledger, frame = Ledger(), pd.DataFrame({"x": np.arange(4000.0)})
+    first = noised(frame, ledger, epsilon=1)
+    assert (noised(frame[:99:-1], ledger, epsilon=1).buckets == first.buckets[:, :99:-1]).all()
+    moved = noised(frame.assign(x=np.r_[np.full(500, np.nan), frame.x[500:]]), ledger, epsilon=1)
+    assert (moved.buckets == first.buckets)[:, 500:].all() and (moved.shares == first.shares).all()
+    assert (moved.buckets == first.buckets)[:, :500].mean() < 0.4
+    assert (noised(frame, epsilon=1).buckets == first.buckets).mean() < 0.4
 
-    def release(*arguments, original=buckets.NoisedColumns):
-        releases.append((columns := original(*arguments)).noised)
-        return columns
 
+def test_the_counts_have_the_noise_that_their_epsilon_needs():
+    frame = pd.DataFrame(np.full((400, 8), np.nan)).add_prefix("x")
+    frame.iloc[0] = 0.0
+    counts = 400 * noised(frame, n_buckets=128, epsilon=1).shares[:, :-1]
+    assert abs(counts).mean() == pytest.approx(2 / 0.1, rel=0.17)
+
+
+def test_a_resumed_or_repeated_run_is_not_charged_again(tmp_path):
     def stop(*_):
         raise KeyboardInterrupt
 
-    def fit(own, **options):
-        sites = hr.simulate(own, id="id", folder=tmp_path / "sites")
-        noisy(1).fit(sites, "y", checkpoint=tmp_path / "checkpoint", **options)
-        return [entry.cost for entry in sites.vaults["telco"].ledger.entries()]
+    def fit(epsilon=2, **options):
+        sites = divide(FRAME, folder=tmp_path / "sites")
+        noisy(epsilon).fit(sites, "y", checkpoint=tmp_path / "checkpoint", **options)
+        return sum(entry.cost for entry in sites.vaults["telco"].ledger.entries())
 
-    own, cost = tables(FRAME), 3 * (2 * norm.ppf(np.e / (1 + np.e))) ** 2
-    with patch.object(following.buckets, "NoisedColumns", release):
-        with pytest.raises(KeyboardInterrupt):
-            fit(own, progress=stop)
-        with pytest.raises(hr.DataError, match="have changed"):
-            fit(own | {"telco": own["telco"][1:]}, resume=True)
-        assert fit(own | {"telco": own["telco"][::-1]}, resume=True) == pytest.approx([cost])
-        assert fit(own) == pytest.approx([cost, cost])
-    first, resumed, new = releases
-    assert (first == resumed).all() and (first != new).mean() > 0.5
+    def cost(epsilon):
+        return 3 * (2 * norm.ppf(expit(epsilon))) ** 2
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(progress=stop)
+    assert fit(resume=True) == fit() == pytest.approx(cost(2))
+    assert fit(3) == pytest.approx(cost(2) + cost(3))
+
+
+def test_buckets_that_are_all_but_noise_are_left_out():
+    for own in (tables(FRAME), {"bank": tables(FRAME)["bank"][["id", "y"]]}):
+        sites = hr.simulate(tables(FRAME) | own, id="id")
+        with pytest.warns(UserWarning, match="3 columns of site 'telco' are left out"):
+            model = noisy(0.01, 10).fit(sites, "y")
+        assert not model.site_importances_["telco"]
+        assert model.predict_proba(sites).min(axis=0).shape == (2,)
+
+
+def skewed(loss, n=6000):
+    """Most people have 0 in the partner's columns, which noisy buckets do not show."""
+    rng = np.random.default_rng(0)
+    hidden = rng.normal(size=(n, 1))
+    late = np.maximum(np.rint(hidden + 0.7 * rng.normal(size=(n, 5)) - 0.7), 0)
+    age, score = rng.normal(size=n), np.minimum(late.sum(axis=1), 8) / 2 - 2
+    labels = {
+        "logistic": rng.logistic(size=n) < score + age / 3,
+        "softmax": np.digitize(rng.logistic(size=n) + score, [-1, 0.5]),
+        "squared_error": 2.2 + score + age / 3,
+        "poisson": rng.poisson(np.exp(score / 2)),
+    }
+    partner = pd.DataFrame(late).add_prefix("late").assign(id=range(n))
+    return pd.DataFrame({"id": range(n), "age": age, "y": labels[loss]}), partner
+
+
+def mean_error(loss, epsilon, mechanism):
+    """Of the mean prediction, or of a class's, in standard deviations of the label."""
+    bank, telco = skewed(loss)
+    options = {"protocol": "buckets", "epsilon": epsilon, "mechanism": mechanism}
+    sites = hr.simulate({"bank": bank, "telco": telco}, id="id")
+    model = small(loss, 10, max_depth=3, max_bins=8, **options).fit(sites, "y").open()
+    truth = pd.get_dummies(bank.y) if loss in ("logistic", "softmax") else bank[["y"]]
+    errors = outputs(model, bank.merge(telco)).mean(axis=0) - truth.mean()
+    return (abs(errors) / truth.std()).max()
+
+
+@pytest.mark.parametrize(
+    ("loss", "epsilon", "mechanism"),
+    [
+        ("logistic", 1, "response"),
+        pytest.param("softmax", 2, "response", marks=pytest.mark.slow),
+        pytest.param("squared_error", 4, "distance", marks=pytest.mark.slow),
+        pytest.param("poisson", 1.5, "response", marks=pytest.mark.slow),
+    ],
+)
+def test_the_mean_prediction_from_true_values_is_the_mean_label(loss, epsilon, mechanism):
+    assert mean_error(loss, epsilon, mechanism) < 0.06
 
 
 def test_a_bad_label_costs_a_partner_nothing():
@@ -122,6 +186,7 @@ def test_a_spent_budget_stops_the_release():
     limits = Limits(budget=14, required=False)
     sites = divide(FRAME, policy=hr.Policy(strategies=("buckets",), privacy=limits))
     noisy(1).fit(sites, "y")
+    noisy(1).fit(sites, "y")
     with overheard() as heard, pytest.raises(hr.PolicyError, match="privacy budget"):
-        noisy(1).fit(sites, "y")
+        noisy(1.01).fit(sites, "y")
     assert not heard.of("bank", "Noised")

@@ -4,10 +4,21 @@ from scipy.stats import chisquare, dlaplace
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.errors import SettingError
-from hedgerow.privacy.local import nearby_response, randomised_response
+from hedgerow.privacy.local import randomised_response, respond, response_chances
 
 K, EPSILON, DRAWS = 6, 2.0, 50_000
-MECHANISMS = [randomised_response, nearby_response]
+
+
+def by_chances(values, k, epsilon, is_nearby=False):
+    chances = response_chances(k, epsilon, is_nearby=is_nearby)
+    return respond(values, chances, Keystream().draw(values.shape))
+
+
+def nearby_response(values, k, epsilon):
+    return by_chances(values, k, epsilon, is_nearby=True)
+
+
+MECHANISMS = [randomised_response, by_chances, nearby_response]
 
 
 def counts(mechanism, epsilon=EPSILON):
@@ -20,10 +31,11 @@ def follows(observed, chances):
     return (chisquare(observed, chances * DRAWS, axis=1).pvalue > 1e-9).all()
 
 
-def test_randomised_response_follows_its_definition():
+@pytest.mark.parametrize("mechanism", MECHANISMS[:2])
+def test_randomised_response_follows_its_definition(mechanism):
     chances = np.where(np.eye(K), np.exp(EPSILON), 1) / (np.exp(EPSILON) + K - 1)
-    assert follows(counts(randomised_response), chances)
-    assert not follows(counts(randomised_response, 1.1 * EPSILON), chances)
+    assert follows(counts(mechanism), chances)
+    assert not follows(counts(mechanism, 1.1 * EPSILON), chances)
 
 
 def test_nearby_response_is_discrete_laplace_noise_stopped_at_the_ends():
@@ -34,12 +46,9 @@ def test_nearby_response_is_discrete_laplace_noise_stopped_at_the_ends():
     assert not follows(counts(nearby_response, 1.2 * EPSILON), chances)
 
 
-@pytest.mark.parametrize("mechanism", MECHANISMS)
-def test_noise_repeats_only_under_one_key(mechanism):
-    values = np.zeros(200, np.uint8)
-    once, twice = (mechanism(values, K, 1, Keystream(bytes(16))) for _ in range(2))
-    assert (once == twice).all() and not values.any()
-    assert (mechanism(values, K, 1) != mechanism(values, K, 1)).any()
+def test_no_report_is_impossible_at_the_highest_epsilon():
+    ends = np.array([0, 2**63, 2**64 - 1], np.uint64)
+    assert respond(np.full(3, 100), response_chances(256, 100), ends).tolist() == [0, 100, 255]
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)

@@ -18,6 +18,12 @@ def fresh_key() -> bytes:
     return secrets.token_bytes(KEY_BYTES)
 
 
+def keyed_words(key: bytes, pairs: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A uniform word for each of (n, 2) pairs, which is the same whenever the pair recurs."""
+    aes = Cipher(algorithms.AES(key), modes.ECB()).encryptor()
+    return np.frombuffer(aes.update(pairs.astype("<u8").tobytes()), "<u8")[::2]
+
+
 class Keystream:
     """A stream under `key`, or under a fresh key that nobody else has. Use each key once."""
 

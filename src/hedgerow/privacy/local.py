@@ -1,8 +1,7 @@
 """Local differential privacy for values that are one of `k`: each is disturbed before it is sent.
 
 Under either mechanism, no output is more than exp(epsilon) times as likely for one true value as
-for another. Noise comes from the operating system, or from a `stream` under a secret key if the
-same answer must be given twice.
+for another.
 """
 
 import math
@@ -29,49 +28,44 @@ def redraw_chance(k: int, epsilon: float) -> float:
     return k / (math.expm1(epsilon) + k)
 
 
-def randomised_response(
-    values: NDArray[Any], k: int, epsilon: float, stream: Keystream | None = None
-) -> Codes:
+def randomised_response(values: NDArray[Any], k: int, epsilon: float) -> Codes:
     """The truth is exp(epsilon) times as likely as each other value. Values are in `range(k)`."""
-    stream, reported = stream or Keystream(), _codes(values, k)
-    redrawn = _coins(stream, reported.shape, redraw_chance(k, epsilon))
+    stream, reported = Keystream(), _codes(values, k)
+    draws = stream.draw(reported.shape) >> np.uint64(64 - _CHANCE_BITS)
+    redrawn = draws < math.ceil(redraw_chance(k, epsilon) * 2**_CHANCE_BITS)  # towards more noise
     reported[redrawn] = stream.draw(int(redrawn.sum())) % np.uint64(k)
     return reported
 
 
-def nearby_response(
-    values: NDArray[Any], k: int, epsilon: float, stream: Keystream | None = None
-) -> Codes:
-    """For ordered values: two-sided geometric noise, stopped at the ends.
+def response_chances(k: int, epsilon: float, *, is_nearby: bool = False) -> NDArray[np.float64]:
+    """(true, reported), under randomised response or else by distance.
 
-    Values that are `d` apart are told apart by at most `epsilon * d / (k - 1)`. So neighbours are
-    hidden better than by randomised response, and the two ends as well.
+    The second is for ordered values: two-sided geometric noise, stopped at the ends. Values that
+    are `d` apart are told apart by at most `epsilon * d / (k - 1)`. So neighbours are hidden better
+    than by randomised response, and the two ends as well.
     """
-    _check(k, epsilon)
-    stream, reported = stream or Keystream(), _codes(values, k)
-    flat, decay = reported.reshape(-1), math.exp(-epsilon / max(k - 1, 1))
-    moving = np.flatnonzero(_coins(stream, flat.shape, 2 * decay / (1 + decay)))
-    directions = np.where(_coins(stream, moving.shape, 0.5), 1, -1)
-    for _ in range(k - 1):  # a coin for each step, so that no tail is lost to rounding
-        flat[moving] += directions
-        goes_on = _coins(stream, moving.shape, decay)
-        moving, directions = moving[goes_on], directions[goes_on]
-    return np.clip(reported, 0, k - 1)
+    redraw, values = redraw_chance(k, epsilon), np.arange(k)
+    if not is_nearby:
+        return (1 - redraw) * np.eye(k) + redraw / k
+    decay = math.exp(-epsilon / (k - 1))
+    chances = decay ** np.abs(values - values[:, None]) / (1 + decay)
+    chances[:, 1:-1] *= 1 - decay
+    return chances
 
 
-def ledger_cost(epsilon: float, n_columns: int) -> float:
+def respond(values: NDArray[Any], chances: NDArray[np.float64], draws: NDArray[np.uint64]) -> Codes:
+    """Each value's report, which follows from its own uniform word. The chance of each false
+    report is rounded up, so that none becomes impossible."""
+    values, steps = _codes(values, len(chances)), np.ceil(chances * 2**_CHANCE_BITS).astype(int)
+    steps[np.diag_indices(len(steps))] -= steps.sum(axis=1) - 2**_CHANCE_BITS
+    # The values' ranges lie end to end, so that one search serves them all.
+    places = (values << _CHANCE_BITS) + (draws >> np.uint64(64 - _CHANCE_BITS)).astype(np.int64)
+    return np.searchsorted(np.cumsum(steps), places, side="right") % len(steps)
+
+
+def ledger_cost(epsilon: float) -> float:
     """Pure epsilon-DP implies Gaussian DP with some mu squared, which is what the ledger adds."""
-
-    def mu_squared(epsilon: float) -> float:
-        tail = math.exp(-epsilon)
-        return (2 * NormalDist().inv_cdf(tail / (1 + tail))) ** 2 if tail else math.inf
-
-    return min(n_columns * mu_squared(epsilon), mu_squared(n_columns * epsilon))
-
-
-def _coins(stream: Keystream, shape: tuple[int, ...], chance: float) -> NDArray[np.bool_]:
-    """The chance is rounded up, which is towards more noise."""
-    return stream.draw(shape) >> np.uint64(64 - _CHANCE_BITS) < math.ceil(chance * 2**_CHANCE_BITS)
+    return (2 * NormalDist().inv_cdf(1 / (1 + math.exp(epsilon)))) ** 2
 
 
 def _codes(values: NDArray[Any], k: int) -> Codes:

@@ -45,6 +45,8 @@ class Quotas(NamedTuple):
     min_leaf: int
     min_rows_per_parameter: float = 10
     allow_few_columns: bool = False
+    max_column_epsilon: float = math.inf
+    max_row_epsilon: float | None = None
 
     def of(self, kind: JobKind) -> tuple[str, int]:
         setting = "max_vertical_jobs" if kind == "vertical jobs" else "max_fits"

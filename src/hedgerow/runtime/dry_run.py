@@ -21,6 +21,7 @@ from hedgerow.runtime import admission, inspection
 from hedgerow.runtime.protocols import AnyJob, Done, Invitation, Rehearse, Willing
 from hedgerow.vertical import cast, matching
 from hedgerow.vertical.job import VerticalJob
+from hedgerow.vertical.twoparty import buckets
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 from hedgerow.vertical.twoparty.line import Line
 
@@ -113,8 +114,8 @@ def answer(job: AnyJob, table: Table, site: str, vault: Vault) -> Willing:
     if isinstance(job, VerticalJob):
         canonical_ids(table, job.id_columns).refuse_repeats()
         offer = cast.offer(job, table, site)
-        if not offer.has_label and (cost := job.partner_cost(len(offer.columns))):
-            vault.ledger.require_room(cost)
+        if isinstance(job, TwoPartyJob) and not offer.has_label:
+            buckets.require_room(job, cast.feature_kinds(job, table, site), vault)
         return Willing(offer)
     require(isinstance(job, RowsJob), "only training has a dry run")
     assert isinstance(job, RowsJob)

@@ -110,4 +110,6 @@ def quotas_of(policy: Policy) -> Quotas:
         policy.min_leaf,
         policy.min_rows_per_parameter,
         policy.allow_few_columns,
+        policy.max_column_epsilon,
+        policy.max_row_epsilon,
     )

@@ -69,10 +69,6 @@ class VerticalJob(Job, kw_only=True):
         """This site's features, if an earlier model has fixed them."""
         return None
 
-    def partner_cost(self, n_columns: int) -> float:
-        """What the job charges to the privacy ledger of a site without the label."""
-        return 0.0
-
     def used_columns(self, columns: Sequence[str]) -> list[str]:
         """What the job reads at a site that has these columns."""
         return [*self.id_columns, *without(columns, [*self.id_columns, *self.roles.drop])]

@@ -3,18 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.crypto.agreement import derive
-from hedgerow.crypto.keystream import Keystream
 from hedgerow.crypto.paillier import PrivateKey
-from hedgerow.federation.messages import encode, expect, require
+from hedgerow.federation.messages import expect, require
 from hedgerow.models.grower import grow
 from hedgerow.models.vertical.sealed import Split, round_size
 from hedgerow.models.vertical.two_party import Buckets, SecureBoost
 from hedgerow.vertical.cast import Cast
 from hedgerow.vertical.columns import BinnedColumns
 from hedgerow.vertical.sealed.rounds import Grown
-from hedgerow.vertical.twoparty import messages
-from hedgerow.vertical.twoparty.buckets import boundary_epsilon, response_for
+from hedgerow.vertical.twoparty import denoising, messages
+from hedgerow.vertical.twoparty.buckets import Noise
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 from hedgerow.vertical.twoparty.keeping import Kept
 from hedgerow.vertical.twoparty.line import Line
@@ -25,7 +23,8 @@ from hedgerow.vertical.twoparty.source import Cut, HolderSource, PlainColumns
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
-_CALIBRATING_ROWS, _MOST_DRAWS = 30_000, 10  # a smaller table's noise is drawn several times
+_CALIBRATING_ROWS, _MOST_DRAWS = 50_000, 20  # a smaller table's rows are drawn several times
+_LEAST_SIGNAL = 3  # standard errors, for a column that settles the label
 
 
 class Booster:
@@ -121,26 +120,26 @@ class BucketBooster(Booster):
 
     def _calibrate(self, n_trees: int) -> None:
         """Trees are fitted to noisy buckets but predict from true values, which are spread
-        otherwise. So see what more noise does to the mean prediction, and extrapolate to none:
-        simulation-extrapolation, after Cook and Stefanski."""
-        n_draws = min(-(-_CALIBRATING_ROWS // self._columns.n_rows), _MOST_DRAWS)
-        # This noise hides nothing, so it may follow from the seed.
-        stream = Keystream(derive(b"", "calibration", encode(self._job.settings.random_state)))
-        bins = np.tile(self._plain.bins, n_draws)
-        totals = [self._totals(bins, n_trees)]
-        for _ in range(2):
-            self._add_noise(bins, stream)
-            totals.append(self._totals(bins, n_trees))
-        self._objective.calibrate(totals, n_draws)
+        otherwise. So set the base score on likely true buckets."""
+        if not self._chances:
+            return
+        objective, rng = self._objective, np.random.default_rng(self._job.settings.random_state)
+        rows = rng.permutation(np.flatnonzero(objective.trains))[:_CALIBRATING_ROWS]
+        n_draws = min(_CALIBRATING_ROWS // len(rows), _MOST_DRAWS)
+        totals = self._totals(self._plain.bins, n_trees)
+        drawn = denoising.draw_true_buckets(
+            np.vstack([objective.label_bins(self._n_bins)[rows], self._plain.bins[:-1, rows]]),
+            self._chances,
+            np.array(self._shares),
+            totals[0, rows],
+            n_draws,
+            rng,
+        )
+        objective.calibrate(totals, np.tile(rows, n_draws), self._totals(drawn[1:], n_trees))
 
-    def _add_noise(self, bins: NDArray[np.uint8], stream: Keystream) -> None:
-        terms, n_bins = self._job.protocol, self._n_bins
-        assert isinstance(terms, Buckets)
-        epsilon = terms.epsilon - boundary_epsilon(terms, n_bins, self._columns.n_rows)
-        for out, (site, column) in zip(bins, self._origins, strict=False):
-            if site != self._line.holder:
-                is_text, _ = self.outward[site][column]
-                out[:] = response_for(terms, is_text)(out, n_bins, epsilon, stream)
+    def _allowed(self, tree: int) -> dict[str, Flags]:
+        allowed = super()._allowed(tree)
+        return allowed | {name: allowed[name] & its for name, its in self._usable.items()}
 
     def _totals(self, bins: NDArray[np.uint8], n_trees: int) -> Indices:
         """The first trees' leaves for (columns, rows) bins, added up as the objective's are."""
@@ -158,13 +157,44 @@ class BucketBooster(Booster):
     def _meet_partners(self, state: Kept) -> dict[str, NDArray[np.uint8]]:
         for name in self._line.partners:
             self._line.send(name, messages.Ready())
-        sent = {
-            name: self._line.receive(name, messages.Noised).buckets for name in self._line.partners
-        }
-        for name, buckets in sent.items():
-            expect(buckets, np.uint8, len(self.outward[name]), self._columns.n_rows)
-            require(buckets.max(initial=0) < self._n_bins, f"site {name!r} has too many buckets")
-        return sent
+        self._chances: list[denoising.Floats] = []  # for each of the partners' columns
+        self._shares: list[denoising.Floats] = []
+        self._usable: dict[str, Flags] = {}
+        return {name: self._hear(name) for name in self._line.partners}
+
+    def _hear(self, name: str) -> NDArray[np.uint8]:
+        sent, terms = self._line.receive(name, messages.Noised), self._job.protocol
+        assert isinstance(terms, Buckets)
+        outward, n_bins, n_rows = self.outward[name], self._n_bins, self._columns.n_rows
+        buckets = expect(sent.buckets, np.uint8, len(outward), n_rows)
+        require(buckets.max(initial=0) < n_bins, f"site {name!r} has too many buckets")
+        shares = expect(sent.shares, np.float64, len(outward), n_bins)
+        first_rows = expect(sent.first_rows, np.int64, len(outward))
+        require((abs(shares) < 1e9).all() and (first_rows > 0).all(), "its counts are out of range")
+        self._usable[name] = usable = np.zeros(len(outward), bool)
+        for column, ((is_text, _), first) in enumerate(zip(outward, first_rows, strict=True)):
+            _, scale, chances = Noise.of(terms, n_bins, int(first), is_text)
+            # The first run may have had other rows, which adds a sample's error to the noise.
+            deviations = np.sqrt(
+                2 * (scale / first) ** 2 + abs(shares[column]) / min(first, n_rows)
+            )
+            self._chances.append(chances)
+            self._shares.append(
+                denoising.true_shares(buckets[column], chances, shares[column], deviations)
+            )
+            # Splits on mere noise would move predictions by amounts that nobody can estimate.
+            usable[column] = denoising.correlation(chances) * n_rows**0.5 >= _LEAST_SIGNAL
+        if (2 * first_rows < n_rows).any():
+            self._line.coordinator.notes.append(
+                f"Site {name!r} keeps the buckets of an earlier job, which had under half as many "
+                "rows. Another epsilon or number of bins gives new ones, if its policy has room."
+            )
+        if not usable.all():
+            self._line.coordinator.notes.append(
+                f"{(~usable).sum()} columns of site {name!r} are left out: on so few rows, their "
+                "buckets are all but noise. Use a higher epsilon, fewer bins or more rows."
+            )
+        return buckets
 
 
 class EncryptedBooster(Booster):

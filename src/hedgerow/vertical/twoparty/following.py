@@ -1,8 +1,6 @@
 """A partner's side of two-party training."""
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from hedgerow.crypto.paillier import PublicKey
 from hedgerow.data.ids import canonical_ids
@@ -33,7 +31,7 @@ def follow(
     remember_rows(job, common, vault)
     keeper = Keeper(job, cast, run, line, vault)
     if isinstance(job.protocol, Buckets):
-        finish, state = _send_buckets(job, run, table, rows, line, keeper, vault)
+        finish, state = _send_buckets(job, common, line, keeper, vault)
     else:
         finish, state = _sum_gradients(job, cast, common, line, keeper, vault)
     outline = keeper.finish(finish, state, common)
@@ -42,27 +40,16 @@ def follow(
 
 
 def _send_buckets(
-    job: TwoPartyJob,
-    run: str,
-    table: Table,
-    rows: NDArray[np.int64],
-    line: Line,
-    keeper: Keeper,
-    vault: Vault,
+    job: TwoPartyJob, table: Table, line: Line, keeper: Keeper, vault: Vault
 ) -> tuple[messages.Finish, Kept]:
-    assert isinstance(job.protocol, Buckets)
-    # Noise must stay with its row from one attempt to the next, however the table is sorted.
-    ids = np.array(canonical_ids(table.take(rows), job.id_columns).text(), object)
-    order = np.argsort(ids)
-    table = table.take(rows[order])
     state = keeper.recall(table)
     # A bucket may hold many categories, so the model can name more of them than there are buckets.
     kinds = {feature.name: feature.kind for feature in state.features}
     features = choose_features(table, kinds, MAX_CODES + 1, line.coordinator.floor.rows)
     line.receive(line.holder, messages.Ready)
-    key = buckets.pay(vault.ledger, job, run, len(features), state.checksum)
-    columns = buckets.NoisedColumns(features, table, job.settings.max_bins, job.protocol, key)
-    line.send(line.holder, messages.Noised(columns.noised[:, np.argsort(order)]))
+    buckets.require_room(job, kinds, vault)
+    columns = buckets.NoisedColumns(job, features, table, vault.ledger)
+    line.send(line.holder, columns.noised)
 
     own = columns.splits(line.receive(line.holder, messages.BucketSplits))
     finish = line.receive(line.holder, messages.Finish)

@@ -10,7 +10,6 @@ from hedgerow.federation.job import Demands
 from hedgerow.models.settings import BoostingSettings, checked
 from hedgerow.models.stopping import FEW_TREES
 from hedgerow.models.vertical.two_party import Buckets, SecureBoost, TwoPartyOutline, TwoPartyPart
-from hedgerow.privacy.local import ledger_cost
 from hedgerow.vertical.cast import holds_label
 from hedgerow.vertical.job import MAX_DEPTH, VerticalJob
 from hedgerow.vertical.results import JointScoringJob
@@ -49,10 +48,6 @@ class TwoPartyJob(VerticalJob, kw_only=True):
                 "that site may hold the label, whatever the policy. Name the coordinator with "
                 "--label-site (in Python, label_site=), or let the label holder coordinate."
             )
-
-    def partner_cost(self, n_columns: int) -> float:
-        protocol = self.protocol
-        return ledger_cost(protocol.epsilon, n_columns) if isinstance(protocol, Buckets) else 0.0
 
     def demands(self, columns: Sequence[str]) -> Demands:
         used, epsilons = self.used_columns(columns), None

@@ -23,6 +23,8 @@ class Noised(Message):
     """Under `buckets`, all that a partner ever sends."""
 
     buckets: Array  # (columns, rows)
+    shares: Array  # (columns, buckets): of the rows of the column's first run, with noise
+    first_rows: Array  # (columns,): how many those were, which settles how epsilon is divided
 
 
 class Start(Message):

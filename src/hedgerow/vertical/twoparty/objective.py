@@ -28,6 +28,7 @@ Flags = NDArray[np.bool_]
 _STEP_SHARES = np.array([0.5, 0.4])
 _LEAST_PULL = 0.1  # of the mean; no row's chance of being sampled is too small to weigh up
 _LARGEST_LEAF = 2.0**32
+_CALIBRATING_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -116,20 +117,30 @@ class Objective:
         mean = np.average(loss.value(labels, scores), weights=self._validation_weights[rows])
         return float(mean), measure_locally(loss, labels, scores)
 
-    def calibrate(self, totals: list[Indices], n_draws: int) -> None:
-        """From `totals` under the noise once, twice and three times over, each for `n_draws` copies
-        of the rows: move the base so that the mean prediction under no noise is the fitted one."""
-        labels, weights = np.tile(self._labels, n_draws), np.tile(self._weights, n_draws)
+    @property
+    def trains(self) -> Flags:
+        return self._weights > 0
 
-        def means(its: Indices) -> Floats:
-            both = self.label.loss.derivatives(labels, self.label.scores(its, SCORE_BITS))
-            return np.average(both, axis=-1, weights=weights)
+    def label_bins(self, n_bins: int) -> NDArray[np.uint8]:
+        ranks = np.sort(self._labels).searchsorted(self._labels)
+        return (ranks * n_bins // len(ranks)).astype(np.uint8)
 
-        (once, hessians), (twice, _), (thrice, _) = map(means, totals)
-        step = (once - (3 * once - 3 * twice + thrice)) / np.maximum(hessians, 1e-30)
-        if self.label.target.task != "regression":  # where a rate grows as exp(step)
-            step = -np.log(np.clip(1 - step, 0.5, 2))
-        self.label = replace(self.label, base=tuple((self.label.base + step).tolist()))
+    def calibrate(self, noisy: Indices, rows: Indices, true: Indices) -> None:
+        """Move the base until the mean prediction from true buckets is the mean label. `noisy` has
+        all rows' totals, and `true` has those of a sample of `rows`."""
+
+        def means(totals: Indices, rows: Indices | slice) -> Floats:
+            scores = self.label.scores(totals, SCORE_BITS)
+            both = self.label.loss.derivatives(self._labels[rows], scores)
+            return np.average(both, axis=-1, weights=self._weights[rows])
+
+        by_chance = means(noisy[:, rows], rows)[0] - means(noisy, slice(None))[0]
+        for _ in range(_CALIBRATING_STEPS):
+            gradients, hessians = means(true, rows)
+            step = (by_chance - gradients) / np.maximum(hessians, 1e-30)
+            if self.label.target.task != "regression":  # halved, or classes' steps would overshoot
+                step = np.clip(step, -1, 1) / 2
+            self.label = replace(self.label, base=tuple((self.label.base + step).tolist()))
 
     def _scores(self) -> Floats:
         return self.label.scores(self.totals, SCORE_BITS)

@@ -35,7 +35,6 @@ def coordinate(job: TwoPartyJob, sites: CoordinatorChannel, hooks: Hooks) -> Two
     if hooks.roster_shrank:
         raise DataError("A vertical job cannot go on without a site's columns.")
     name = hooks.restore(RunName)
-    # Buckets keep no trees, and under a new name their noise would be paid for again.
     if name is None or (isinstance(job.protocol, SecureBoost) and must_start_again(job, hooks)):
         name = RunName(secrets.token_hex(8))
     cast = casting.cast_sites(job, sites)

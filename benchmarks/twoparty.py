@@ -79,29 +79,40 @@ def buckets_accuracy(setting):
     own = [*train.columns.drop(label)[:5], label]
     theirs = train.columns.drop(own)
     keyed = train.assign(id=np.arange(len(train)))
-    sites = hr.simulate({"bank": keyed[["id", *own]], "partner": keyed[["id", *theirs]]}, id="id")
+    tables = {"bank": keyed[["id", *own]], "partner": keyed[["id", *theirs]]}
 
-    def auc(data, **options):
-        model = hr.BoostingClassifier(max_depth=5, max_bins=16, **options).fit(data, label)
-        return (model.open() if options else model).evaluate(test)["auc"]
+    def fitted(data, **options):
+        return hr.BoostingClassifier(max_depth=5, max_bins=16, **options).fit(data, label)
 
-    def row(name, per_row, response, distance):
-        cells = name, per_row, response, distance
-        header = "Epsilon a column", "Epsilon a row", "Randomised response", "Distance-aware"
-        return dict(zip(header, cells, strict=True))
+    def row(name, per_row, *cells):
+        header = "Randomised response", "Mean risk", "Distance-aware", "Its mean risk"
+        first = {"Epsilon a column": name, "Epsilon a row": per_row}
+        return first | dict(zip(header, cells, strict=True))
+
+    def risk(model):
+        return model.predict_proba(train)[:, 1].mean()
+
+    def exact(data):
+        model = fitted(data)
+        return [f"{model.evaluate(test)['auc']:.4f}", f"{risk(model):.1%}"] * 2
 
     def noised(epsilon, mechanism):
         options = {"protocol": "buckets", "epsilon": epsilon, "mechanism": mechanism}
-        scores = [auc(sites, **options) for _ in range(REPEATS)]
-        return f"{np.mean(scores):.4f} ± {np.std(scores, ddof=1):.4f}"
+        # New sites each time, since a site repeats its noise.
+        models = [fitted(hr.simulate(tables, id="id"), **options).open() for _ in range(REPEATS)]
+        scores, risks = [its.evaluate(test)["auc"] for its in models], list(map(risk, models))
+        return (
+            f"{np.mean(scores):.4f} ± {np.std(scores, ddof=1):.4f}",
+            f"{np.mean(risks):.1%} ± {100 * np.std(risks, ddof=1):.1f}",
+        )
 
     return [
-        row("label holder alone", "0", *[f"{auc(train[own]):.4f}"] * 2),
+        row("label holder alone", "0", *exact(train[own])),
         *(
-            row(e, f"{e * len(theirs):g}", noised(e, "response"), noised(e, "distance"))
+            row(e, f"{e * len(theirs):g}", *noised(e, "response"), *noised(e, "distance"))
             for e in EPSILONS
         ),
-        row("pooled", "", *[f"{auc(train):.4f}"] * 2),
+        row("pooled", "", *exact(train)),
     ]
 
 

@@ -234,11 +234,10 @@ def test_a_vertical_regression_is_safe_from_all_but_an_invented_table():
         assert (finding(result, name).outcome, finding(result, name).control) == ("refused", 1)
     for name in ("partner's feature", "Each partner's term"):
         assert finding(result, name).outcome == "fails"
-    for name in ("own coefficients", "cells from scores"):
-        assert (finding(result, name).outcome, finding(result, name).source) == (
-            "succeeds",
-            "invented",
-        )
+    invented = [finding(result, name) for name in ("own coefficients", "cells from scores")]
+    assert [its.source for its in invented] == ["invented"] * 2
+    assert invented[0].outcome == "succeeds"
+    assert invented[1].result < 0.45 and invented[1].control > 0.9
     assert "max_vertical_jobs" in result.verdicts["invented"]
 
     strict = hr.Policy(max_vertical_jobs=2, max_scores_per_person=1)

@@ -79,7 +79,7 @@ class Inventor:
                 found.extend(scores(self._fit(sites, label), sites) for label in self._labels)
             return self._mark(np.transpose(found))
 
-        remark = f"It took {len(self._labels)} jobs, at sites that allow predictions."
+        remark = f"It asked for {len(self._labels)} jobs, at sites that allow predictions."
         return self._finding(FROM_SCORES, attempt, self._exact_mixtures(), remark)
 
     def from_coefficients(self) -> Finding:

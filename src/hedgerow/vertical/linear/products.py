@@ -223,8 +223,8 @@ def _blocks(n_rows: int, width: int) -> list[slice]:
 
 def _shortened(values: Wide, bits: int) -> Words:
     """With `FEWEST_BITS` after the point. `D` and `R` then add up to `Z` within a step."""
-    dropped = bits - FEWEST_BITS
-    return values[..., 0] >> dropped | values[..., 1] << 64 - dropped
+    dropped = np.uint64(bits - FEWEST_BITS)
+    return values[..., 0] >> dropped | values[..., 1] << np.uint64(64) - dropped
 
 
 def _summed_products(left: Wide, right: Wide) -> Wide:

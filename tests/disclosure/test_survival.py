@@ -9,6 +9,7 @@ from hedgerow.data.read import read_table
 from hedgerow.disclosure import basis
 from hedgerow.disclosure.basis import Divide, Request, Solved
 from hedgerow.federation.float_sums import as_floats
+from hedgerow.horizontal.classical.job import Agreement
 from hedgerow.horizontal.classical.linear import Fitted
 from tests.classical.cohorts import trial
 from tests.classical.test_survival import cox, guarded
@@ -45,8 +46,9 @@ def test_no_record_follows_from_the_sums_of_a_cox_fit():
 
     assert len(lone) > 30
     assert share_recovered(np.exp(points @ columns.T) @ members) == 1  # sums by cell of time
-    steps = view.messages(Solved)
-    seen = [as_floats(total) for (total,) in view.totals()[:4]]
+    fitting = view[next(at for at, its in enumerate(view) if isinstance(its.content, Agreement)) :]
+    steps = [its.content for its in fitting if isinstance(its.content, Solved)]
+    seen = [as_floats(its.content[0]) for its in fitting if its.step == "total"][:4]
     seen = np.array([sums[step.best, 1:] for sums, step in zip(seen, steps, strict=False)])
     assert share_recovered(seen[:4]) == 0
 
@@ -128,13 +130,46 @@ def test_a_small_group_does_not_follow_from_the_whole_less_the_others():
     def inferred(data):
         whole = hr.kaplan_meier(data, "y", "event")
         groups = hr.kaplan_meier(data, "y", "event", by="arm")
-        whole, a, b = (
-            np.array([c.at_risk[0], *c.events]) for c in (whole, groups["a"], groups["b"])
-        )
+        curves = [whole, *(its for name, its in groups.items() if name != "c")]
+        whole, a, b = (np.array([c.at_risk[0], *c.events]) for c in curves)
         return whole - a - b
 
     assert (inferred(frame) == truth).all()
-    assert not (inferred(guarded(frame)) == truth).any()
+    assert not inferred(guarded(frame)).any()
+
+
+@pytest.mark.parametrize("option", ["by", "entry", "other"])
+@pytest.mark.parametrize("floor", [20, 1], ids=["protected", "control"])
+def test_no_two_curves_differ_by_one_patient(option, floor):
+    """The curves' events would differ by that patient's."""
+    frame = trial("exact", 120, end=50)[["y", "event"]].assign(event=True)
+    is_odd = frame.y == frame.y.sort_values().iloc[70]
+    frame["by"], frame["entry"] = np.where(is_odd, None, "a"), frame.y * is_odd
+    frame["arm"] = np.where(is_odd | (frame.index % 3 > 0), "a", "b")
+    frame["other"] = frame.arm.mask(is_odd, "b")
+    study = {"label": "y", "event": "event", "entry": "entry", "groups": ["by", "arm", "other"]}
+    study = study if option == "other" else None
+    policy = hr.Policy(actions=("stats",), min_leaf=floor)
+    frame = frame.assign(entry=0, by="a") if study else frame
+    sites = hr.simulate([frame[k::3] for k in range(3)], policy=policy, study=study)
+
+    def events(**options):
+        found = hr.kaplan_meier(sites, "y", "event", min_events=floor, **options)
+        curve = next(iter(found.values())) if "by" in options else found
+        return np.repeat(curve.time, curve.events)
+
+    def shown():
+        one = events(by="arm") if option == "other" else events()
+        two = events(entry="entry") if option == "entry" else events(by=option)
+        return len(one) - len(two)
+
+    if floor == 1:
+        assert shown() == 1
+    elif option == "by":
+        assert shown() == 0
+    else:
+        with pytest.raises(hr.PolicyError, match="by fewer than 20 rows"):
+            shown()
 
 
 def test_longer_steps_show_nothing_that_the_floors_do_not():

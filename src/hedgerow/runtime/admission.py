@@ -28,6 +28,7 @@ from hedgerow.federation.job import Demands, Job
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing.columns import site_list
+from hedgerow.horizontal.classical.curves import KaplanMeierJob
 from hedgerow.horizontal.forest.local import LocalForestJob
 from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
@@ -123,6 +124,9 @@ class Admission:
         keys = study.names("person") or study.names("id")
         if isinstance(job, JointScoringJob):
             job = msgspec.structs.replace(job, person_columns=tuple(keys))
+        if isinstance(job, KaplanMeierJob):
+            groups = tuple(sorted(study.names("groups"), key=fold))
+            job = msgspec.structs.replace(job, declared_groups=groups)
         scope = Scope(keys, job.subset or None, is_private=isinstance(job, PrivateJob))
         admission = cls(job, site, study, whole, named, job.demands(names), scope)
         admission.has_study = own_study is not None

@@ -42,7 +42,8 @@ from hedgerow.models.classical.hazard import FollowUp, Places
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.target import Target
 
-_MOST_STEPS = 4096
+_MOST_STEPS, _MOST_GROUPINGS = 4096, 64
+_NEGLIGIBLE = 0.01  # a share of a group's rows
 _HALF = 0.5 + 1e-12  # with room for rounding
 # In standard errors, the most that survival may lose to the order within cells, and to rounding.
 _DISORDER, _ROUNDING = 0.15, 0.08
@@ -55,6 +56,7 @@ class KaplanMeierJob(Job, kw_only=True):
     by: str | None = None
     entry: str | None = None
     min_events: Annotated[int, Meta(ge=1, le=1 << 30)] = 20
+    declared_groups: tuple[str, ...] = ()  # each site fills them in from its study
 
     def __post_init__(self) -> None:
         if len(set(map(fold, self.columns))) < len(self.columns):
@@ -93,11 +95,14 @@ def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Va
     note_never_at_risk(coordinator, job.entry, is_at_risk)
     floor = coordinator.floor.rows if coordinator.floor.binds else job.min_events
     fewest = -(-job.min_events // floor) * floor  # or jobs could probe for the exact counts
-    groups, left_out = _groups(job, table, rows, is_at_risk, fewest, coordinator)
+    members, left_out = _groups(job, table, rows, is_at_risk, fewest, coordinator)
+    groups = {name: rows.take(its & is_at_risk) for name, its in members.items()}
     scale = Scale.agree(coordinator, rows)
     placed = [scale.place(its) for its in groups.values()]
     is_unclear = partial(_is_unclear, floor=floor)
     found = find_times(coordinator, scale, placed, floor, _MOST_STEPS, is_unclear)
+    if coordinator.floor.binds and (job.entry or job.by):
+        _require_apart(job, table, list(members.values()), is_at_risk, placed, found, coordinator)
     steps = [_Steps(its, scale, floor, fewest) for its in found]
     own = [its.tally(*pair) for its, *pair in zip(steps, groups.values(), placed, strict=True)]
     counts, residues = (np.hstack(its) for its in zip(*own, strict=True))
@@ -132,16 +137,16 @@ def _groups(
     is_at_risk: Mask,
     fewest: int,
     coordinator: SiteChannel,
-) -> tuple[dict[str, FollowUp], int]:
-    """Those that have enough events, and the number of the other rows."""
+) -> tuple[dict[str, Mask], int]:
+    """The rows of those that have enough events, and the number of the other rows."""
     names, codes = ["all"], np.zeros(table.n_rows)
     if job.by is not None:
         column = table[job.by].take(counted_values(coordinator, np.arange(table.n_rows)))
         names = [category.name for category in common_categories(coordinator, [column])[0][0]]
         codes = look_up(table[job.by], names, -1)
-    groups = [rows.take(is_at_risk & (codes == code)) for code in range(len(names))]
+    groups, failed = [codes == code for code in range(len(names))], rows.failed & is_at_risk
     (events,) = coordinator.hidden_total(
-        counted(coordinator, [*(its.failed.sum() for its in groups), 0])
+        counted(coordinator, [*(failed[its].sum() for its in groups), 0])
     )
     kept = {name: its for name, its, n in zip(names, groups, events, strict=False) if n >= fewest}
     if not kept:
@@ -149,8 +154,21 @@ def _groups(
         raise refusal(f"No curve would have {fewest} events, the fewest for one step.")
     if job.by is None:
         return kept, 0
-    own = is_at_risk.sum() - sum(len(its.exits) for its in kept.values())
-    left_out, is_any = coordinator.hidden_total(counted(coordinator, own), any_site([own]))
+    sizes = [is_at_risk[its].sum() for its in kept.values()]
+    own = is_at_risk.sum() - sum(sizes)
+    (left_out, *sizes), is_any = coordinator.hidden_total(
+        counted(coordinator, [own, *sizes]), any_site([own])
+    )
+    if coordinator.floor.binds and 0 < left_out < coordinator.floor.rows:
+        # The whole's curve less the groups' would be these few rows'.
+        largest, others = list(kept)[int(np.argmax(sizes))], ~np.any(list(kept.values()), axis=0)
+        name = largest if left_out <= _NEGLIGIBLE * max(sizes) else f"{largest} or (other)"
+        coordinator.notes.append(
+            f"A few rows have no group of {job.by!r}, or too small a one. They count in the curve "
+            f"{name!r}, or the whole less the groups would show them."
+        )
+        kept[largest] |= others
+        return {name if old == largest else old: its for old, its in kept.items()}, 0
     if is_any.any():
         known = ", ".join(repr(name) for name in names if name not in kept)
         coordinator.notes.append(
@@ -158,6 +176,39 @@ def _groups(
             f"{fewest} events{known and f', such as {known}'}."
         )
     return kept, int(left_out)
+
+
+def _require_apart(
+    job: KaplanMeierJob,
+    table: Table,
+    members: Sequence[Mask],
+    is_at_risk: Mask,
+    placed: Sequence[FollowUp],
+    found: Sequence[Timeline],
+    coordinator: SiteChannel,
+) -> None:
+    """Each curve must differ by no rows or by the floor from the one with no entry column, and from
+    the nearest union of each other declared column's groups."""
+    others = [its for its in job.declared_groups if job.by and fold(its) != fold(job.by)]
+    gaps = np.zeros((len(members), 1 + _MOST_GROUPINGS), np.int64)
+    for own, rows, late, times in zip(gaps, members, placed, found, strict=True):
+        first = times.high[np.flatnonzero(times.events)[0]]  # an earlier entry changes little
+        own[0] = np.count_nonzero(rows & ~is_at_risk) + np.count_nonzero(late.late >= first)
+    for place, name in enumerate(others[:_MOST_GROUPINGS], 1):
+        if name in table:
+            _, levels, sizes = np.unique(
+                table[name].values, return_inverse=True, return_counts=True
+            )
+            inside = np.array([np.bincount(levels[its], minlength=len(sizes)) for its in members])
+            gaps[:, place] = np.minimum(inside, sizes - inside).sum(axis=1)
+    (gaps,), floor = coordinator.hidden_total(counted(coordinator, gaps)), coordinator.floor.rows
+    if (is_near := ((gaps > 0) & (gaps < floor)).any(axis=0)).any():
+        what = f"the entry column {job.entry!r}" if is_near[0] else f"the groups {job.by!r}"
+        other = "a curve without it" if is_near[0] else "those of another declared column"
+        raise PolicyError(
+            f"A curve with {what} would differ from {other} by fewer than {floor} rows, which the "
+            f"two would reveal. Leave out {what}, or ask the sites for a lower min_leaf."
+        )
 
 
 def _is_unclear(found: Timeline, floor: int) -> Mask:

@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 
 from hedgerow.data.deriving import subset_columns
-from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Named, without
 from hedgerow.data.schema import Read
 from hedgerow.data.study import Study
@@ -36,7 +35,7 @@ from hedgerow.models.settings import TreeSettings
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.runtime.policy import Policy
 from hedgerow.vertical.cast import holds_label
-from hedgerow.vertical.job import VerticalJob
+from hedgerow.vertical.job import SealedJob, VerticalJob
 from hedgerow.vertical.results import JointScoringJob
 from hedgerow.vertical.twoparty.job import TwoPartyJob
 
@@ -269,7 +268,8 @@ class Admission:
     def _withhold(self, reasons: Mapping[str, str]) -> None:
         """Rule 6: stop if the job named such a column as a feature, and otherwise say so."""
         features = without(self.demands.columns, [name for _, name in self.named])
-        insisted = set(map(fold, _named_features(self.job)))
+        carried = (feature.name for feature in self.job.model_features)
+        insisted = set(map(fold, [*self.job.named_features, *carried]))
         left_out = []
         for name in features:
             if not (reason := reasons.get(fold(name))):
@@ -308,7 +308,7 @@ class Admission:
 
     def _texts(self) -> list[str]:
         """The features that are text, and that the study does not list."""
-        if self.demands.action != "train" or getattr(self.job, "part", None):
+        if self.demands.action != "train" or (isinstance(self.job, SealedJob) and self.job.part):
             return []
         others = [*(name for _, name in self.named), *self.study.columns]
         return [n for n in without(self.demands.columns, others) if self.whole[n].kind == "text"]
@@ -348,18 +348,3 @@ def _may_split_people(job: VerticalJob, named: Named) -> bool:
 
 def copy_of(study: Study | None, job: Job) -> StudyCopy:
     return StudyCopy((study or Study.declaring(job.named)).digests())
-
-
-def carried_features(job: Job) -> list[Feature]:
-    """Those of the model that the job goes on from, evaluates or scores with."""
-    models = (getattr(job, its, None) for its in ("start", "model", "part"))
-    return [feature for model in models for feature in getattr(model, "features", ())]
-
-
-def _named_features(job: Job) -> list[str]:
-    """The features that a job's options or its model name."""
-    return [
-        *getattr(getattr(job, "roles", job), "categorical", ()),
-        *getattr(getattr(job, "settings", None), "monotonic_cst", ()),
-        *(feature.name for feature in carried_features(job)),
-    ]

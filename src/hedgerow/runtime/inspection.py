@@ -30,7 +30,7 @@ from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
 from hedgerow.horizontal.statistics import StatisticsJob
 from hedgerow.models.fitted import AnyModel, with_features
-from hedgerow.runtime.admission import Admission, carried_features, compares_values
+from hedgerow.runtime.admission import Admission, compares_values
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.vertical.job import VerticalJob
 
@@ -55,7 +55,7 @@ def inspect_alone(admitted: Admission, floor: int) -> None:
     """On the whole table, so that no choice of ids can aim the answer at one person."""
     job, scope, enough = admitted.job, admitted.scope, max(floor, usual.ENOUGH)
     # A fold may be a whole site, which is rightly unlike the rest.
-    features = () if getattr(job, "test_fold", None) else carried_features(job)
+    features = () if getattr(job, "test_fold", None) else job.model_features
     most_blanks = 0.25 if admitted.demands.hides_columns else 0.0
     roles = [name for _, name in admitted.named]  # in which one unlisted value is refused
     domains = {n: its for n, its in scope.listed.items() if its.range or without([n], roles)}

@@ -34,7 +34,7 @@ from hedgerow.models.fitted import AnyModel
 from hedgerow.privacy.releases import JobKind, Reading
 from hedgerow.privacy.row_sketch import Names, Sketch, sketch_rows
 from hedgerow.runtime import dry_run, inspection
-from hedgerow.runtime.admission import Admission, carried_features, copy_of, is_horizontal
+from hedgerow.runtime.admission import Admission, copy_of, is_horizontal
 from hedgerow.runtime.cluster.table import ClusterTable, SpreadTable, each_shard
 from hedgerow.runtime.consent import KnownModels, carried_model
 from hedgerow.runtime.policy import Policy
@@ -120,7 +120,7 @@ class Site:
             self.read.admit(job)
         self.read.trained = [
             its
-            for its in carried_features(job)
+            for its in job.model_features
             if its.kind == "date" or (its.usual and (its.usual.missing or its.usual.decimal))
         ]
         return self.read(job.text_columns(), job.marks())

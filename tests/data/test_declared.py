@@ -102,6 +102,8 @@ def test_a_private_read_warns_of_an_undeclared_mark(tmp_path, caplog):
     path = written(tmp_path / "t.csv", "income;y\n66.955;0\n21.585;1\n")
     read_table(hr.Source(path, decimal=","), marks={"income": None})
     assert not caplog.text
+    read_table(workbook(tmp_path / "t.xlsx", a=[["income"], [66.955]]), marks={"income": None})
+    assert not caplog.text
     read_table(path, marks={"income": None})
     assert "--decimal" in caplog.text
 

@@ -120,13 +120,15 @@ def from_objects(cells: Sequence[Any], how: How, *, is_sheet: bool = False) -> C
 
 
 def _spelt_alone(cell: Any, how: How) -> str | None:
-    """A cell of an unsupported type is missing. A number is written with the declared mark."""
+    """A cell of an unsupported type is missing."""
     if type(cell) is str and cell.isascii():
         return cell
     with suppress(ValueError, ArithmeticError):
         if (kind := _kind_of(cell.__class__)) and not _is_absent(cell):
             text = spell_cell(cell).encode(errors="replace").decode()
-            return text.replace(".", how.mark or ".") if how.as_number and kind != "text" else text
+            if how.as_number and kind == "number" and "." in text:  # with no doubt about its mark
+                return text.replace(".", how.mark or ".") + "e0" * ("e" not in text)
+            return text
     return None
 
 

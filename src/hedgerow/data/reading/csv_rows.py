@@ -10,9 +10,9 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,12 +48,12 @@ class Rows:
             self._find_layout(head, asked)
             if re.search("[\0\ufffd]" if asked.alone else "\0", "".join(self.names)):
                 raise UnicodeError
-            rest = map(str.encode, iter(lambda: file.read(1 << 20), ""))
-            body = b"".join([b"\n", "".join(head[self.start :]).encode(), *rest, b"\n"])
+            rest = iter(lambda: file.read(1 << 16), "")
+            body = _joined(map(str.encode, chain("\n", head[self.start :], rest, "\n")))
         self.needed = max(place for place, name in enumerate(["-", *self.names]) if name) or 1
         body = body.replace(CR.encode(), b" ").replace(LF.encode(), b" ")
         if b'"' in body:
-            body = b"".join(self._with_checked_quotes(body, asked.alone))
+            body = _joined(self._with_checked_quotes(body, asked.alone))
         if b"\r" in body:
             body = body.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         blank = rf'\n(?:[ \t{self.separator}]|""(?!"))++(?=\n)'
@@ -116,6 +116,12 @@ class Rows:
 
     def _line(self, body: bytes, place: int) -> int:
         return self.start + len(body[1 : place + 1].splitlines())
+
+
+def _joined(pieces: Iterable[bytes]) -> bytes:
+    """Unlike `bytes.join`, it does not hold all the pieces at once."""
+    (whole := io.BytesIO()).writelines(pieces)
+    return whole.getvalue()
 
 
 @contextmanager

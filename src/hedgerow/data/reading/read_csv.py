@@ -72,7 +72,7 @@ def _cast(cell: str, how: How, first_cells: set[str]) -> str | None:
 
 
 def _select(rows: Rows, each: dict[int, str], asked: Asked) -> dict[int, Any]:
-    width = len(rows.names)
+    width, longest = len(rows.names), max(1 << 19, 2 * max(map(len, io.BytesIO(rows.body))))
     try:
         with shared_cursor() as database:
             table = database.read_csv(
@@ -85,7 +85,8 @@ def _select(rows: Rows, each: dict[int, str], asked: Asked) -> dict[int, Any]:
                 na_values=["", "NA"],
                 ignore_errors=asked.alone,
                 null_padding=asked.alone and rows.needed < width,
-                max_line_size=max(1 << 21, 2 * max(map(len, io.BytesIO(rows.body)))),
+                max_line_size=longest,
+                buffer_size=4 * longest,
             )
             selection = ", ".join(sql.replace("@", f"#{at + 1}") for at, sql in each.items())
             database.register("cells", table).execute(f"SELECT {selection} FROM cells")

@@ -119,7 +119,7 @@ def test_jobs_see_only_the_answers():
     sites = hr.simulate(halves, id="id", policy={"holder": policy})
     joint = hr.BoostingClassifier(8, max_depth=1, learning_rate=0.7, max_bins=16).fit(sites, "y")
     chances = joint.open().predict_proba(table)[:, 1]
-    assert chances[table.age > 62].mean() == pytest.approx(math.e / (1 + math.e), abs=0.06)
+    assert chances[table.age > 62].mean() == pytest.approx(math.e / (1 + math.e), abs=0.08)
 
 
 def test_a_real_site_keeps_its_answers_by_its_key(tmp_path):

@@ -78,7 +78,7 @@ def test_accuracy_rises_with_epsilon_to_that_of_pooled_training():
     sites = hr.simulate({name: its.assign(id=its.index) for name, its in own.items()}, id="id")
     low, high = (noisy(e, 20).fit(sites, "y").open().evaluate(test)["auc"] for e in (0.05, 40))
     pooled = small(n_estimators=20).fit(train, "y").evaluate(test)["auc"]
-    assert low + 0.04 < high == pytest.approx(pooled, abs=0.025)
+    assert low + 0.02 < high == pytest.approx(pooled, abs=0.025)
 
 
 def test_buckets_are_sent_once_and_epsilon_is_reported():

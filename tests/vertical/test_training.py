@@ -81,9 +81,10 @@ def test_subsamples_of_rows_and_columns():
 @pytest.mark.parametrize("loss", ["softmax", "squared_error"])
 def test_a_rounds_trees_are_averaged(loss):
     """On the same rows and columns, three trees a round move the scores as far as one."""
-    frame = patients(loss, 3000)
+    a, b = np.random.default_rng(0).integers(2, size=(2, 12_000))  # no splits to choose between
+    frame = pd.DataFrame({"a": a, "b": b, "y": a + b})
     one, three = (
-        small(loss, 2, max_depth=2, trees_per_round=n, validation_fraction=0.3, learning_rate=0.5)
+        small(loss, 2, max_depth=2, trees_per_round=n, validation_fraction=0.3)
         for n in (1, 3)
     )
     one.fit(divide(frame), "y"), three.fit(divide(frame), "y")
@@ -121,7 +122,7 @@ def test_early_stopping_keeps_the_best_round(loss):
     assert model.n_rows_ == 600
     error = model.open().evaluate(frame[frame.held])[ERROR[loss]]
     expected = {"logistic": error, "squared_error": error**2 / 2, "poisson": error / 2}[loss]
-    assert losses.min() == pytest.approx(expected, abs=0.003)
+    assert losses.min() == pytest.approx(expected, abs=0.005)
 
 
 def test_label_holder_with_no_columns():

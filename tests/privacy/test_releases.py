@@ -158,7 +158,7 @@ def test_a_column_rewritten_for_everyone_does_not_hide_a_withdrawal():
     releases.check_rows(read_table(people().assign(exported="May")))
     with pytest.raises(PolicyError, match="about 1 of"):
         releases.check_rows(read_table(people()[1:].assign(exported="June")))
-    releases.check_rows(read_table(pd.concat([people()[30:], people(31, 1)])))
+    releases.check_rows(read_table(pd.concat([people()[80:], people(81, 1)])))
 
 
 def test_the_owner_can_accept_a_withdrawal():

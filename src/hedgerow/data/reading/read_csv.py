@@ -86,7 +86,7 @@ def _select(rows: Rows, each: dict[int, str], asked: Asked) -> dict[int, Any]:
                 ignore_errors=asked.alone,
                 null_padding=asked.alone and rows.needed < width,
                 max_line_size=longest,
-                buffer_size=4 * longest,
+                buffer_size=16 * longest,
             )
             selection = ", ".join(sql.replace("@", f"#{at + 1}") for at, sql in each.items())
             database.register("cells", table).execute(f"SELECT {selection} FROM cells")

@@ -58,7 +58,8 @@ def _cox_gaps(frame):
     kept = frame[["y", *roles(frame).values(), *weight, *(its.term for its in ours)]]
     columns = {"entry_col": roles(frame).get("entry"), "weights_col": "w" if weight else None}
     with warnings.catch_warnings(action="ignore"):
-        found = CoxPHFitter().fit(kept, "y", "event", **columns)
+        # With its usual steps, lifelines stops far from the optimum on one of the ninths.
+        found = CoxPHFitter().fit(kept, "y", "event", fit_options={"step_size": 0.3}, **columns)
     errors = found.standard_errors_
     gaps = ([its.coefficient for its in ours] - found.params_) / errors
     widening = [its.standard_error for its in ours] / errors - 1

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.differential import KINDS, MODELS, check_clusters, check_model, check_regression
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.mark.parametrize("model", MODELS)

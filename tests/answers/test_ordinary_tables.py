@@ -174,6 +174,7 @@ def test_one_extreme_value_leaves_poisson_metrics_finite():
     assert np.isfinite(list(metrics.values())).all() and metrics["deviance"] > 1e9
 
 
+@pytest.mark.slow
 def test_noisy_buckets_leave_the_mean_risk_right():
     rng, n = np.random.default_rng(0), 30_000
     trouble = rng.normal(size=(n, 1))

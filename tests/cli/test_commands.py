@@ -136,6 +136,7 @@ subsets.smokers = "smoker"
 
 
 @pytest.mark.parametrize("transport", ["memory", "grpc"])
+@pytest.mark.slow
 def test_a_study_goes_with_every_command_on_files(hedgerow, transport):
     Path("study.toml").write_text(STUDY)
     sites = f"leeds.csv york.parquet --study study.toml --transport {transport}"

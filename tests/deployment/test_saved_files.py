@@ -82,6 +82,7 @@ def clean(tmp_path_factory):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_train_predict_id_and_study(form, clean, tmp_path):
     statistics, *exact, joint = results(tmp_path, form)
     assert statistics == clean[0]

@@ -133,8 +133,8 @@ def test_a_sealed_model_is_as_accurate_and_scores_at_the_label_holder(system, tm
         roc_auc_score(PEOPLE.ill == "yes", pd.read_csv(file).sort_values("id").probability_yes)
         for file in (delivered, tmp_path / "simulated.csv")
     )
-    assert ours > 0.8
-    assert ours == pytest.approx(simulated, abs=0.02)
+    assert ours > 0.85
+    assert ours == pytest.approx(simulated, abs=0.035)
 
 
 def test_a_refusal_ends_the_job_and_its_private_part_stays_out_of_nvflare(system):

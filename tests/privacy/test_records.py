@@ -71,6 +71,7 @@ def leeds(tmp_path):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.slow
 def test_a_lost_record_stops_the_site_until_it_is_renewed(leeds, suffix, damage):
     both_jobs(sites := leeds.start())
     older = leeds.file(suffix).read_bytes()

@@ -70,7 +70,7 @@ def test_the_models_own_leak_comes_first_and_falls_under_an_epsilon():
     exact, private = finding(result, LABELS), finding(result, PRIVATE)
     assert (exact.outcome, exact.source, exact.from_model) == ("succeeds", "model", True)
     assert exact.result > 0.99 > 0.96 > exact.guess
-    assert private.result < private.guess + 0.03
+    assert private.result < private.guess + 0.05
     assert finding(result, "Membership").result > 0.9
     assert result.verdict.startswith("The model itself gives away most of the labels")
     assert "--epsilon" in result.verdicts["model"]

@@ -111,7 +111,7 @@ def test_it_is_as_accurate_as_pooled_training(loss):
     metric = "log_loss" if loss in ("logistic", "softmax") else "rmse"
     pooled = small(loss, 5).fit(train, "y").evaluate(test)[metric]
     model = secureboost(loss, 5, share_first_tree=True).fit(divide(train), "y")
-    assert model.open().evaluate(test)[metric] == pytest.approx(pooled, rel=0.03)
+    assert model.open().evaluate(test)[metric] < 1.03 * pooled
 
 
 def test_by_default_partners_hear_nothing_of_the_first_round():

@@ -108,6 +108,8 @@ def test_the_coordinator_sees_only_sealed_boxes():
         ("Finish", "trees", lambda _: [[1, -1]]),
         ("Finish", "trees", lambda _: []),
         ("Noised", "buckets", lambda its: its + 16),
+        ("Noised", "shares", lambda its: its + float("nan")),
+        ("Noised", "first_rows", lambda its: its * 0),
         ("BucketSplits", "columns", lambda its: [9] * len(its)),
         ("BucketSplits", "cuts", lambda its: [14] * len(its)),
         ("Greeting", "point", lambda _: bytes(32)),

@@ -229,6 +229,7 @@ def test_no_row_is_lost_to_what_stands_above_it(read, above):
     assert cells(table[table.names[0]]) == ["1", "2", "3"]
 
 
+@pytest.mark.slow
 def test_very_long_cells(read):
     table = read(f"a,b\n1,{'7' * 140_000}x\n2,y\n3,{'z' * 33_000_000}")
     assert table["a"].values.tolist() == [1, 2, 3]

@@ -57,7 +57,7 @@ def test_no_record_follows_from_the_sums_of_a_cox_fit():
 def test_no_record_follows_from_the_ratios_of_the_risk_sets(is_secret, monkeypatch):
     """Two risk sets that differ by one row give that row, as the ratio of their differences."""
     if not is_secret:
-        monkeypatch.setattr(basis, "_uniform", lambda _, *shape: np.full(shape, 0.5))
+        monkeypatch.setattr(basis.Keystream, "uniform", lambda _, *shape: np.full(shape, 0.5))
         monkeypatch.setattr(basis, "random_basis", lambda _, size: np.eye(size))
     frame = trial("exact", 300).drop(columns="treated")
     frame = frame.assign(z=np.sin(frame.index), v=np.cos(3 * frame.index))

@@ -84,8 +84,7 @@ def test_a_rounds_trees_are_averaged(loss):
     a, b = np.random.default_rng(0).integers(2, size=(2, 12_000))  # no splits to choose between
     frame = pd.DataFrame({"a": a, "b": b, "y": a + b})
     one, three = (
-        small(loss, 2, max_depth=2, trees_per_round=n, validation_fraction=0.3)
-        for n in (1, 3)
+        small(loss, 2, max_depth=2, trees_per_round=n, validation_fraction=0.3) for n in (1, 3)
     )
     one.fit(divide(frame), "y"), three.fit(divide(frame), "y")
     assert three.n_iter_ == 2

@@ -50,6 +50,20 @@ class Keystream:
             self._aes.update_into(_ZEROS[: len(piece)], piece)
         return values
 
+    def uniform(self, *shape: int) -> NDArray[np.float64]:
+        """Above 0 and up to 1."""
+        return ((self.draw(shape) >> np.uint64(11)) + 1.0) / 2**53
+
+    def normal(self, *shape: int) -> NDArray[np.float64]:
+        """By the Box-Muller transform."""
+        radii, angles = self.uniform(2, *shape)
+        return np.sqrt(-2 * np.log(radii)) * np.cos(2 * np.pi * angles)
+
+    def rotation(self, size: int) -> NDArray[np.float64]:
+        """Uniform among all rotations and reflections."""
+        rotation, triangle = np.linalg.qr(self.normal(size, size))
+        return rotation * np.where(np.diag(triangle) < 0, -1, 1)
+
     def permutations(self, count: int, length: int) -> NDArray[np.uint32]:
         """`count` independent permutations of `range(length)`, one a row."""
         orders = self.draw((count, length), np.uint32)

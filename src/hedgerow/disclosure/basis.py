@@ -152,7 +152,7 @@ class Pool:
                 len(self._coordinator.names) - 1, 1
             )
             width = np.sqrt(12 * variance * np.square(point - self._earlier).sum())
-            noise = self._coordinator.once((_uniform(self._noise, len(point)) - 0.5) * width)
+            noise = self._coordinator.once((self._noise.uniform(len(point)) - 0.5) * width)
         self._earlier = point
         part = self._flagged(np.append(own.loss, own.gradient + noise)[None])
         ((overflows, loss, *gradient),) = as_floats(self._coordinator.hidden_total(part)[0])
@@ -168,10 +168,10 @@ class Pool:
         and with a large secret vector added to each ratio. The sites take those vectors off again.
         """
         stream, (n_terms, width) = Keystream(self._coordinator.common_key()), sums[:, 1:].shape
-        order, below, factor, size = _uniform(stream, 4, n_terms, 1)
+        order, below, factor, size = stream.uniform(4, n_terms, 1)
         below, factor = 2 ** (16 * below - 24), 2 ** (16 * factor - 8)
-        masks = (_uniform(stream, n_terms, width) - 0.5) * 2 ** (9 + 6 * size)
-        pad = (_uniform(stream, width) - 0.5) * 2**20
+        masks = (stream.uniform(n_terms, width) - 0.5) * 2 ** (9 + 6 * size)
+        pad = (stream.uniform(width) - 0.5) * 2**20
         with np.errstate(all="ignore"):
             above = (sums[:, 1:] + sums[:, :1] * masks) * (below / factor)
             terms = np.hstack([weights[:, None] * factor, sums[:, :1] * below, above])
@@ -287,8 +287,8 @@ def assist(
 
 def random_basis(stream: Keystream, size: int) -> Floats:
     """Two uniform rotations, with random stretches between them."""
-    stretches = _STRETCH ** (2 * _uniform(stream, size) - 1)
-    return np.rint(_rotation(stream, size) * stretches @ _rotation(stream, size) * _GRID) / _GRID
+    stretches = _STRETCH ** (2 * stream.uniform(size) - 1)
+    return np.rint(stream.rotation(size) * stretches @ stream.rotation(size) * _GRID) / _GRID
 
 
 def four_digits(values: Floats) -> Floats:
@@ -333,17 +333,6 @@ def _lower(is_free: Array) -> Array:
     return np.tri(int(is_free.sum()), dtype=bool)
 
 
-def _uniform(stream: Keystream, *shape: int) -> Floats:
-    """Above 0 and up to 1."""
-    return ((stream.draw(shape) >> np.uint64(11)) + 1.0) / 2**53
-
-
 def _factor(stream: Keystream) -> float:
-    fraction, power = _uniform(stream, 2)
+    fraction, power = stream.uniform(2)
     return float(np.ldexp(1 + fraction, int(power * 16) - 8))
-
-
-def _rotation(stream: Keystream, size: int) -> Floats:
-    radii, angles = _uniform(stream, 2, size, size)
-    rotation, triangle = np.linalg.qr(np.sqrt(-np.log(radii)) * np.cos(2 * np.pi * angles))
-    return rotation * np.where(np.diag(triangle) < 0, -1, 1)

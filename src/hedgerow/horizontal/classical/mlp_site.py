@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.crypto.agreement import derive
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.fingerprint import digest, salt, uniform
 from hedgerow.disclosure.floor import counted
 from hedgerow.errors import SettingError
@@ -136,10 +138,10 @@ class Trainer:
         needs its faintest directions, which this drowns, while learning needs the strongest. It is
         enough without any one site's part."""
         key = salt("noise", self._settings, number, digest(start.view(np.uint64)))
-        rng = np.random.default_rng(digest(self._units ^ key))
+        stream = Keystream(derive(digest(self._units ^ key).to_bytes(8), "moves"))
         error = min(2 * loss, 1) if isinstance(self._loss, Squared) else 1
         share = sqrt(error / max(len(self._coordinator.names) - 1, 1))
-        return rng.normal(0, _NOISE * rate / self._n_rows * share, len(start))
+        return stream.normal(len(start)) * (_NOISE * rate / self._n_rows * share)
 
     def _assess(self, layers: Arrays, examples: Examples) -> tuple[NDArray[np.int64], list[float]]:
         active, total = np.zeros(self._shape.n_hidden, np.int64), 0.0

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 import hedgerow as hr
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.roles import Fold
+from hedgerow.disclosure.leaves import Pruned
 from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.job import Hooks
 from hedgerow.horizontal.forest import joint as forest
@@ -232,3 +233,14 @@ def test_sites_refuse_a_malformed_instruction(kind, spoil, monkeypatch):
     )
     with pytest.raises(hr.HedgerowError, match="broke the protocol"):
         hr.ForestRegressor(3).fit(scatter(patients("squared_error")), "y")
+
+
+def test_rows_that_pruning_moves_are_counted_where_the_model_sends_them():
+    """With two columns, the split below a pruned one is often on the same column."""
+    frame = patients("squared_error", 1500)[["age", "dose", "y"]]
+    sites = scatter(frame)
+    with sites.observe() as view:
+        model = hr.ForestRegressor(40, extra_trees=True).fit(sites, "y")
+    assert len(view.messages(Pruned)[0].origins)
+    for tree in model.model_.trees:
+        assert_array_equal(tree.rows, np.bincount(np.concatenate(paths(tree, model.encode(frame)))))

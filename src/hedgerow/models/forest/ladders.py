@@ -26,8 +26,8 @@ _NEXT_DRAW = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Cuts(NamedTuple):
-    """Chosen candidates. Ranks from `lowest`, where the box begins, to `rank` go left. If only
-    missing values do, `rank` is -1."""
+    """Chosen candidates. Ranks up to `rank` go left: for categories, from `lowest`, where the box
+    begins. If only missing values do, `rank` is -1."""
 
     column: Indices
     lowest: Indices
@@ -51,7 +51,8 @@ class Ranking:
             np.arange(256, dtype=np.int16), (len(category_order), len(layout.sizes), 1)
         )
         columns = layout.slot_columns[layout.category_slots]
-        offsets = layout.offsets[columns]
+        offsets, self._is_categorical = layout.offsets[columns], np.zeros(len(layout.sizes), bool)
+        self._is_categorical[columns] = True
         for ranks, order in zip(self.table, category_order, strict=True):
             ranks[columns, order - offsets] = layout.category_slots - offsets
         self.table[:, np.arange(len(layout.sizes)), self._missing_bins] = _MISSING_RANK
@@ -59,7 +60,9 @@ class Ranking:
     def splits(self, cuts: Cuts, trees: Indices) -> Splits:
         goes_left = np.empty((len(trees), 256), bool)
         orders = trees % len(self.table)
-        _mark_left(self.table, orders, cuts.column, cuts.lowest, cuts.rank, goes_left)
+        # Pruning may bring rows from below a node's box, and a threshold sends those left.
+        lowest = cuts.lowest * self._is_categorical[cuts.column]
+        _mark_left(self.table, orders, cuts.column, lowest, cuts.rank, goes_left)
         goes_left[np.arange(len(trees)), self._missing_bins[cuts.column]] = cuts.missing_left
         return Splits(cuts.column, cuts.rank, cuts.missing_left, goes_left)
 

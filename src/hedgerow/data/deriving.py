@@ -1,21 +1,22 @@
 """Reading a table under a study: with its derived columns, and a column for each subset."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import look_up
+from hedgerow.data.encoding import look_up, truths
 from hedgerow.data.expressions import TYPES, Expression, kind_of, parse
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.roles import without
 from hedgerow.data.schema import Domain, Read, dates_of
-from hedgerow.data.spellings import Marks
+from hedgerow.data.spellings import Marks, is_number, parse_iso_date
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
+from hedgerow.data.values import doubtful_flag, may_be_flags, rule_places, truth
 from hedgerow.errors import DataError
 
 _SUBSET = "\0"  # starts no name in a table or a study, so that no job can reach these columns
@@ -155,6 +156,9 @@ class _Sources:
                 choices = {name: [*its, "BOOLEAN"] for name, its in choices.items()}
             types, result = expression.typing(choices, wanted)
             columns = {its: self._column(its, types[its]) for its in expression.columns}
+            for its in expression.equated.keys() & columns.keys():
+                if types[its] == "VARCHAR":
+                    columns[its] = self._as_compared(its, columns[its], expression)
         except DataError as error:
             raise ValueError(str(error).rstrip(".")) from None
         if key == "subsets" and kind_of(result) != "boolean":
@@ -167,11 +171,49 @@ class _Sources:
         kind = self._kind(name)
         if kind == "number" and name in expression.dated:
             raise _NOT_DATES.error(f"Column {name!r}")
+        texts = expression.equated.get(name, ())
+        has_words = any(not is_number(its) and parse_iso_date(its) is None for its in texts)
+        if has_words and kind != "date":  # such as 'yes', where this site has 0 and 1
+            return ["VARCHAR", *TYPES[kind]]
+        if kind == "text" and name in expression.counted and not texts:
+            levels = self._levels(name) or ()
+            if may_be_flags(levels) and any(truth(its) is not None for its in levels):
+                return ["DOUBLE", "VARCHAR"]
         if name in expression.joined or (kind == "empty" and name in expression.matched):
             return ["VARCHAR", *TYPES[kind]]
         if kind == "empty" and name in expression.dated:
             kind = "date"
         return list(dict.fromkeys([*TYPES[kind], "VARCHAR"]))
+
+    def _levels(self, name: str) -> Sequence[str] | None:
+        """The values that may decide how a column is read. Under an epsilon, only listed ones."""
+        if fold(name) in self.derived:
+            return None if self._by_cell else self._derived(name).as_text().levels
+        if (domain := self._domain(name)) and domain.categories:
+            return domain.names
+        return None if self._by_cell else self._as_written[name].as_text().levels
+
+    def _has_flags(self, name: str) -> bool | None:
+        return None if (levels := self._levels(name)) is None else may_be_flags(levels)
+
+    def _as_compared(self, name: str, column: Column, expression: Expression) -> Column:
+        """A cell that means what the expression names is spelt as the expression spells it."""
+        texts, has_flags = expression.equated[name], self._has_flags(name)
+        if flag := doubtful_flag(self._levels(name) or (), texts):
+            raise ValueError(
+                f"Column {name!r} holds other codes than yes and no, so it is unclear which of "
+                f"them {flag!r} means. Name the code, or give the column a `recode` in the policy"
+            )
+        if not texts and name in expression.paired:
+            others = sorted(expression.paired)
+            texts = [text for its in others for text in expression.equated[its]]
+            if not texts and False not in map(self._has_flags, others):
+                texts = ["no", "yes"]
+        places = rule_places(column.levels, texts, has_flags, is_strict=not self._by_cell)
+        pairs = zip(column.levels, places, strict=True)
+        return Column(
+            "text", column.values, tuple(texts[at] if at >= 0 else its for its, at in pairs)
+        )
 
     def _kind(self, name: str) -> Kind:
         """Empty, if it is to follow from the expression."""
@@ -186,6 +228,8 @@ class _Sources:
     def _column(self, name: str, type_name: str) -> Column:
         if fold(name) in self.derived:
             column = self._derived(name)
+            if column.kind == "text" and type_name == "DOUBLE":
+                return Column("number", truths(column))
             return column.as_text() if type_name == "VARCHAR" else column
         domain = self._domain(name)
         day_first, is_date = domain.day_first if domain else None, type_name in TYPES["date"]
@@ -201,7 +245,10 @@ class _Sources:
         if is_date:
             days = domain.days(column) if domain and domain.dates else dates_of(column, day_first)
             return Column("date", days)
-        return Column("number", numbers_of(column, domain.decimal if domain else None))
+        numbers = numbers_of(column, domain.decimal if domain else None)
+        if (self._by_cell or column.kind == "text") and self._has_flags(name) is not False:
+            numbers = np.where(np.isnan(numbers), truths(self._as_written[name]), numbers)  # T, F
+        return Column("number", numbers)
 
     def _derived(self, name: str) -> Column:
         column = self.derived[fold(name)]

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.data.spellings import STROKES
 from hedgerow.data.table import Column, Kind, Table
 from hedgerow.data.text import text_column
 from hedgerow.data.values import places_of, truth
@@ -85,7 +86,8 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
         if self.kind == "empty":
             return np.full(len(column.values), np.nan, np.float32)
         is_flag = self.kind != "date" and (self.measured or Usual()).may_be_flag
-        if is_flag and column.kind == "text" and None not in map(truth, column.levels):
+        words = (its for its in column.levels if its not in STROKES)
+        if is_flag and column.kind == "text" and None not in map(truth, words):
             return truths(column)
         if not are_compatible(self.kind, column.kind):
             raise DataError(

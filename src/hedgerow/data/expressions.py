@@ -56,6 +56,10 @@ _ENVIRONMENT = re.compile(
     r"(get_)?current_\w+|now|today|transaction_timestamp|txid_current|getvariable|version"
     r"|in_search_path|json_(de)?serialize_\w+|__\w+"
 )
+_EQUALITY = re.compile(r"COMPARE_(NOT_?)?(EQUAL|IN|DISTINCT_FROM)|nullif|list_contains|!?~~\*?")
+_KEEPS_VALUE = re.compile(
+    r"lower|upper|[lu]case|[lr]?trim|nullif|list_value|OPERATOR_COALESCE|COLLATE|OPERATOR_CAST"
+)
 _MOST_TYPINGS = 500
 
 
@@ -66,6 +70,9 @@ class Expression:
     joined: frozenset[str]  # the columns that it writes into text
     matched: frozenset[str]  # those that it compares with text, or takes as true or false
     dated: frozenset[str]  # those that it compares with a date
+    equated: Mapping[str, Sequence[str]]  # the texts with which it compares each for equality
+    paired: frozenset[str]  # those that it so compares with each other
+    counted: frozenset[str]  # those that it compares with a number
     canonical: str  # the same however it is spaced
 
     def typing(
@@ -147,13 +154,26 @@ def parse(text: str) -> Expression:
         _require_scalar(node)
     bound = {name for its in nodes if its["class"] == "LAMBDA" for name in _names(its["lhs"])}
     hints: dict[str, set[str]] = {"joined": set(), "matched": set(), "dated": set()}
+    equated: dict[str, list[str]] = {}
+    counted, paired = set[str](), set[str]()
     for node in nodes:
         operands = list(_nodes(list(node.values()), depth=1))
+        names, literals = _compared(node, operands)
+        texts = [its["text"] for its in literals if its.get("kind") == "STRING"]
+        if {its.get("kind") for its in literals} - {"STRING", "NULL_LITERAL"}:
+            counted.update(names)
+        if _EQUALITY.fullmatch(_operation(node)):
+            paired.update(names if len(set(names)) > 1 else ())
+            for name in names:
+                equated.setdefault(name, []).extend(texts)
         if hint := _hint(node, operands):
             hints[hint].update(n for its in operands if "column_names" in its for n in _names(its))
     return Expression(
         text,
         tuple(name for name in dict.fromkeys(_names(selected)) if name not in bound),
+        equated=equated,
+        paired=frozenset(paired),
+        counted=frozenset(counted),
         canonical=json.dumps(selected),
         **{hint: frozenset(names) for hint, names in hints.items()},
     )
@@ -170,6 +190,7 @@ def _locked() -> "DuckDBPyConnection":
     database = connect()
     # DuckDB's own `//` does not round floating-point numbers, which all numbers here are.
     database.execute('CREATE MACRO "//"(a, b) AS trunc(a / nullif(b, 0))')
+    database.execute("SET default_collation = 'nocase'")
     for setting in ("threads = 1", "TimeZone = 'UTC'", "enable_external_access = false"):
         database.execute(f"SET {setting}")
     database.execute("SET lock_configuration = true")
@@ -248,6 +269,24 @@ def _hint(node: Node, operands: Sequence[Node]) -> str | None:
     if texts := [its["text"] for its in literals if its.get("kind") == "STRING"]:
         return "matched" if parse_iso_date(texts[0]) is None else "dated"
     return None
+
+
+def _operation(node: Node) -> str:
+    name = str(node.get("function_name", node["type"]))
+    has_list = any(its.get("function_name") == "list_value" for its in _nodes(node, depth=2))
+    return "list_contains" if name == "contains" and has_list else name
+
+
+def _compared(node: Node, operands: Sequence[Node]) -> tuple[list[str], list[Node]]:
+    """The columns and the literals of a comparison, even within such functions as lower()."""
+    if not (_operation(node).startswith("COMPARE") or _EQUALITY.fullmatch(_operation(node))):
+        return [], []
+    found = list(operands)
+    for its in found:
+        if _KEEPS_VALUE.fullmatch(_operation(its)):
+            found += _nodes(list(its.values()), depth=1)
+    literals = [its["literal"] for its in found if "literal" in its]
+    return _names([its for its in found if "column_names" in its]), literals
 
 
 def _typings(names: Sequence[str], choices: Mapping[str, Sequence[str]]) -> Iterator[Types]:

@@ -1,6 +1,7 @@
 """A site's own changes to its table: columns renamed, then values recoded, then rows filtered."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -16,19 +17,31 @@ from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.reading.dates import dates_alone
 from hedgerow.data.reading.infer import retyped
 from hedgerow.data.schema import dates_of
+from hedgerow.data.source import Source, options_of
 from hedgerow.data.spellings import MISSING, PLACEHOLDERS, Mark, Marks, number_alone
 from hedgerow.data.table import Column, Table, Unreadable, fold, spelt
 from hedgerow.data.text import text_column
-from hedgerow.data.values import are_flags, canonical, is_numeral, truth, unpadded
+from hedgerow.data.values import (
+    are_flags,
+    doubtful_flag,
+    is_numeral,
+    may_be_flags,
+    rule_places,
+    truth,
+    unpadded,
+)
 from hedgerow.errors import DataError
 
 log = logging.getLogger(__name__)
 Value = str | int | float | bool
 _BOOLEANS = ("true", "false")
+_ROUNDED_ID = re.compile(
+    r"[1-9]([.,][0-9]{1,5})?E\+1[1-9]"
+)  # as a spreadsheet saves 12 digits or more
 
 
 class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Bounds are inclusive. A missing value passes `none_of` and nothing else."""
+    """Bounds are inclusive. A missing value passes only a `none_of` that does not list it."""
 
     min: float | date | None = None
     max: float | date | None = None
@@ -59,32 +72,42 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 raise typed.error(f"Column {name!r}")
             typed = text
         for listed in (self.one_of, self.none_of) if id_kind is None else ():
-            _require_fit("keep", name, list(map(spelt, listed or ())), text, typed)
-        has_flags = _has_flags(text)
+            names = list(map(spelt, listed or ()))
+            _require_fit("keep", name, names, text, typed)
+            _require_clear("keep", name, names, _meanings(text, typed))
+        if self.none_of and any(map(_ROUNDED_ID.fullmatch, text.levels)):
+            raise DataError(
+                f"Column {name!r} has numbers that a spreadsheet has rounded, so `keep` cannot "
+                "find those that it lists. Export them again with all their digits."
+            )
+        has_flags = _has_flags(text, typed)
         return self._is_listed(text, typed, has_flags, id_kind) & self._is_within(name, typed)
 
     def _is_listed(
         self, text: Column, typed: Column, has_flags: bool | None, id_kind: IdKind | None
     ) -> NDArray[np.bool_]:
-        def is_among(values: list[Value], *, is_strict: bool) -> NDArray[np.bool_]:
+        def is_among(
+            values: list[Value], has_flags: bool | None, is_strict: bool
+        ) -> NDArray[np.bool_]:
             names, written = list(map(spelt, values)), text.as_text()
             levels: Sequence[str] = written.levels
             if id_kind:
                 names, levels = id_kind.forms(names), id_kind.forms(levels)
             found = _places(levels, names, has_flags, is_strict=is_strict)[written.values] >= 0
             if typed.kind == "number":  # which may be written as 1,500
-                numbers = [v for v in values if not isinstance(v, str) and abs(v) < 2**53]
+                meant = (_number(its, bool(has_flags), is_strict) for its in values)
+                numbers = [its for its in meant if abs(its) < 2**53]
                 found |= np.isin(typed.values, np.array(numbers, typed.values.dtype))
             elif typed.kind == "date":
                 found |= np.isin(typed.values, dates_alone(names, self.day_first))
-            return found
+            return found | (text.missing() & (not MISSING.isdisjoint(names)))
 
-        # Someone who has opted out is left out under any spelling of their id.
+        # Someone who has opted out is left out under any spelling of their id or of yes.
         passes = np.ones(text.n_rows, bool)
         if self.none_of:
-            passes &= ~is_among(self.none_of, is_strict=False)
+            passes &= ~is_among(self.none_of, has_flags is not False, is_strict=False)
         if self.one_of is not None:
-            passes &= is_among(self.one_of, is_strict=has_flags is not None)
+            passes &= is_among(self.one_of, has_flags, is_strict=has_flags is not None)
         return passes
 
     def _is_within(self, name: str, column: Column) -> NDArray[np.bool_]:
@@ -110,6 +133,12 @@ class Preparation:
 
     def read(self, source: object, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """As `read_table`. `as_text`, `marks`, `recode` and `keep` all go by the new names."""
+        for name, mapping in self.recode.items():
+            if _sparing(source, [old for old, new in mapping.items() if new != ""]) is not source:
+                raise DataError(
+                    f"`recode` gives a new value to a code of column {name!r} that is declared "
+                    "missing. Remove it from one or the other."
+                )
         if marks is not None:
             return self._read_cell_by_cell(source, as_text, marks)
         table = self._prepared(source, as_text)
@@ -119,22 +148,27 @@ class Preparation:
         is_affected = set(map(fold, as_text)) & set(map(fold, self.keep))
         plain = self._prepared(source, ()) if is_affected else table
         listed = [name for name, its in self.keep.items() if its.one_of or its.none_of]
-        written = self._prepared(source, listed) if listed else plain
+        written = self._prepared(self._as_kept(source), listed) if listed else plain
         passes = [
             its.holds(name, written[name], plain.stored(name), self.id_kinds.get(fold(name)))
             for name, its in self.keep.items()
         ]
         return table.take(np.all(passes, axis=0))
 
+    def _as_kept(self, source: object) -> object:
+        """`keep` sees the codes that it lists, even if they are declared missing."""
+        lists = ([*(its.one_of or ()), *its.none_of] for its in self.keep.values())
+        return _sparing(source, [value for its in lists for value in its])
+
     def _read_cell_by_cell(self, source: object, as_text: Collection[str], marks: Marks) -> Table:
         old_names = {fold(new): fold(old) for old, new in self.rename.items()}
 
-        def read(texts: Collection[str], numbers: Marks) -> Table:
+        def read(texts: Collection[str], numbers: Marks, source: object = source) -> Table:
             old_texts = [old_names.get(fold(name), name) for name in texts]
             old_marks = {old_names.get(name, name): mark for name, mark in numbers.items()}
             return self._renamed(read_table(source, as_text=old_texts, marks=old_marks))
 
-        def recoded(table: Table, texts: Collection[str], numbers: Marks) -> Table:
+        def recoded(table: Table, written: Table, texts: Collection[str], numbers: Marks) -> Table:
             for name, mapping in self.recode.items():
                 column = new = _recoded_text(written[name], mapping, None)
                 if fold(name) in numbers and fold(name) not in map(fold, texts):
@@ -149,12 +183,15 @@ class Preparation:
         if not self.recode and not self.keep:
             return table
         written = read([*self.recode, *self.keep], {})
-        table = recoded(table, as_text, marks)
+        table = recoded(table, written, as_text, marks)
         if not self.keep:
             return table
         # A job must not change which rows are kept by choosing how a column is read.
         own = {fold(name): condition.decimal for name, condition in self.keep.items()}
-        texts, numbers = recoded(written, (), {}), recoded(read((), own), (), own)
+        numbers = recoded(read((), own), written, (), own)
+        if (spared := self._as_kept(source)) is not source:
+            written = read([*self.recode, *self.keep], {}, spared)
+        texts = recoded(written, written, (), {})
         passes = [
             its.holds_for_each(n, texts[n], numbers[n], self.id_kinds.get(fold(n)))
             for n, its in self.keep.items()
@@ -184,48 +221,59 @@ class Preparation:
         return Table(columns, table.n_rows)
 
 
-def _has_flags(column: Column) -> bool:
-    """A column with one value, such as "no" or "Y", may hold flags too."""
-    levels = column.as_text().levels
-    return are_flags(levels) or all(truth(its) is not None and fold(its) != "f" for its in levels)
+def _sparing(source: object, values: Sequence[Value]) -> object:
+    """The source with none of these values declared missing: itself, if none was."""
+    options = options_of(source)
+    places = rule_places(list(map(spelt, options.missing)), list(map(spelt, values)), False)
+    codes = tuple(code for code, place in zip(options.missing, places, strict=True) if place < 0)
+    if codes == options.missing:
+        return source
+    spared = Source(source)
+    spared.options = msgspec.structs.replace(options, missing=codes)
+    return spared
+
+
+def _number(value: Value, has_flags: bool, is_strict: bool) -> float:
+    """What a listed value is in a column of numbers, or NaN."""
+    if not isinstance(value, str):
+        return value
+    if has_flags and (flag := truth(value)) is not None:
+        return flag
+    return float(unpadded(value)) if is_numeral(value) and not is_strict else np.nan
+
+
+def _meanings(text: Column, typed: Column | None = None) -> Sequence[str]:
+    return (typed if typed and typed.kind == "number" else text).as_text().levels
+
+
+def _has_flags(text: Column, typed: Column | None = None) -> bool:
+    return may_be_flags(_meanings(text, typed))
 
 
 def _places(
     levels: Sequence[str], names: Sequence[str], has_flags: bool | None, *, is_strict: bool = False
 ) -> NDArray[np.intp]:
-    """Each level's place among a rule's values, or -1; and then -1 for a missing value.
+    """With a last -1, for a missing value."""
+    return np.array([*rule_places(levels, names, has_flags, is_strict=is_strict), -1], np.intp)
 
-    If `is_strict`, a value that the column has as it is listed matches no other zeros. With no
-    knowledge of whether it `has_flags`, only T and F are taken for something else.
-    """
-    exact = {fold(name): place for place, name in enumerate(names)}
-    alike = {canonical(name): place for name, place in exact.items()}
-    present = set(map(canonical, levels)) if is_strict else set()
-    loose = {unpadded(name): place for name, place in alike.items() if name not in present}
-    flags = {name: place for name, place in alike.items() if truth(name) is not None}
 
-    def place_of(level: str) -> int:
-        word = canonical(level)
-        place = exact.get(fold(level), alike.get(word, loose.get(unpadded(word), -1)))
-        if place >= 0 or has_flags is False or truth(word) is None:
-            return place
-        for name, place in flags.items():
-            pair = {name, word}
-            is_letter = has_flags is None and pair & {"t", "f"} and not pair & {"true", "false"}
-            if truth(name) == truth(word) and not is_letter:
-                return place
-        return -1
-
-    return np.array([*map(place_of, levels), -1], np.intp)
+def _require_clear(rule: str, name: str, listed: Sequence[str], levels: Sequence[str]) -> None:
+    if flag := doubtful_flag(levels, listed):
+        raise DataError(
+            f"Column {name!r} holds other codes than yes and no, so it is unclear which of them "
+            f"`{rule}` means. Write the rule's values as the table has them, in every spelling.",
+            private=f"It lists {flag!r}.",
+        )
 
 
 def _require_fit(rule: str, name: str, listed: Sequence[str], text: Column, typed: Column) -> None:
     """Refuse a rule that could match no cell of such a column. Its values may all be absent."""
-    levels = text.as_text().levels
-    if not listed or not levels or _places(levels, listed, _has_flags(text)).max() >= 0:
+    levels, meanings = text.as_text().levels, _meanings(text, typed)
+    if not listed or not levels or _places(levels, listed, _has_flags(text, typed)).max() >= 0:
         return
     holds = KIND_WORDS[typed.kind]
-    if _has_flags(text) and any(truth(value) is not None for value in listed):
+    has_flags = may_be_flags(meanings) and any(truth(its) is not None for its in meanings)
+    if any(its in MISSING or (has_flags and truth(its) is not None) for its in listed):
         return
     if typed.kind == "number":
         fits = [
@@ -249,10 +297,12 @@ def _require_fit(rule: str, name: str, listed: Sequence[str], text: Column, type
 def _check_recode(name: str, mapping: Mapping[str, Value], column: Column) -> None:
     text = column.as_text()
     if _places(text.levels, list(mapping), _has_flags(text)).max() >= 0:
+        _require_clear("recode", name, list(mapping), text.levels)
         return
     listed = [old for old in mapping if old not in MISSING and fold(old) not in PLACEHOLDERS]
     if isinstance(typed := retyped(text, column, ()), Column):
         _require_fit("recode", name, listed, text, typed)
+    _require_clear("recode", name, listed, text.levels)
     log.warning("`recode` matches no value of column %r.", name)
 
 

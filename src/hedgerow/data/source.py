@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from datetime import date
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -55,7 +56,8 @@ class Source:
     ) -> None:
         """`missing` is a value, or a list of them, that stands for a blank in any column."""
         given = {"encoding": encoding, "decimal": decimal, "day_first": day_first, "sheet": sheet}
-        listed = [missing] if isinstance(missing, str | int | float) else list(missing)
+        listed = [missing] if isinstance(missing, str | int | float | date) else missing
+        listed = [its.isoformat() if isinstance(its, date) else its for its in listed]
         try:
             options = msgspec.convert(given | {"missing": listed}, ReadOptions)
         except msgspec.ValidationError as error:

@@ -33,14 +33,18 @@ _BLANK_SHARES = (0.0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
 _FAR = 4  # times beyond the usual sizes
 # A tally has 128 cells, for the hashes of text or for the signs and powers of two of numbers.
 _SIZES, CELLS, _SMALLEST = 64, 128, -24
-_ZEROS, _BLANKS, _MONTH_FIRST, _DAY_FIRST, _VARIES, _SPREAD, WIDTH = range(CELLS, CELLS + 7)
+_ZEROS, _BLANKS, _MONTH_FIRST, _DAY_FIRST, _VARIES, _SPREAD = range(CELLS, CELLS + 6)
+_CODE_MINUS_1, _CODE_0, _CODE_1, _CODE_2, WIDTH = range(_SPREAD + 1, _SPREAD + 6)  # rows of each
+_CODES = slice(_CODE_MINUS_1, WIDTH)
 POOLED = slice(_VARIES)  # the part of a tally that `usual_of` needs
 # A site's votes have the same cells. Those of numbers are sizes, then spreads, then three signs.
 _SPREADS, _SIGNS = slice(_SIZES, CELLS - 3), slice(CELLS - 3, CELLS)
-_FILLED, _MANY_VALUES, VOTES = range(CELLS, CELLS + 3)
+_FILLED, _MANY_VALUES, _IS_FLAG, VOTES = range(CELLS, CELLS + 4)
 _CODE_CELLS = {str(code): code % CELLS for code in range(-9, 100)}
 _STEPS, _ALIKE = 4, 3  # spreads go in four steps to a doubling, and are alike within three
 _EDGES = 2.0 ** np.arange(_SMALLEST, _SMALLEST + _SIZES + 1)
+_FLAG = "0 and 1"
+_CODINGS = {frozenset(its.split(" and ")): its for its in (_FLAG, "1 and 2", "-1 and 1")}
 UNMEASURED = Usual(is_measured=False)
 _IF_RIGHT = (
     "Correct the table, or if it is right, give --study a file with `unchecked = [...]`, or in "
@@ -73,9 +77,13 @@ def tallies(table: Table, names: Sequence[str]) -> Counts:
 
 def cells_of(texts: Iterable[str]) -> NDArray[np.intp]:
     """By a hash, except that flags and small codes never share a cell."""
-    keys = [unpadded(its) if (flag := truth(its)) is None else str(int(flag)) for its in texts]
+    keys = list(map(_key, texts))
     cells = (hash_texts(keys) % CELLS).tolist()
     return np.array(list(map(_CODE_CELLS.get, keys, cells)), np.intp)
+
+
+def _key(text: str) -> str:
+    return unpadded(text) if (flag := truth(text)) is None else str(int(flag))
 
 
 def _tally(column: Column) -> Counts:
@@ -84,6 +92,8 @@ def _tally(column: Column) -> Counts:
         rows = np.bincount(column.values + 1, minlength=len(column.levels) + 1)
         np.add.at(tally, cells_of(column.levels), rows[1:])
         tally[_BLANKS] = rows[0]
+        keys = np.array(list(map(_key, column.levels[:_FEW_VALUES])), object)
+        tally[_CODES] = [rows[1 : len(keys) + 1][keys == str(code)].sum() for code in range(-1, 3)]
     else:
         _tally_numbers(as_float32(column.values).view(np.uint32), tally)
     if column.day_first is not None:
@@ -116,6 +126,9 @@ def _tally_numbers(floats: NDArray[np.uint32], tally: Counts) -> None:
             first = bits
         elif bits != first:
             tally[_VARIES] = 1
+        if size in (0, 0x3F800000) or bits == 0x40000000:  # 0, 1 or -1; or 2
+            code = -1 if bits == 0xBF800000 else (size > 0) + (size > 0x3F800000)
+            tally[_CODE_0 + code] += 1
         power = min(max(int(size >> 23) - 127 - _SMALLEST, 0), _SIZES - 1)
         tally[_ZEROS if size == 0 else power + _SIZES * (bits >> 31)] += 1
 
@@ -238,6 +251,8 @@ def against_model(
             yield Finding(
                 name, "is mostly blank" + ", as it was not in training" * can_refuse, refuses
             )
+        elif recoded := _recoded(feature, column, enough):
+            yield recoded
         elif feature.kind == "text":
             yield from _unknown(feature, column, enough)
         elif feature.kind == column.kind == "number":
@@ -248,7 +263,42 @@ def against_model(
 
 def _has_two_values(feature: Feature) -> bool:
     """Then a single other value is worth a warning."""
-    return bool(feature.measured) and len(feature.categories) == 2 and not feature.pools_rare
+    has_two = len(feature.categories) == 2 and not feature.pools_rare
+    return bool(feature.measured) and (has_two or _coding_in_training(feature) == _FLAG)
+
+
+def _coding(tally: Counts) -> str | None:
+    """Of a column that has, but for a few rows, only 0 and 1, 1 and 2, or -1 and 1."""
+    n_minus, n_zeros, n_ones, n_twos = tally[_CODES].tolist()
+    most, coding = max((n_zeros, _FLAG), (n_twos, "1 and 2"), (n_minus, "-1 and 1"))
+    return coding if most and most + n_ones >= 0.95 * tally[:_BLANKS].sum() else None
+
+
+def _coding_in_training(feature: Feature) -> str | None:
+    """As far as the model shows it. Numbers from 1 to 4 count as 1 and 2."""
+    if not (usual := feature.measured):
+        return None
+    if feature.kind == "text":
+        return _CODINGS.get(frozenset(map(_key, feature.categories[:3])))
+    if feature.kind != "date" and usual.may_be_flag and 0 in usual.signs:
+        return _FLAG
+    others: dict[object, str] = {((1, 4), (1,)): "1 and 2", ((1, 2), (-1, 1)): "-1 and 1"}
+    return others.get((usual.sizes, usual.signs))
+
+
+def _recoded(feature: Feature, column: Column, enough: int) -> Finding | None:
+    if not (trained := _coding_in_training(feature)):
+        return None
+    tally = _tally(column)
+    if (own := _coding(tally)) in (None, trained) or _FLAG not in (own, trained):
+        return None
+    if own == _FLAG and not tally[_CODE_1]:  # zeros alone may be a code for missing
+        return None
+    n_values = tally[:_BLANKS].sum()
+    n_odd = n_values - tally[_CODE_1]
+    problem = f"is coded {own}, and in training it was coded {trained}"
+    is_clear = bool(n_values >= enough and n_odd >= FEW)
+    return Finding(feature.name, problem, is_clear, n_rows=n_odd)
 
 
 def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]:
@@ -314,6 +364,7 @@ def votes_of(tally: Counts, kind: Kind, floor: int) -> Counts:
     if not usual or not usual.is_measured:
         return votes
     votes[_FILLED] = usual.blanks < 0.5
+    votes[_IS_FLAG] = _coding(tally) == _FLAG and tally[_CODE_0] >= max(floor, ENOUGH)
     if kind == "text":
         cells = tally[:CELLS]
         votes[:CELLS] = cells >= max(floor, ENOUGH)
@@ -333,12 +384,17 @@ def against_others(
     name: str, kind: Kind, own: Counts, others: Counts, floor: int
 ) -> Iterator[Finding]:
     """`own` is a tally, and `others` the other sites' votes. Sites may rightly differ, so only
-    numbers that are like the others' times a large factor are refused."""
+    numbers that are like the others' times a large factor, and other codes for a flag, are
+    refused."""
     enough, n_values = max(floor, ENOUGH), own[:_BLANKS].sum()
     if own[_BLANKS] > 9 * n_values and own[_BLANKS] + n_values >= enough and others[_FILLED]:
         yield Finding(name, "is mostly blank, as it is not at the other sites")
     elif n_values < enough:
         return
+    elif others[_IS_FLAG] and (coding := _coding(own)) not in (None, _FLAG):
+        n_odd = n_values - own[_CODE_1]
+        problem = f"is coded {coding}, and at other sites {_FLAG}"
+        yield Finding(name, problem, bool(n_odd >= FEW), n_rows=n_odd)
     elif kind == "text" and others[:CELLS].any() and not others[_MANY_VALUES]:
         if own[:CELLS][others[:CELLS] == 0].sum() > max(0.5 * n_values, enough):
             yield Finding(name, "has mostly values that the other sites seldom or never have")

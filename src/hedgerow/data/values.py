@@ -5,8 +5,9 @@ tell codes apart, and yes, Y, true and 1 are one value only in a column of flags
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from hedgerow.data.spellings import PLACEHOLDERS
 from hedgerow.data.table import fold
 
 FLAG_PAIRS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("0", "1"))
@@ -15,7 +16,11 @@ FLAG_SPELLINGS = tuple(
 )
 _TRUTHS = {word: bool(place) for pair in FLAG_PAIRS for place, word in enumerate(pair)}
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)\.0")
-_NUMERAL = re.compile(r"(?:\+|(-))?([0-9]+)(?:\.([0-9]+))?")
+# 1,5 is 1.5, and 1,125 is 1.125 whichever the marks mean. But 1,500 may not be 1.5.
+_NUMERAL = re.compile(r"(?![+-]?[1-9][0-9]{0,2},[0-9]{2}0$)(?:\+|(-))?([0-9]+)(?:[.,]([0-9]+))?")
+_UNKNOWN = PLACEHOLDERS | {"unknown", "u", "x", "?"}
+_TWINS = {"u": "unknown", "unknown": "u"}  # among flags
+USUAL_SHARE = 0.9  # of a class's rows, for their letter case to be the class's
 
 
 def canonical(text: str) -> str:
@@ -42,20 +47,29 @@ def truth(text: str) -> bool | None:
     return _TRUTHS.get(canonical(text))
 
 
+def may_be_flags(names: Iterable[str]) -> bool:
+    """Whether nothing shows a column's 1 or F to be one code among others, as 2 and M would."""
+    flags, codes = set[str](), set[str]()
+    for word in map(unpadded, names):
+        if word in _TRUTHS:
+            flags.add(word)
+        elif word not in _UNKNOWN and (is_numeral(word) or (len(word) == 1 and word.isalpha())):
+            codes.add(word)
+        if len(codes) > 2:
+            return False
+    return not any(flags & ({"f", "t"} if code.isalpha() else {"0", "1"}) for code in codes)
+
+
 def are_flags(names: Iterable[str]) -> bool:
-    """Whether a column's values include a pair such as yes and no, and beside those only words such
-    as "unknown". So M and F are not flags, nor N, S and Y, nor 0, 1 and 2."""
-    words = set(map(canonical, names))
-    others = words - _TRUTHS.keys()
-    pairs = FLAG_PAIRS[:3] if others else FLAG_PAIRS
-    return any(words.issuperset(pair) for pair in pairs) and not any(
-        len(word) == 1 or is_numeral(word) for word in others
-    )
+    """Whether a column's values include a pair such as yes and no, and `may_be_flags`."""
+    words = set(map(canonical, names)) - _UNKNOWN
+    pairs = FLAG_PAIRS[:3] if words - _TRUTHS.keys() else FLAG_PAIRS
+    return any(words.issuperset(pair) for pair in pairs) and may_be_flags(words)
 
 
 def flag_spelling(levels: Collection[str]) -> tuple[str, str] | None:
     """How a column of text writes no and yes, if it is of flags. It may have only one of them."""
-    words = set(map(canonical, levels))
+    words = set(map(canonical, levels)) - _UNKNOWN
     if not (are_flags(words) or words <= {word for pair in FLAG_PAIRS[:3] for word in pair}):
         return None
     written = {level.strip() for level in levels}
@@ -90,8 +104,56 @@ def places_of(texts: Sequence[str], names: Sequence[str]) -> list[int]:
     if has_flags:
         by_truth = {truth(name): place for name, place in exact.items()}
         alike = {word: by_truth[meaning] for word, meaning in _TRUTHS.items()} | alike
+        alike |= {one: exact[other] for one, other in _TWINS.items() if other in exact}
     pairs = zip(texts, places, strict=True)
     return [alike.get(form(text), -1) if place < 0 else place for text, place in pairs]
+
+
+def rule_places(
+    levels: Sequence[str], names: Sequence[str], has_flags: bool | None, *, is_strict: bool = False
+) -> list[int]:
+    """Each level's place among the values that a rule or an expression names, or -1.
+
+    If `is_strict`, a value that the column has as it is named matches no other zeros. With no
+    knowledge of whether it `has_flags`, T and F match no other letter or digit.
+    """
+    exact = {fold(name): place for place, name in enumerate(names)}
+    alike = {canonical(name): place for name, place in exact.items()}
+    present = set(map(canonical, levels)) if is_strict else set()
+    loose = {unpadded(name): place for name, place in alike.items() if name not in present}
+    flags = {name: place for name, place in alike.items() if name in _TRUTHS}
+
+    def place_of(level: str) -> int:
+        word = unpadded(level)
+        place = exact.get(fold(level), alike.get(canonical(level), loose.get(word, -1)))
+        if place >= 0 or has_flags is False or word not in _TRUTHS:
+            return place
+        for name, place in flags.items():
+            is_letter = has_flags is None and {name, word} & {"t", "f"} and len(name + word) == 2
+            is_padded = name == word  # and so is kept apart by `is_strict`
+            if _TRUTHS[name] == _TRUTHS[word] and not is_letter and not is_padded:
+                return place
+        return -1
+
+    return list(map(place_of, levels))
+
+
+def doubtful_flag(levels: Sequence[str], names: Sequence[str]) -> str | None:
+    """A named value, such as yes, that may or may not mean some code, such as the 1 of 1, 2, 3."""
+    named = set(map(unpadded, names))
+    if named.isdisjoint(_TRUTHS):
+        return None
+    words = set(map(unpadded, levels)) - _UNKNOWN
+    if all(map(is_numeral, words)) and not words <= {"0", "1"}:
+        return min(named & {word for pair in FLAG_PAIRS[:3] for word in pair}, default=None)
+    if may_be_flags(words):
+        return None
+    for name in sorted(named & _TRUTHS.keys()):
+        for word in (words - named) & _TRUTHS.keys():
+            are_codes = len(name + word) == 2 and (name in words or name == "f")
+            if _TRUTHS[name] == _TRUTHS[word] and not are_codes:
+                return name
+    return None
 
 
 def distinct(names: Collection[str], keeps_zeros: bool) -> list[str]:
@@ -104,6 +166,7 @@ def distinct(names: Collection[str], keeps_zeros: bool) -> list[str]:
         words = set(map(canonical, kept))
         pair = next(pair for pair in FLAG_PAIRS if words.issuperset(pair))
         kept = {name for name in kept if truth(name) is None or canonical(name) in pair}
+        kept = {name for name in kept if fold(name) != "u" or "unknown" not in words}
     return [name for name in dict.fromkeys(names) if name in kept]
 
 
@@ -114,3 +177,17 @@ def own_values(levels: Sequence[str]) -> list[str]:
         key = canonical(level)
         spellings[key] = key if spellings.get(key, level) != level else level
     return distinct(list(spellings.values()), keeps_zeros=True)
+
+
+def in_usual_case(classes: Sequence[str], rows: Mapping[str, int]) -> list[str]:
+    """Each class as nearly all its rows write it or, failing that for one, all in lower case.
+    Classes are sorted as they are written, so a stray spelling must not decide their order."""
+    totals, commonest = [0] * (len(classes) + 1), list(classes)
+    ranked = sorted(rows, key=rows.__getitem__)
+    for level, place in zip(ranked, places_of(ranked, classes), strict=True):
+        totals[place] += rows[level]
+        if place >= 0 and fold(level) == fold(classes[place]):
+            commonest[place] = level
+    pairs = zip(commonest, totals, strict=False)
+    is_clear = all(rows.get(name, 0) >= USUAL_SHARE * total for name, total in pairs)
+    return commonest if is_clear else list(map(fold, classes))

@@ -6,7 +6,7 @@ runs this alike, while the coordinator awaits a conclusion.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import hash_texts, mix_each
 from hedgerow.data.table import Column, fold
-from hedgerow.data.values import canonical, distinct, is_numeral, places_of, zeros_count
+from hedgerow.data.values import (
+    USUAL_SHARE,
+    canonical,
+    distinct,
+    is_numeral,
+    places_of,
+    zeros_count,
+)
 from hedgerow.disclosure.cells import RADIX, RADIX_BITS, count_parts, parts_of, require_few_cells
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
@@ -31,6 +38,7 @@ _HALF = np.uint64(32)
 class Category:
     name: str  # in its canonical form, if its rows spell it in several ways
     rows: int
+    usual: str | None = field(default=None, compare=False)  # as nearly all its rows write it
 
 
 class Found(NamedTuple):
@@ -173,7 +181,13 @@ def _merged(
         rows = np.bincount(
             np.array(places_of(written, kept), np.intp), [its.rows for its in categories], len(kept)
         )
-        merged.append([Category(name, int(n)) for name, n in zip(kept, rows, strict=True)])
+        chosen = [categories[written.index(name)] for name in kept]
+        merged.append(
+            [
+                replace(its, rows=int(n), usual=its.usual if its.rows >= USUAL_SHARE * n else None)
+                for its, n in zip(chosen, rows, strict=True)
+            ]
+        )
     return merged
 
 
@@ -188,7 +202,21 @@ def _category(sums: NDArray[np.int64], rows: int) -> Category:
         bytes(its.astype(np.uint8)).decode(errors="replace").rstrip("\0") for its in sums // rows
     )
     is_alike = canonical(written) == folded and not (sums % rows).any()
-    return Category(written if is_alike else folded, rows)
+    if is_alike:
+        return Category(written, rows, written)
+    return Category(folded, rows, _usual_case(folded, sums[1] / rows))
+
+
+def _usual_case(folded: str, means: NDArray[np.float64]) -> str | None:
+    """From the mean of each written byte, which lies between its small and its capital form."""
+    small, large = (np.array(list(its.encode())) for its in (folded, folded.upper()))
+    if not len(small) == len(large) <= len(means):
+        return None
+    means = means[: len(small)]
+    nearest = np.where(abs(means - large) < abs(means - small), large, small)
+    text = bytes(nearest.tolist()).decode(errors="replace")
+    is_usual = (abs(means - nearest) <= (1 - USUAL_SHARE) * abs(large - small)).all()
+    return text if is_usual and canonical(text) == folded else None
 
 
 def _length(text: str) -> int:

@@ -23,7 +23,7 @@ from hedgerow.errors import DataError, SettingError
 from hedgerow.estimators.partitions import STAYS_ON_CLUSTER, with_series
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.settings import checked
-from hedgerow.models.target import Target
+from hedgerow.models.target import Target, classes_of
 from hedgerow.runtime.cluster.connection import is_dask, is_on_cluster
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.simulation import Simulation
@@ -112,7 +112,8 @@ def table_and_roles(
     label = names.get("label")
     if isinstance(label, str) and label in table and _are_strings(added.get(label, ())):
         # Codes are otherwise ordered as numbers, but scikit-learn's metrics sort strings as text.
-        table = table.with_declared_levels({label: tuple(sorted(table[label].levels))})
+        written = classes_of(table[label]) if table[label].levels else ()
+        table = table.with_declared_levels({label: tuple(sorted(map(str, written)))})
 
     def again(as_text: Collection[str], marks: Marks) -> Table:
         read = partial(read_table, as_text=as_text, marks=marks)
@@ -159,11 +160,15 @@ def own_classes(target: Target, X: Any, y: Any) -> NDArray[Any]:
         if not is_frame:
             return target.class_array()
         y = X[y]
-    codes = target.labels(Table({target.name: read_column(as_vector(y))}))
-    found, firsts = np.unique(codes, return_index=True)
+    label = read_column(as_vector(y))
+    codes = target.labels(Table({target.name: label}))
+    rows = np.arange(len(codes))
+    if len(label.levels) > len(target.classes):  # each class in its commonest spelling
+        rows = np.argsort(-np.bincount(label.values)[label.values], kind="stable")
+    found, firsts = np.unique(codes[rows], return_index=True)
     if len(found) < len(target.classes):  # a warm start on rows that lack a class
         return target.class_array()
-    return np.asarray(as_vector(y))[firsts]
+    return np.asarray(as_vector(y))[rows[firsts]]
 
 
 def column_names(columns: Any, X: Table | Federation) -> list[str]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import flags, numbers, require_complete
-from hedgerow.data.table import Kind, Table, fold, spelt
-from hedgerow.data.values import is_numeral, places_of
+from hedgerow.data.table import Column, Kind, Table, fold, spelt
+from hedgerow.data.values import in_usual_case, is_numeral, own_values, places_of, unpadded
 from hedgerow.errors import DataError, SettingError
 
 Task = Literal["binary", "multiclass", "regression", "poisson", "survival"]
@@ -138,9 +138,17 @@ def classes_from(kind: Kind, names: Sequence[str]) -> tuple[Class, ...]:
         return tuple(name == "true" for name in sorted(names))
     if kind != "number":
         are_codes = all(map(is_numeral, names))
-        return tuple(sorted(sorted(names), key=float) if are_codes else sorted(names))
+        return tuple(sorted(names, key=lambda its: (float(unpadded(its)) if are_codes else 0, its)))
     values = sorted(map(float, names))
     return tuple(map(int, values) if all(value.is_integer() for value in values) else values)
+
+
+def classes_of(label: Column) -> tuple[Class, ...]:
+    """Of a label whose rows are all at hand."""
+    text = label.as_text()
+    counts = np.bincount(text.values + 1, minlength=len(text.levels) + 1)[1:].tolist()
+    rows = dict(zip(text.levels, counts, strict=True))
+    return classes_from(label.kind, in_usual_case(own_values(text.levels), rows))
 
 
 def in_declared_order(

@@ -23,7 +23,7 @@ from hedgerow.models.target import (
     MAX_CLASSES,
     Target,
     class_weights,
-    classes_from,
+    classes_of,
     in_declared_order,
     infer_task,
     is_regression,
@@ -158,7 +158,7 @@ def own_target(job: VerticalJob, table: Table, floor: Floor = NO_FLOOR) -> Targe
     task = infer_task(name, column.kind, wanted, n_values, table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)
-    classes = classes_from(column.kind, own_values(column.as_text().levels))
+    classes = classes_of(column)
     return Target(name, task, in_declared_order(classes, declared, job.roles.positive or None))
 
 

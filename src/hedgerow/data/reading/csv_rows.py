@@ -77,8 +77,9 @@ class Rows:
         self.start = max(above.line_num for _ in islice(above, n_above))
         while not self.names[-1] and all(len(row) < len(self.names) for row in self.first_rows):
             self.names.pop()
-        may_be_r = self.separator != "," or "".join(head[self.start :]).startswith('"')
-        if may_be_r and layout.has_row_numbers(self.names, self.first_rows):
+        are_quoted = "".join(head[self.start :]).startswith('"')
+        may_be_r = self.separator != "," or are_quoted
+        if may_be_r and layout.has_row_numbers(self.names, self.first_rows, are_quoted=are_quoted):
             self.names.insert(0, "")
 
     def _with_checked_quotes(self, body: bytes, is_alone: bool) -> Iterator[bytes]:

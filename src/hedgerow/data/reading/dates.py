@@ -31,7 +31,7 @@ plain AS (
         CASE WHEN p.clock = '' THEN 0 ELSE epoch_us(try_strptime(replace(p.clock, ' ', ''),
             ['%H:%M', '%H:%M:%S', '%H:%M:%S.%f', '%I:%M%p', '%I:%M:%S%p', '%I:%M:%S.%f%p']))
             - epoch_us(TIMESTAMP '1900-01-01') END AS clock,
-        length(p.c) = 4 AND p.sign != '.' AND p.a < 'a' AND p.b < 'a' AS needs_order
+        length(p.c) = 4 AND (p.sign != '.' OR $dotted) AND p.a < 'a' AND p.b < 'a' AS needs_order
     FROM split),
 either AS (
     SELECT *, CASE
@@ -50,18 +50,20 @@ SELECT coalesce(CASE WHEN needs_order THEN epoch_us(try_strptime(day, '%m %d %Y'
 FROM either"""
 
 
-def parse_dates(cells: Sequence[str]) -> list[NDArray[Any]]:
+def parse_dates(cells: Sequence[str], dotted: bool = False) -> list[NDArray[Any]]:
     """Days since 1970 or NaN, with the month first and with the day first; and which cells are
-    of a form, such as 01/02/2024, that has such an order."""
+    of a form, such as 01/02/2024, that has such an order. 01.02.2024 has the day first, unless
+    `dotted` dates are to have an order too."""
     text = BREAK.join(cell.replace(BREAK, " ") if cell.isascii() else "" for cell in cells)
+    given = {"cells": text, "break": BREAK, "dotted": dotted}
     with shared_cursor() as database:
-        found = database.execute(_QUERY, {"cells": text, "break": BREAK}).fetchnumpy()
+        found = database.execute(_QUERY, given).fetchnumpy()
     return [np.asarray(its)[: len(cells)] for its in found.values()]
 
 
 def dates_alone(cells: Sequence[str], day_first: bool | None) -> NDArray[np.float64]:
     """With no declared order of day and month, a date that could be either is missing."""
-    readings = parse_dates(cells)
+    readings = parse_dates(cells, day_first is False)
     if day_first is not None:
         return readings[day_first]
     earlier, later = np.fmin(*readings[:2]), np.fmax(*readings[:2])

@@ -49,6 +49,7 @@ class Written(Column):
 def from_written(text: Column, how: How, typed: Mapping[str, float] = {}) -> Column | Unreadable:
     if how.alone:
         return read_alone(text, how)
+    text = without_missing(text, how)
     if how.as_text:
         return Written("text", text.values, text.levels, how=how, typed=typed)
     return infer(text, how, typed)
@@ -83,7 +84,7 @@ def read_alone(column: Column, how: How) -> Column:
         is_date = column.kind == "date"
         return Column("number", np.full(column.n_rows, np.nan) if is_date else column.values)
     if column.kind == "text" and how.day_first is not None:  # a job's order must not apply
-        *readings, needs_order = parse_dates(column.levels)
+        *readings, needs_order = parse_dates(column.levels, not how.day_first)
         days, spelt = readings[how.day_first], np.array([*column.levels, ""], object)
         spelt[:-1][needs_order] = ""
         needs_order &= ~np.isnan(days)
@@ -132,11 +133,12 @@ def infer_dates(text: Column, how: How) -> Column | Unreadable:
             problem = "has dates with two-digit years, which are ambiguous. Write all four digits."
             return Unreadable(problem, f"One is {levels[0]!r}.")
         return text
-    *readings, needs_order = parse_dates(levels)
+    order, stored = how.day_first, how.settled.day_first if how.settled else None
+    *readings, needs_order = parse_dates(levels, order is False or (order, stored) == (None, False))
     fits = [not np.isnan(its[needs_order]).any() for its in readings]
-    order = how.day_first
-    if order is None and all(fits) and how.settled:
-        order = how.settled.day_first
+    # Points suggest that the day is first, so they put a stored month first in doubt.
+    if order is None and all(fits) and (stored or not any("." in its[:3] for its in levels)):
+        order = stored
     column = _chosen("dates", text, readings, order)
     if isinstance(column, Column):
         order = order if all(fits) else fits[1]
@@ -145,11 +147,13 @@ def infer_dates(text: Column, how: How) -> Column | Unreadable:
 
 
 def _numbers(text: Column, how: How, typed: Mapping[str, float]) -> Column | Unreadable | None:
-    readings = []
+    readings, usual = [], how.usual
+    if how.settled and how.settled.decimal == "," and usual == "." and "," in "".join(text.levels):
+        usual = None  # the file suggests a point, and training had commas
     for mark in spellings.MARKS:
         numbers = [typed.get(its, spellings.parse_number(its, mark)) for its in text.levels]
         readings.append(np.array(numbers, np.float64))  # None becomes NaN
-        if mark == (how.mark or how.usual) and not _strays(text, readings[-1]).any():
+        if mark == (how.mark or usual) and not _strays(text, readings[-1]).any():
             readings = readings[-1:]
             break
     choice = spellings.MARKS.index(how.mark) if how.mark and len(readings) > 1 else None
@@ -162,9 +166,12 @@ def without_missing(column: Column, how: How) -> Column:
     if column.kind == "number" and how.missing_numbers:
         is_missing = np.isin(column.values, np.array(how.missing_numbers, column.values.dtype))
         return Column.of("number", np.where(is_missing, np.nan, column.values))
-    if column.kind != "text" or how.missing.isdisjoint(column.levels):
+    if column.kind == "date" and how.missing_days:
+        days = np.where(how.are_missing_days(column.values), np.nan, column.values)
+        return replace(Column.of("date", days), day_first=column.day_first)
+    if column.kind != "text" or not how.missing or not (found := how.missing_among(column.levels)):
         return column
-    kept = text_column([*column.levels, ""], how.missing | {""})
+    kept = text_column([*column.levels, ""], frozenset([*found, ""]))
     return Column("text", kept.values[column.values], kept.levels)
 
 

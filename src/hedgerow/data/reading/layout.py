@@ -91,10 +91,13 @@ def _is_data(row: Row, below: Sequence[Row]) -> bool:
     return not any(_is_name(cell) and any(map(is_value, column[:5])) for cell, column in pairs)
 
 
-def has_row_numbers(names: Row, rows: Sequence[Row]) -> bool:
-    """Whether each row begins with a number of its own, for which the header has no cell."""
-    numbers = {row[0] for row in rows if len(row) == len(names) + 1 and row[0].isdecimal()}
-    return len(numbers) == len(rows) and any(row[-1] for row in rows)
+def has_row_numbers(names: Row, rows: Sequence[Row], *, are_quoted: bool) -> bool:
+    """Whether each row begins with R's number for it, for which the header has no cell. Other
+    numbers may be ids under a header that lacks its last name."""
+    numbers = [row[0] for row in rows if len(row) == len(names) + 1 and row[0].isdecimal()]
+    counts_up = numbers == [str(place + 1) for place in range(len(rows))]
+    are_own = len(set(numbers)) == len(rows) and (are_quoted or counts_up)
+    return are_own and any(row[-1] for row in rows)
 
 
 def note_blank_rows(are_any: bool) -> None:

@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ def read_csv(path: Path, asked: Asked) -> Table:
     check_width(len(rows.names))
     usual: dict[str, Mark | None] = {",": ".", ";": "," if asked.alone else None}
     hows = [asked.of(name, usual.get(rows.separator)) for name in rows.names]
+    if rows.separator == "," and len(hows) > 1:  # which outweighs the mark that a model has stored
+        hows = [replace(how, usual=".") for how in hows]
     first_cells = zip_longest(rows.names, *rows.first_rows[:10], fillvalue="")
     firsts = [set(its[1:]) - MISSING for its in first_cells]
     cell = "replace(@, '_', 'x')" if b"_" in rows.body else "@"  # DuckDB would cast 2024_01
@@ -67,6 +70,8 @@ def _cast(cell: str, how: How, first_cells: set[str]) -> str | None:
     mark = how.mark or ("." if how.usual == "." else decimal_mark(first_cells))
     are_plain = all(PLAIN_NUMBER.fullmatch(its.replace(mark or ".", ".")) for its in first_cells)
     is_wanted = how.as_number if how.alone else are_plain and not how.as_text
+    if mark == "," and not how.mark and "," in "".join(how.missing):
+        return None  # a code such as 9,999 must be matched as it is written
     sql = f"try_cast(coalesce({_DIGITS[mark]}, 'nan') AS DOUBLE)".replace("@", cell)
     return sql if is_wanted else None
 

@@ -73,7 +73,9 @@ def agree_on_target(
         _require_classes(coordinator, name, [*found.rows, *[0] * (n_values < 2)])
     if kind != "text":  # whose values may prove to be fewer, once they are spelt
         infer_task(name, kind, wanted, n_values, n_rows, has_fractions)
-    names = [its.name for its in spell_out(coordinator, values, [found])[0]]
+    (named,) = spell_out(coordinator, values, [found])
+    is_clear = all(its.usual for its in named)  # as in `values.in_usual_case`
+    names = [its.usual if is_clear and its.usual else fold(its.name) for its in named]
     are_numbers = all(PLAIN_NUMBER.fullmatch(its) for its in names)
     require(kind != "number" or are_numbers, "the sites' sums do not add up")
     task = infer_task(name, kind, wanted, len(names), n_rows, has_fractions)

@@ -30,7 +30,7 @@ from hedgerow.models.settings import ForestSettings
 from hedgerow.models.target import (
     Target,
     class_weights,
-    classes_from,
+    classes_of,
     in_declared_order,
     infer_task,
     is_far_from_zero,
@@ -123,7 +123,7 @@ def _own_target(job: RowsJob, table: Table) -> Target:
     task = infer_task(name, label.kind, wanted, max(len(values), 2), table.n_rows, has_fractions)
     if task == "regression":
         return Target(name, task)
-    return Target(name, task, in_declared_order(classes_from(label.kind, values), declared))
+    return Target(name, task, in_declared_order(classes_of(label), declared))
 
 
 def _own_features(job: RowsJob, whole: Table, training: Table, floor: int) -> tuple[Feature, ...]:

@@ -16,6 +16,7 @@ from hedgerow.data.values import (
     common_spelling,
     distinct,
     flag_spelling,
+    in_usual_case,
     own_values,
     places_of,
     zeros_count,
@@ -125,7 +126,7 @@ def _united_target(targets: Mapping[str, Target], wanted: WantedTask) -> Target:
     task = infer_task(
         first.name, kind, wanted or "classification", len(names), 0, has_fractions=False
     )
-    classes = classes_from(kind, list(names))
+    classes = classes_from(kind, in_usual_case(names, Counter(_spelling(n, kind) for n in met)))
     # A site that has every class has them in its study's order, if that lists them.
     fullest = max((its.classes for its in targets.values()), key=len)
     if len(fullest) == len(classes) and _kind_of(fullest) == kind:

@@ -168,6 +168,14 @@ def test_other_codes_for_a_flag_are_refused(codes, categorical):
             model.predict(people(1, given))
 
 
+@pytest.mark.parametrize("domain", [{"categories": ["no", "yes"]}, {"range": [0, 1]}])
+def test_other_codes_for_a_flag_that_a_study_lists_are_refused(domain):
+    table = people(0).assign(smoker=np.resize([1, 1, 1, 2], 200))
+    sites = hr.simulate([table], study={"label": "y", "columns": {"smoker": domain}})
+    with pytest.raises(HedgerowError, match="'smoker' is coded 1 and 2, and in the study 0 and 1"):
+        hr.BoostingClassifier(1).fit(sites)
+
+
 def test_a_count_is_not_taken_for_a_flag_and_one_odd_row_is_warned_of():
     counts = [people(seed).assign(smoker=np.arange(200) % (2 + seed)) for seed in range(3)]
     assert not hr.BoostingClassifier(1).fit(hr.simulate(counts), "y").notes_

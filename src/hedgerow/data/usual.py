@@ -251,7 +251,7 @@ def against_model(
             yield Finding(
                 name, "is mostly blank" + ", as it was not in training" * can_refuse, refuses
             )
-        elif recoded := _recoded(feature, column, enough):
+        elif recoded := _recoded(name, column, _coding_in_training(feature), "training", enough):
             yield recoded
         elif feature.kind == "text":
             yield from _unknown(feature, column, enough)
@@ -286,19 +286,20 @@ def _coding_in_training(feature: Feature) -> str | None:
     return others.get((usual.sizes, usual.signs))
 
 
-def _recoded(feature: Feature, column: Column, enough: int) -> Finding | None:
-    if not (trained := _coding_in_training(feature)):
+def _recoded(
+    name: str, column: Column, expected: str | None, where: str, enough: int
+) -> Finding | None:
+    if not expected:
         return None
     tally = _tally(column)
-    if (own := _coding(tally)) in (None, trained) or _FLAG not in (own, trained):
+    if (own := _coding(tally)) in (None, expected) or _FLAG not in (own, expected):
         return None
     if own == _FLAG and not tally[_CODE_1]:  # zeros alone may be a code for missing
         return None
     n_values = tally[:_BLANKS].sum()
     n_odd = n_values - tally[_CODE_1]
-    problem = f"is coded {own}, and in training it was coded {trained}"
     is_clear = bool(n_values >= enough and n_odd >= FEW)
-    return Finding(feature.name, problem, is_clear, n_rows=n_odd)
+    return Finding(name, f"is coded {own}, and in {where} {expected}", is_clear, n_rows=n_odd)
 
 
 def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]:
@@ -381,17 +382,17 @@ def _spread(tally: Counts) -> int:
 
 
 def against_others(
-    name: str, kind: Kind, own: Counts, others: Counts, floor: int
+    name: str, kind: Kind, own: Counts, others: Counts, floor: int, is_listed: bool = False
 ) -> Iterator[Finding]:
     """`own` is a tally, and `others` the other sites' votes. Sites may rightly differ, so only
     numbers that are like the others' times a large factor, and other codes for a flag, are
-    refused."""
+    refused. Codes that a study lists are taken to differ."""
     enough, n_values = max(floor, ENOUGH), own[:_BLANKS].sum()
     if own[_BLANKS] > 9 * n_values and own[_BLANKS] + n_values >= enough and others[_FILLED]:
         yield Finding(name, "is mostly blank, as it is not at the other sites")
     elif n_values < enough:
         return
-    elif others[_IS_FLAG] and (coding := _coding(own)) not in (None, _FLAG):
+    elif others[_IS_FLAG] and not is_listed and (coding := _coding(own)) not in (None, _FLAG):
         n_odd = n_values - own[_CODE_1]
         problem = f"is coded {coding}, and at other sites {_FLAG}"
         yield Finding(name, problem, bool(n_odd >= FEW), n_rows=n_odd)
@@ -416,7 +417,12 @@ def against_study(
         n_values = np.count_nonzero(~column.missing())
         if n_values < enough:
             continue
-        if domain.categories:
+        codes = frozenset(map(_key, domain.names or map(spelt, domain.bounds)))
+        if recoded := _recoded(
+            name, column, _FLAG if codes == {"0", "1"} else None, "the study", enough
+        ):
+            yield recoded
+        elif domain.categories:
             if np.count_nonzero(~as_listed(domain, column).missing()) < n_values / 2:
                 yield Finding(name, "has mostly values that the study does not list", True)
         elif domain.range and column.kind == domain.kind:

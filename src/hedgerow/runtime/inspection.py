@@ -194,7 +194,8 @@ def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteCha
         for (name, kind), tally, others in zip(
             kinds.items(), tallies, votes - own_votes, strict=True
         ):
-            findings += usual.against_others(written[name], kind, tally, others, floor)
+            is_listed = name in map(fold, scope.coded)
+            findings += usual.against_others(written[name], kind, tally, others, floor, is_listed)
         _report(admitted, findings, floor)
     return Inspected(kinds, tallies, agreed.read)
 

@@ -46,6 +46,12 @@ def loss_factor(floor: Floor, digest: int, number: int, n_rows: int) -> float:
     return 1 + _NORMAL[draw] * _scale(floor) / max(n_rows, floor.rows)
 
 
+def pair_noise(floor: Floor, draws: NDArray[np.uint64], hessian_bits: int) -> Indices:
+    """For packed gradients and Hessians, from a uniform word for each."""
+    values = _values(floor, _STEPS)
+    return (values[draws >> 56] << hessian_bits) + values[draws >> 48 & 255]
+
+
 class Perturbation:
     """Each of the methods adds to shuffled sums in place, at the one site that adds the noise."""
 

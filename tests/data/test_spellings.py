@@ -252,3 +252,10 @@ def test_dates_with_points_follow_a_declared_order(write):
         for marks in (None, {}):
             found = read_table(hr.Source(path, day_first=day_first), marks=marks)["a"].as_text()
             assert dates_alone(found.levels, None) == dates_alone([expected], None)
+
+
+def test_a_stray_spelling_leaves_a_label_holders_order_of_classes():
+    frame = people(0, y=("Alive", "Dead")).assign(id=range(200))
+    frame.loc[frame.index[frame.y == "Alive"][0], "y"] = "alive"
+    sites = hr.simulate([frame[["id", "x", "y"]], frame[["id", "smoker"]]], id="id")
+    assert list(hr.BoostingClassifier(1, max_depth=1).fit(sites, "y").classes_) == ["Alive", "Dead"]

@@ -24,7 +24,7 @@ from tests.helpers import patients, scatter
 def is_noisy(request, monkeypatch):
     """The control keeps the floor, and loses only the noise."""
     if not request.param:
-        monkeypatch.setattr(perturbation, "_NORMAL", np.zeros(256))
+        monkeypatch.setattr(perturbation, "_scale", lambda _: 0)
     return request.param
 
 
@@ -33,10 +33,10 @@ def trial_of(frame, model, **values):
     return record(Sample.draw(job, open_tables(job, [frame])[0]), OPEN, [COORDINATOR])
 
 
-def rare_group(n):
+def rare_group(n, inside=0.5, outside=0.05):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"rare": rng.random(n) < 0.05, "x": rng.normal(size=n)})
-    return frame.assign(y=rng.random(n) < np.where(frame.rare, 0.5, 0.05))
+    return frame.assign(y=rng.random(n) < np.where(frame.rare, inside, outside))
 
 
 def test_a_tree_on_two_columns_does_not_sort_into_a_histogram(is_noisy):
@@ -54,22 +54,52 @@ def test_someone_who_knows_the_other_columns_cannot_solve_a_trees_sums(is_noisy)
     assert found.result < 0.9 if is_noisy else found.result > 0.99
 
 
-def test_growing_a_boosted_tree_again_does_not_average_the_noise_away(is_noisy):
-    """With next to no learning, every round shows the rare group's sums over `x` again."""
+@pytest.mark.parametrize(("n_rounds", "n_trees"), [(30, 1), (1, 30)])
+def test_growing_a_boosted_tree_again_does_not_average_the_noise_away(is_noisy, n_rounds, n_trees):
+    """With next to no learning, every tree shows the rare group's sums over `x` again."""
     frame, sites = rare_group(5000), scatter(rare_group(5000))
     with sites.observe() as view:
-        hr.BoostingClassifier(30, max_depth=2, learning_rate=1e-6).fit(sites, "y")
-    rare, sorted_gradients = frame[frame.rare], []
-    for seen in bags.boosted_rounds(view):
-        ((*_, gradients, hessians),) = (bag for bag in seen.bags if bag[0] == len(rare))
-        sorted_gradients.append(gradients[np.lexsort((-gradients, hessians))][2:])
+        settings = {"trees_per_round": n_trees, "max_depth": 2, "learning_rate": 1e-6}
+        hr.BoostingClassifier(n_rounds, **settings).fit(sites, "y")
+    rare = frame[frame.rare]
+    sorted_gradients = [
+        gradients[np.lexsort((-gradients, hessians))][2:]
+        for seen in bags.boosted_rounds(view)
+        for n_rows, _, gradients, hessians in seen.bags
+        if n_rows == len(rare)
+    ]
     steps = np.diff(np.mean(sorted_gradients, axis=0))
 
     thresholds = view.messages(bags.Plan)[-1].bins[1].thresholds
     cells = rare.y.groupby(np.searchsorted(thresholds, rare.x, "right")).agg(["size", "first"])
     alone = cells[cells["size"] == 1].loc[1 : len(steps) - 2]
     right = max(np.mean((steps[alone.index + by] < -4) == alone["first"]) for by in (-2, -1, 0))
-    assert right < 0.8 if is_noisy else right > 0.95
+    assert right < 0.72 if is_noisy else right > 0.95
+
+
+@pytest.mark.parametrize("model", [hr.BoostingClassifier, hr.BoostingRegressor])
+def test_a_rare_case_does_not_stand_out_of_the_noise(is_noisy, model):
+    """Each sum rounds to a number of cases, and how many sums have each number places the cases."""
+    frame = rare_group(6000, inside=0.1, outside=0.005).astype({"y": int})
+    sites, rare = scatter(frame), frame[frame.rare]
+    with sites.observe() as view:
+        model(1, max_depth=2).fit(sites, "y")
+    (seen,), thresholds = bags.boosted_rounds(view), view.messages(bags.Plan)[-1].bins[1].thresholds
+    ((*_, gradients, hessians),) = (bag for bag in seen.bags if bag[0] == len(rare))
+    gradient_step, hessian_step = seen.order.steps[0]
+    expected = hessians * hessian_step * (1 if model is hr.BoostingClassifier else frame.y.mean())
+    cases = np.sort(np.rint(expected - gradients * gradient_step).clip(0))[-len(thresholds) :]
+    has_case = np.diff(cases, prepend=0, append=rare.y.sum()) > 0
+    found = has_case[np.searchsorted(thresholds, rare.x[rare.y == 1], "right")].mean()
+    print(found, has_case.mean())
+    assert found < 0.4 if is_noisy else found > 0.9
+
+
+def test_a_job_that_learns_nothing_shows_no_noise_to_take_off_another_jobs_rounds():
+    frame = patients().assign(late=np.arange(600) < 200)
+    model = hr.BoostingClassifier(8, learning_rate=1e-12).fit(frame, "y", validation="late")
+    assert np.ptp(model.validation_losses_) == 0
+    assert model.validation_losses_[0] != model.validation_metrics_["log_loss"]
 
 
 def test_the_rounds_losses_cannot_be_solved_for_the_validation_labels(is_noisy):
@@ -96,4 +126,5 @@ def test_the_rounds_losses_cannot_be_solved_for_the_validation_labels(is_noisy):
 
 
 def test_the_noise_grows_with_the_floor_and_a_floor_of_one_has_none():
-    assert [perturbation.most_steps(Floor(rows)) for rows in (1, 20, 80)] == [0, 9, 18]
+    steps = [perturbation.deviations(Floor(rows))[1] for rows in (1, 20, 80)]
+    assert perturbation.most(np.array(steps)).tolist() == [0, 9, 18]

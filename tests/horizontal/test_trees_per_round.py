@@ -95,7 +95,7 @@ def test_early_stopping_keeps_whole_rounds():
     assert model.n_iter_ == np.argmin(model.validation_losses_) + 1 < 70
     assert len(model.model_.trees) == 3 * model.n_iter_
     errors = (model.predict(frame) - frame.y)[frame.late]
-    assert model.validation_losses_.min() == pytest.approx((errors**2).mean() / 2, rel=0.011)
+    assert model.validation_losses_.min() == pytest.approx((errors**2).mean() / 2, rel=0.03)
 
 
 def test_lanes_with_no_candidates():

@@ -4,46 +4,67 @@ A root's bins rest on the floor, but in a deeper node two candidates may differ 
 columns, their exact sums would sort back into a histogram that shows that row's label. Noise of a
 row or two on every part of every sum hides both the order of such neighbours and their difference.
 
-Its key is a hash of all the rows that only the sites know, and one site adds it. So the model is
-still the pooled one. Neither the seed nor the round is in the key, so that growing a tree again
-does not average the noise away. It is bounded, and is not differential privacy.
+Like the rounding, it follows from a hash of all the rows that only the sites know, so the model is
+still the pooled one. A node's key is that hash and the splits above the node. So growing the node
+again does not average its noise away, and no other node shows that noise. It is bounded, and is not
+differential privacy.
 """
 
 import math
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.crypto.agreement import derive
-from hedgerow.crypto.keystream import Keystream
+from hedgerow.data.fingerprint import mix, mix_each, salt, uniform
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.native import kernel
 
 Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Keys = NDArray[np.uint64]
 Orders = NDArray[np.uint32]
-# Deviations at the usual floor: of a sum, in which a row is about two steps, and of a count.
-_STEPS, _ROWS = 4.5, 1.0
+# Deviations at the usual floor: of a sum, in which most rows are about two steps; of a count; and
+# at the least, in cases. A case of a rare label is many steps.
+_STEPS, _ROWS, _CASES = 4.5, 1.0, 0.75
+_MOST_STEPS = 1 << 14
 _NORMAL = np.clip([NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)], -2, 2)
+_NEXT = np.uint64(0x9E3779B97F4A7C15)
 
 
-def most_steps(floor: Floor) -> int:
-    """The most noise on a boosted candidate's gradient or Hessian."""
-    return int(_values(floor, _STEPS).max())
+class Pooled(NamedTuple):
+    """What the sites alone know of all the training rows."""
+
+    digest: int
+    has_cases: bool  # the labels are whole numbers, as classes, counts and flags are
 
 
-def deviations(floor: Floor) -> tuple[float, float]:
-    """Of the noise on a count, and on a sum in steps, for two classes or an amount."""
-    return float(_values(floor, _ROWS).std()), float(_values(floor, _STEPS).std())
+def deviations(floor: Floor, case_steps: Any = 0.0) -> tuple[float, float, Floats]:
+    """Of the noise on a count, on a sum of weights or Hessians, and on a sum in which a label that
+    is larger by one adds `case_steps`."""
+    scale = _scale(floor)
+    return _ROWS * scale, _STEPS * scale, np.clip(_CASES * case_steps, _STEPS, _MOST_STEPS) * scale
 
 
-def loss_factor(floor: Floor, digest: int, number: int, n_rows: int) -> float:
-    """By which every site multiplies a round's validation loss, so that it is off by about one
-    row's. Exact losses of many rounds would be equations in the validation rows' labels."""
-    (draw,) = Keystream(derive(digest.to_bytes(8), f"loss {number}")).draw(1, np.uint8)
-    return 1 + _NORMAL[draw] * _scale(floor) / max(n_rows, floor.rows)
+def most(deviation: Any) -> Any:
+    """The largest noise of this deviation."""
+    return np.rint(_NORMAL[-1] * deviation).astype(np.int64)
+
+
+def rounded_losses(floor: Floor, losses: Floats, hashes: Keys, digest: int, n_rows: int) -> Floats:
+    """Each with its mantissa rounded at random, so that the sum of `n_rows` is off by about one.
+
+    Exact losses of many rounds would be equations in the validation rows' labels. A row's draw is
+    the same in every round and job, so its error can be neither learnt apart nor averaged away.
+    """
+    if not (scale := _scale(floor)):
+        return losses
+    mantissas, exponents = np.frexp(losses)
+    levels = 2 * math.ceil(math.sqrt(n_rows) / (4 * scale))
+    draws = uniform(hashes, salt("loss", digest))
+    return np.ldexp(np.floor(mantissas * levels + draws) / levels, exponents)
 
 
 def pair_noise(floor: Floor, draws: NDArray[np.uint64], hessian_bits: int) -> Indices:
@@ -53,32 +74,46 @@ def pair_noise(floor: Floor, draws: NDArray[np.uint64], hessian_bits: int) -> In
 
 
 class Perturbation:
-    """Each of the methods adds to shuffled sums in place, at the one site that adds the noise."""
+    """For trees that grow together. Those of one output share the noise of a node that they share.
 
-    def __init__(self, coordinator: SiteChannel, digest: int) -> None:
-        self._floor = coordinator.floor
+    Noise is added to shuffled sums in place, at one site.
+    """
+
+    def __init__(self, coordinator: SiteChannel, pooled: Pooled, outputs: Indices) -> None:
+        self._floor, self._has_cases = coordinator.floor, pooled.has_cases
         self._adds = coordinator.once(coordinator.name == coordinator.names[0])
-        self._stream = Keystream(derive(digest.to_bytes(8), "perturbation"))
+        self._keys = mix_each(outputs.astype(np.uint64) + salt("perturbation", pooled.digest))
 
-    def add_to_pairs(self, words: NDArray[Any], orders: Orders, hessian_bits: Indices) -> None:
-        """To packed gradients and Hessians. `orders` has each line's candidate."""
+    def split(self, parents: Indices, splits: Indices) -> None:
+        """`splits` are numbers that tell a node's candidates apart."""
+        keys = self._keys[parents] ^ mix_each(splits.astype(np.uint64))
+        children = keys[:, None] + np.array([1, 2], np.uint64)
+        self._keys = np.append(self._keys, mix_each(children.ravel()))
+
+    def add_to_pairs(
+        self, words: NDArray[Any], nodes: Indices, orders: Orders, bits: Indices, case_steps: Floats
+    ) -> None:
+        """To gradients and Hessians of so many `bits`. `orders` has each line's candidate."""
         if self._adds:
-            draws = self._stream.draw(orders.shape, np.uint16)
-            _add_to_pairs(words, orders, hessian_bits, draws, _values(self._floor, _STEPS))
+            _, of_hessian, of_gradient = deviations(self._floor, case_steps * self._has_cases)
+            values = np.rint(_NORMAL * np.append(of_gradient, of_hessian)[:, None]).astype(np.int64)
+            _add_to_pairs(words, self._keys[nodes], orders, bits, values)
 
-    def add_to_counts(self, sums: NDArray[np.int32], orders: Orders) -> None:
-        """To (nodes, lines, a count and its sums). `orders` has each candidate's line."""
+    def add_to_counts(
+        self, sums: NDArray[np.int32], nodes: Indices, orders: Orders, case_steps: Floats | None
+    ) -> None:
+        """To (nodes, lines, a count and its sums). `orders` has each candidate's line. The sums are
+        of each class or, with `case_steps`, of weights and of amounts."""
         if self._adds:
-            n_sums = sums.shape[2] - 1
-            by_lane = [_ROWS] + [_STEPS * math.sqrt(2 / n_sums)] * n_sums
-            values = np.array([_values(self._floor, deviation) for deviation in by_lane])
-            draws = self._stream.draw((*orders.shape, 1 + n_sums), np.uint8)
-            _add_to_counts(sums, orders, draws, values)
-
-
-def _values(floor: Floor, deviation: float) -> Indices:
-    """256 equally likely values."""
-    return np.rint(_NORMAL * (deviation * _scale(floor))).astype(np.int64)
+            steps = 0.0 if case_steps is None else case_steps * self._has_cases
+            of_count, of_sum, of_amount = deviations(self._floor, steps)
+            by_lane = np.full(
+                (len(nodes), sums.shape[2]), of_sum * math.sqrt(2 / (sums.shape[2] - 1))
+            )
+            by_lane[:, 0] = of_count
+            if case_steps is not None:
+                by_lane[:, -1] = of_amount
+            _add_to_counts(sums, self._keys[nodes], orders, by_lane, _NORMAL)
 
 
 def _scale(floor: Floor) -> float:
@@ -88,20 +123,29 @@ def _scale(floor: Floor) -> float:
 
 @kernel
 def _add_to_pairs(
-    words: NDArray[Any], orders: Orders, bits: Indices, draws: NDArray[np.uint16], values: Indices
+    words: NDArray[Any], keys: Keys, orders: Orders, bits: Indices, values: Indices
 ) -> None:
+    """`values` has a row for each node's gradients, and a last for the Hessians."""
     for node in range(len(orders)):
+        of_gradient, of_hessian = values[node], values[-1]
         for line in range(orders.shape[1]):
-            draw = draws[node, orders[node, line]]
-            words[node, line] += (values[draw >> 8] << bits[node]) + values[draw & 255]
+            draw = mix(keys[node] + _NEXT * orders[node, line])
+            noise = of_gradient[draw >> np.uint64(56)] << bits[node]
+            words[node, line] += noise + of_hessian[np.uint8(draw)]
 
 
 @kernel
 def _add_to_counts(
-    sums: NDArray[np.int32], orders: Orders, draws: NDArray[np.uint8], values: Indices
+    sums: NDArray[np.int32], keys: Keys, orders: Orders, by_lane: Floats, normal: Floats
 ) -> None:
     for node in range(len(orders)):
-        for candidate in range(orders.shape[1]):
-            line = orders[node, candidate]
-            for lane in range(len(values)):
-                sums[node, line, lane] += values[lane, draws[node, candidate, lane]]
+        state = draw = keys[node]
+        for line in orders[node]:
+            for lane in range(sums.shape[2]):
+                if lane % 8 == 0:
+                    state += _NEXT
+                    draw = mix(state)
+                sums[node, line, lane] += np.int32(
+                    np.rint(normal[np.uint8(draw)] * by_lane[node, lane])
+                )
+                draw >>= np.uint64(8)

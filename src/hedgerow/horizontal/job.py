@@ -15,6 +15,7 @@ from hedgerow.data.roles import Fold, Named, Roles
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import Split, split_jointly, split_rows
 from hedgerow.disclosure.floor import effective_rows, in_steps, require_sets, weight_sums
+from hedgerow.disclosure.perturbation import Pooled
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
@@ -234,9 +235,12 @@ def restored(
     return hooks.restore(kind)
 
 
-def pool_digest(coordinator: SiteChannel, rows: SiteRows, labels: NDArray[np.float64]) -> int:
+def pool_digest(coordinator: SiteChannel, rows: SiteRows, labels: NDArray[np.float64]) -> Pooled:
     """A hash of all the training rows with their `labels`, while the coordinator carries a hidden
     total. It keys what must be the same as in pooled training, yet unknown to the coordinator."""
     own = digest(with_labels(rows.hashes[rows.training], labels))
-    (total,) = coordinator.hidden_total((Residues(()), np.uint64(own).view(np.int64)))
-    return int(total) % 2**64
+    has_fractions = labels.ndim == 1 and bool((labels != np.rint(labels)).any())
+    total, n_with_fractions = coordinator.hidden_total(
+        (Residues(()), np.uint64(own).view(np.int64)), (Integers(()), has_fractions)
+    )
+    return Pooled(int(total) % 2**64, not n_with_fractions)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
-from hedgerow.disclosure.perturbation import Perturbation, most_steps
+from hedgerow.disclosure.perturbation import Perturbation, deviations, most
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
@@ -28,6 +28,7 @@ from hedgerow.models.splitting import Bags
 from hedgerow.native import in_parallel
 
 Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Bits = Annotated[int, msgspec.Meta(ge=1, le=32)]
 Widths = list[tuple[Bits, Bits]]  # for each node, what its gradient and Hessian sums need
 _FULL_WIDTH = (64 - HESSIAN_BITS, HESSIAN_BITS)
@@ -50,11 +51,12 @@ class Close(Message):
 
 
 class BlindSource:
-    """The coordinator's side, for one batch of trees."""
+    """The coordinator's side, for one batch of trees. A case adds `case_steps` to each's sums."""
 
-    def __init__(self, sites: CoordinatorChannel, thinning: Thinning) -> None:
+    def __init__(self, sites: CoordinatorChannel, thinning: Thinning, case_steps: Floats) -> None:
         self._sites, self._thinning = sites, thinning
-        self._noise = most_steps(sites.floor)
+        _, *of_sums = deviations(sites.floor, case_steps.max())
+        self._hessian_noise, self._gradient_noise = map(most, of_sums)
         self._rows_a_step = 0.0  # of the Hessian, at the roots
         self._unsent: list[Choice] = []  # choices ride with the next request
         self._gradient_bits: dict[int, int] = {}  # by node; enough for any subset of its rows
@@ -68,7 +70,7 @@ class BlindSource:
         else:
             # A total that is known has noise, and so has each candidate. One that the noise makes
             # negative wraps to more than the total, and is never chosen.
-            hessians = (totals[:, 1] + 3 * self._noise).tolist()
+            hessians = (totals[:, 1] + 3 * self._hessian_noise).tolist()
             widths = [
                 (self._gradient_bits[self._parents[(node - n_trees) // 2]], hessian.bit_length())
                 for node, hessian in zip(listed, hessians, strict=True)
@@ -89,7 +91,7 @@ class BlindSource:
                         raise DataError(DIVERGED)
                     self._rows_a_step = rows.sum() / max(both[:, 1].sum(), 1)
                 # The gradients of either sign add up to no more than this.
-                bounds = ((sizes + np.abs(both[:, 0])) // 2 + self._noise + 1).tolist()
+                bounds = ((sizes + np.abs(both[:, 0])) // 2 + self._gradient_noise + 1).tolist()
                 for node, bound in zip(listed[these], bounds, strict=True):
                     self._gradient_bits[node] = bound.bit_length() + 1
                 yield Bags(words, hessian_bits[these], candidates.groups, both, rows)
@@ -107,7 +109,6 @@ class BlindSite:
     """A site's side, for one batch of trees whose roots the shards have built.
 
     `sizes` is each tree's total size of coarse gradients and Hessians, which shows overflow.
-    `digest` is that of all the sites' rows.
     """
 
     def __init__(
@@ -116,10 +117,11 @@ class BlindSite:
         shards: Sequence[Shard],
         thinning: Thinning,
         sizes: Indices,
-        digest: int,
+        perturbation: Perturbation,
+        case_steps: Floats,
     ) -> None:
         self._coordinator, self._shards = coordinator, shards
-        self._perturbation = Perturbation(coordinator, digest)
+        self._perturbation, self._case_steps = perturbation, case_steps
         self._thinning, self._sizes = thinning, sizes
         self._shuffler = Keystream(coordinator.common_key())
         self.shape = Shape(len(sizes))
@@ -161,6 +163,7 @@ class BlindSite:
         self.chosen += chosen.tolist()
         self._left_is_larger += left_is_larger.tolist()
         self.shape.split(parents)
+        self._perturbation.split(parents, chosen)
         if wanted is not None:
             thinning.thin(halvings)
 
@@ -190,7 +193,8 @@ class BlindSite:
             orders, bits = self._shuffle.orders[these], hessian_bits[these]
             candidates.left_sums(histograms, places[these], trees[these], orders, bits, words)
             if self.shape.levels:
-                self._perturbation.add_to_pairs(words, orders, bits)
+                case_steps = self._case_steps[trees[these]]
+                self._perturbation.add_to_pairs(words, nodes[these], orders, bits, case_steps)
             return words
 
         for parts in _messages(widths, len(candidates), are_roots=not self.shape.levels):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Kind, Table, fold
@@ -49,6 +51,18 @@ class Plan(Message):
     def settings(self) -> BoostingSettings:
         require(isinstance(self.model.settings, BoostingSettings), "the plan is not for boosting")
         return cast(BoostingSettings, self.model.settings)
+
+    def case_gradients(self) -> NDArray[np.float64]:
+        """For each output: how much a label of 1 for 0, or an event, changes a first gradient."""
+        loss, base = self.model.loss, np.array(self.model.base)[:, None]
+        if loss.n_outputs > 1:
+            changes = np.ones(loss.n_outputs)
+        else:
+            labels = np.array([0.0, 1.0])
+            if self.model.target.event:
+                labels = np.column_stack([np.exp(-base[0]).repeat(2), labels])
+            changes = np.abs(np.diff(loss.derivatives(labels, base.repeat(2, axis=1))[0])[:, 0])
+        return changes * max(self.class_weights, default=1)
 
     def layout(self) -> Layout:
         names = [fold(feature.name) for feature in self.model.features]

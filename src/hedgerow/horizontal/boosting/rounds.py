@@ -19,7 +19,7 @@ from hedgerow.data.batches import is_large
 from hedgerow.data.fingerprint import salt
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
-from hedgerow.disclosure.perturbation import loss_factor
+from hedgerow.disclosure.perturbation import Perturbation, rounded_losses
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
@@ -112,6 +112,7 @@ class JointConductor(Conductor):
     def __init__(self, sites: CoordinatorChannel, plan: Plan, census: Census) -> None:
         super().__init__(sites, plan, census)
         self._favourites, self._unsent = Favourites(self._layout, plan.model.trees), _NO_LEAVES
+        self._case_gradients = plan.case_gradients()
         sites.carry_hidden_total()  # the digest of the rows
 
     def run(
@@ -129,7 +130,8 @@ class JointConductor(Conductor):
         if _counts_samples(self._settings, self._sites.floor, self._census.rows):
             self._sites.carry_hidden_total()
         thinning = round_candidates(self._layout, self._settings, number, order, spared)
-        candidates, source = thinning.full, BlindSource(self._sites, thinning)
+        case_steps = np.tile(self._case_gradients / steps[:, 0], self._settings.trees_per_round)
+        candidates, source = thinning.full, BlindSource(self._sites, thinning, case_steps)
         rules = Rules.of(self._settings, self._plan.model.loss, outlook.mean_weight)
         n_averaged = self._settings.trees_per_round
         growth = grow(source, rules, np.tile(steps, (n_averaged, 1)))
@@ -223,12 +225,15 @@ class Player(Generic[Order]):
         scores = np.hstack([shard.scores for shard in self._shards])[:, rows].astype(float)
         return self._model.loss.value(self._labels[rows], scores)
 
-    def _validation_loss(self, factor: float = 1) -> list[Fraction]:
+    def _validation_loss(self) -> list[Fraction]:
         weights = self._validation_weights
         if not len(weights):
             return [Fraction(0)] * 2
-        losses = self._losses(self._rows.validates) * factor
+        losses = self._validation_losses()
         return [exact_sum(losses * weights, "the loss"), exact_sum(weights, "weights")]
+
+    def _validation_losses(self) -> Floats:
+        return self._losses(self._rows.validates)
 
 
 class JointPlayer(Player[Round]):
@@ -239,7 +244,8 @@ class JointPlayer(Player[Round]):
         self._growing = [in_lanes(shard, plan.settings.trees_per_round) for shard in self._shards]
         self._pruner: Pruner | None = None  # of the trees whose leaf values are yet to come
         # A coordinator that could repeat the rounding would know each candidate by its Hessian.
-        self._digest = pool_digest(coordinator, rows, self._labels[rows.training])
+        self._pooled = pool_digest(coordinator, rows, self._labels[rows.training])
+        self._case_gradients = plan.case_gradients()
 
     def run(self, order: Round) -> None:
         layout, settings, shards = self._layout, self._settings, self._growing
@@ -252,9 +258,7 @@ class JointPlayer(Player[Round]):
         totals = np.sum([shard.category_totals(layout) for shard in shards], axis=0)
         survey: list[tuple[Form, Any]] = []
         if order.surveys:
-            rows = self._rows
-            factor = loss_factor(rows.floor, self._digest, order.number, rows.n_validated)
-            surveyed = precise_sizes, totals, self._validation_loss(factor)
+            surveyed = precise_sizes, totals, self._validation_loss()
             survey += zip(_survey_forms(len(totals), layout), surveyed, strict=True)
         if not order.grows:
             self._coordinator.contribute(*survey)
@@ -264,7 +268,10 @@ class JointPlayer(Player[Round]):
         thinning = round_candidates(
             layout, settings, order.number, order.category_order, order.spared
         )
-        site = BlindSite(self._coordinator, shards, thinning, coarse_sizes, self._digest)
+        outputs = np.arange(len(coarse_sizes)) % self._n_outputs
+        case_steps = (self._case_gradients / rounding.steps[:, 0])[outputs]
+        noise = Perturbation(self._coordinator, self._pooled, outputs)
+        site = BlindSite(self._coordinator, shards, thinning, coarse_sizes, noise, case_steps)
         site.grow(settings.max_depth)
 
         self._pruner = pruner = Pruner(site.shape, site.split_like)
@@ -276,6 +283,11 @@ class JointPlayer(Player[Round]):
         votes = self._coordinator.once(np.array(site.chosen, np.int64)[kept])
         closing = zip(_closing_forms(pruner.shape), (sums, votes), strict=True)
         self._coordinator.contribute(*closing, *survey)
+
+    def _validation_losses(self) -> Floats:
+        rows, losses = self._rows, super()._validation_losses()
+        hashes = rows.hashes[rows.validates]
+        return rounded_losses(rows.floor, losses, hashes, self._pooled.digest, rows.n_validated)
 
     def _sizes(self, nodes: Indices) -> Indices:
         sums = np.sum([shard.weighed(nodes) for shard in self._growing], axis=0)
@@ -295,7 +307,7 @@ class JointPlayer(Player[Round]):
         require(self._layout.is_category_order(order.category_order), "a bad order of categories")
         require(all(0 <= n < len(self._layout.sizes) for n in order.spared), "no such column")
         require((units > 0).all() and (steps >= units).all(), "gradients cannot be rounded so")
-        key = salt("round", settings.random_state, self._digest, order.number)
+        key = salt("round", settings.random_state, self._pooled.digest, order.number)
         return Rounding(key, units, steps, settings.subsample)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
-from hedgerow.disclosure.perturbation import Perturbation
+from hedgerow.disclosure.perturbation import Perturbation, Pooled
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
@@ -65,16 +65,19 @@ class BlindStand:
         self._unsent = []
 
 
-def tend(coordinator: SiteChannel, plot: Plot, stand: Stand, rows: SiteRows) -> None:
+def tend(
+    coordinator: SiteChannel, plot: Plot, stand: Stand, rows: SiteRows, pooled: Pooled
+) -> None:
     """A site's side."""
     shuffler = Keystream(coordinator.common_key())
-    perturbation = Perturbation(coordinator, stand.digest)
+    perturbation = Perturbation(coordinator, pooled, np.zeros(len(stand.level), np.int64))
     n_places: list[int] = []  # in each batch of the level before
     for depth in range(plot.settings.max_depth + 1):
         order = coordinator.receive(Inspect, limit=MAX_MESSAGE_BYTES)
         if order.picks or (depth and order.batches):
             _check_picks(order.picks, n_places)
             stand.split(order.picks)
+            perturbation.split(*stand.last_splits)
         if not order.batches:
             break
         require(depth < plot.settings.max_depth, "the trees are too deep")
@@ -84,7 +87,8 @@ def tend(coordinator: SiteChannel, plot: Plot, stand: Stand, rows: SiteRows) -> 
             orders = shuffler.permutations(len(batch.nodes), plot.n_columns * batch.n_cuts)
             bags = stand.bags(batch, orders)
             if depth:
-                perturbation.add_to_counts(bags, orders)
+                steps = None if plot.n_classes else 1 / (plot.scale.spread * batch.rounding[:, 1])
+                perturbation.add_to_counts(bags, batch.nodes, orders, steps)
             coordinator.contribute((_form(plot, batch), bags))
             n_places.append(orders.size)
 

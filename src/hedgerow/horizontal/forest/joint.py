@@ -112,9 +112,10 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     plan, sample = receive_plan(job, rows, coordinator)
 
     labels = plan.model.labels(table)[rows.training]
-    ranking, digest = plan.ranking(), pool_digest(coordinator, rows, labels)
+    ranking, pooled = plan.ranking(), pool_digest(coordinator, rows, labels)
     for numbers in sample.plot.stands(order.n_grown):
-        tend(coordinator, sample.plot, Stand(sample, ranking, numbers, digest), rows)
+        stand = Stand(sample, ranking, numbers, pooled.digest)
+        tend(coordinator, sample.plot, stand, rows, pooled)
 
     trees: list[Tree] = []
     with making_many_trees():

@@ -76,7 +76,7 @@ class Stand:
         could repeat those draws would know what a bag holds."""
         self._sample, self._ranking, self._plot = sample, ranking, sample.plot
         settings = sample.plot.settings
-        self._trees, self.digest = np.array(trees), digest
+        self._trees = np.array(trees)
         self._keys = np.array([salt("tree", settings.random_state, digest, tree) for tree in trees])
         # A bootstrap leaves out a third of the rows, which must not leave a root too few.
         resamples = settings.resamples and sample.plot.scale.rows >= 3 * settings.min_samples_leaf
@@ -94,6 +94,11 @@ class Stand:
     def level(self) -> range:
         """The newest nodes."""
         return range(self._frontier.first, len(self._partition.spans))
+
+    @property
+    def last_splits(self) -> tuple[Indices, Indices]:
+        """Their nodes, and their packed cuts."""
+        return self._shape.levels[-1], self._made[-1]
 
     def bags(self, batch: Batch, orders: Orders) -> NDArray[np.int32]:
         """Each node's left-hand sums, with its candidates in its own order, then its tallies."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from hedgerow.data.fingerprint import mix_each, salt
-from hedgerow.disclosure.perturbation import deviations, most_steps
+from hedgerow.disclosure.perturbation import deviations, most
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.handshake import KeyShare
 from hedgerow.federation.observer import View
@@ -81,7 +81,7 @@ def boosted_rounds(view: View) -> list[SeenRound]:
     """A bag is its node's rows, its level's halvings, and its lines' gradients and Hessians."""
     rounds: list[SeenRound] = []
     level: Look | Round | Close | None = None
-    lowest = most_steps(_floor(view))
+    lowest = most(deviations(_floor(view))[1])
     for step, content, _ in view:
         if isinstance(content, Round) and content.grows:
             rounds.append(SeenRound(level := content))
@@ -103,6 +103,8 @@ def read_boosted_bags(view: View, labels: Labels) -> Finding:
     plan, leaves = view.messages(Plan)[-1], cast(Leaves, labels.balances)
     layout, size, rounds = plan.layout(), labels.model.round_size, boosted_rounds(view)
 
+    cases = plan.case_gradients() * (not labels.are_amounts)
+
     @cache
     def candidates(number: int, halvings: int, tree: int) -> Splits:
         order = rounds[number].order
@@ -114,17 +116,19 @@ def read_boosted_bags(view: View, labels: Labels) -> Finding:
         return thinning.full.splits(chosen, np.full(len(chosen), tree), np.zeros(len(chosen), bool))
 
     def nodes() -> Iterator[Node]:
-        added = deviations(_floor(view))[1]
         for tree, hessians, at_ends in _coarse_terms(labels, rounds[:_MOST_ROUNDS], None):
             number, place = divmod(tree, size)
+            output = place % len(labels.model.base)
+            case_steps = cases[output] / rounds[number].order.steps[output, 0]
+            added = np.array(deviations(_floor(view), case_steps)[1:])
             for node, rows in enumerate(rows_by_node(leaves, tree)):
                 bags = [
                     Bag(keys, values, partial(candidates, number, halvings, place))
                     for n_rows, halvings, values, keys in rounds[number].bags
                     if n_rows == len(rows) and len(keys) <= _MOST_LINES
                 ]
-                noise = (float(np.hypot(_noise(len(rows)), added * bool(node))),) * 2
-                yield Node(rows, place % len(labels.model.base), hessians, at_ends, bags, noise)
+                of_key, of_value = np.hypot(_noise(len(rows)), added * bool(node))
+                yield Node(rows, output, hessians, at_ends, bags, (of_key, of_value))
 
     if rounds and all(len(keys) > _MOST_LINES for *_, keys in rounds[0].bags):
         raise NothingToTryError(f"every bag has over {_MOST_LINES:,} lines")
@@ -182,7 +186,7 @@ def read_forest_bags(view: View, labels: Labels) -> Finding:
 
     n_trees = sum(len(batch.nodes) for batch in view.messages(Inspect)[0].batches)
     by_tree = [rows_by_node(leaves, tree) for tree in range(min(n_trees, len(leaves.trees)))]
-    nodes, added = [], deviations(_floor(view))
+    nodes, added = [], deviations(_floor(view))[:2]
     for number, (tree, node) in enumerate(in_batch_order(labels.model.trees[:n_trees])):
         if number not in lines or tree >= len(by_tree):
             continue

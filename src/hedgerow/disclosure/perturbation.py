@@ -67,10 +67,10 @@ def rounded_losses(floor: Floor, losses: Floats, hashes: Keys, digest: int, n_ro
     return np.ldexp(np.floor(mantissas * levels + draws) / levels, exponents)
 
 
-def pair_noise(floor: Floor, draws: NDArray[np.uint64], hessian_bits: int) -> Indices:
+def pair_noise(floor: Floor, draws: Keys, hessian_bits: int, case_steps: float = 0.0) -> Indices:
     """For packed gradients and Hessians, from a uniform word for each."""
-    values = _values(floor, _STEPS)
-    return (values[draws >> 56] << hessian_bits) + values[draws >> 48 & 255]
+    gradients, hessians = _pair_values(floor, np.array([case_steps]))
+    return (gradients[draws >> 56] << hessian_bits) + hessians[draws & 255]
 
 
 class Perturbation:
@@ -95,8 +95,7 @@ class Perturbation:
     ) -> None:
         """To gradients and Hessians of so many `bits`. `orders` has each line's candidate."""
         if self._adds:
-            _, of_hessian, of_gradient = deviations(self._floor, case_steps * self._has_cases)
-            values = np.rint(_NORMAL * np.append(of_gradient, of_hessian)[:, None]).astype(np.int64)
+            values = _pair_values(self._floor, case_steps * self._has_cases)
             _add_to_pairs(words, self._keys[nodes], orders, bits, values)
 
     def add_to_counts(
@@ -116,6 +115,12 @@ class Perturbation:
             _add_to_counts(sums, self._keys[nodes], orders, by_lane, _NORMAL)
 
 
+def _pair_values(floor: Floor, case_steps: Floats) -> Indices:
+    """256 equally likely values for each of these gradients' noise, and last for a Hessian's."""
+    _, of_hessian, of_gradient = deviations(floor, case_steps)
+    return np.rint(_NORMAL * np.append(of_gradient, of_hessian)[:, None]).astype(np.int64)
+
+
 def _scale(floor: Floor) -> float:
     """Noise grows as the sampling error of a smallest leaf's sum does."""
     return math.sqrt((floor.rows - 1) / (USUAL_FLOOR - 1))
@@ -125,7 +130,6 @@ def _scale(floor: Floor) -> float:
 def _add_to_pairs(
     words: NDArray[Any], keys: Keys, orders: Orders, bits: Indices, values: Indices
 ) -> None:
-    """`values` has a row for each node's gradients, and a last for the Hessians."""
     for node in range(len(orders)):
         of_gradient, of_hessian = values[node], values[-1]
         for line in range(orders.shape[1]):

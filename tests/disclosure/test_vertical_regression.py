@@ -244,7 +244,7 @@ def test_the_same_columns_again_are_not_counted_again():
     sites = federation(own, hr.Policy())
     for alpha in (0.1, 0.2, 0.3):
         hr.LinearRegression(alpha).fit(sites, "y")
-    assert sites.vaults["hospital"].releases.parameters() == 90
+    assert sites.vaults["hospital"].releases.parameters() == 90 + 1  # and the training rows
 
 
 @with_control

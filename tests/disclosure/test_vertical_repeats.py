@@ -8,6 +8,8 @@ from scipy.special import expit
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
+from hedgerow.disclosure.draws import SIMULATED_SECRET, split_rows, with_units
+from hedgerow.federation.floor import Floor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 N = 600
@@ -131,3 +133,52 @@ def test_a_job_cannot_move_the_threshold_for_merging_levels(is_vertical):
     assert leverage(columns(hr.Policy(), 20)) < 0.05
     with pytest.raises(hr.PolicyError, match="which a job cannot raise"):
         columns(hr.Policy(), 26)
+
+
+@pytest.mark.parametrize("way", ["share", "validation", "sample_weight"])
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_fits_with_and_without_some_rows_do_not_show_a_categorys_lone_member(way, is_safe):
+    """A category's residuals add up to its partner's terms. So two fits differ by the terms of the
+    rows held back, once the categories with none have given the ratio of the partner's slopes."""
+    rng, n = np.random.default_rng(2), 2000
+    town = np.minimum(np.arange(n) // 25, 20)
+    age = rng.normal(size=n)
+    own = pd.DataFrame({"id": range(n), "town": [f"t{k}" for k in town]})
+    own["y"] = age + rng.normal(size=n)
+    units = with_units(read_table(own), SIMULATED_SECRET, "bank", ["id"])
+    held = split_rows(units, Floor(20, is_safe), share=0.05).validates
+    roles = {"validation": 0.05}
+    if way != "share":
+        own["r"], roles = held if way == "validation" else 1.0 * ~held, {way: "r"}
+    by_site = {"bank": own, "telco": pd.DataFrame({"id": range(n), "age": age})}
+    sites = hr.simulate(by_site, id="id", policy=hr.Policy() if is_safe else None)
+
+    def totals(rows, **roles):
+        part = hr.LinearRegression().fit(sites, "y", **roles).model_.parts["bank"]
+        return np.bincount(town, rows * (own.y - part.scores(read_table(own))[0]))
+
+    whole, sizes = totals(1, drop=["r"] * ("r" in own)), np.bincount(town, held)
+    if is_safe and way != "share":
+        with pytest.raises(hr.PolicyError, match="the same weight and validation columns"):
+            totals(~held, **roles)
+        return
+    rest = totals(~held, **roles)
+    read = whole - np.median((whole / rest)[sizes == 0]) * rest
+    truth, is_alone = np.bincount(town, held * age), sizes == 1
+    assert is_alone.sum() >= 3
+    assert (abs(np.corrcoef(read[is_alone], truth[is_alone])[0, 1]) > 0.9999) != is_safe
+    if is_safe:
+        assert totals(1, **roles) == pytest.approx(whole, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [hr.LinearRegression, hr.LogisticRegression, hr.PoissonRegressor])
+def test_the_validation_loss_is_still_that_of_a_fit_without_the_blocks(kind):
+    units = read_table(pd.DataFrame({"id": range(N)}))
+    units = with_units(units, SIMULATED_SECRET, "bank", ["id"])
+    held = split_rows(units, Floor(20, True), share=0.3).validates
+    by_site = {"bank": pd.DataFrame({"y": Y, "held": held}), "telco": CELLS}
+    sites = hr.simulate({site: its.assign(id=range(N)) for site, its in by_site.items()}, id="id")
+    expected = kind().fit(sites, "y", validation="held").validation_metrics_
+    model = kind(validation_fraction=0.3).fit(federation(hr.Policy()), "y")
+    assert model.validation_metrics_ == pytest.approx(expected, rel=1e-4)
+    assert model.n_rows_ == N and "fitted to all rows" in " ".join(model.notes_)

@@ -51,6 +51,11 @@ class VerticalJob(Job, kw_only=True):
         return [*self.roles.categorical, *self.constraints]
 
     @property
+    def hides_rows(self) -> bool:
+        """Whether only the label holder knows which rows train, or for how much."""
+        return bool(self.roles.weight or self.roles.validation)
+
+    @property
     def n_bins(self) -> int:
         """What each column counts for against `MAX_BUCKETS`."""
         return getattr(self.settings, "max_bins", 1)

@@ -107,12 +107,6 @@ WEIGHT, HELD = {"sample_weight": "weight"}, {"validation": "held"}
         (hr.LinearRegression(), {"y": FRAME.debt + 1e-3 * (ROWS == 7)}, {}, "labels make the fit"),
         (hr.LogisticRegression(), {"y": FRAME.income > 5e4}, {}, "all but settle the label"),
         (
-            hr.LinearRegression(validation_fraction=0.3),
-            {f"x{k}": np.sin(k * k * ROWS) for k in range(1, 45)},
-            {},
-            "differ by one block",
-        ),
-        (
             hr.LogisticRegression(class_weight="balanced"),
             {"y": FRAME.y > 1e6} | {f"x{k}": np.sin(k * k * ROWS) for k in range(1, 30)},
             {},

@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 
 import hedgerow as hr
 from hedgerow.federation.channel import CoordinatorChannel
-from hedgerow.vertical.linear import columns, products
+from hedgerow.vertical.linear import products
 from tests.deployment.wiretap import tapped
 from tests.vertical.controls import (
     unshuffled,
@@ -27,7 +27,7 @@ def fit(frame=FRAME, n_sites=2):
 
 
 def unrotated():
-    return patch.object(columns, "_rotation", np.eye)
+    return patch("hedgerow.crypto.keystream.Keystream.rotation", staticmethod(np.eye))
 
 
 @contextmanager

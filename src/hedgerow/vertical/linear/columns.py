@@ -175,13 +175,4 @@ def _whitening(covariance: Floats, rank: int) -> Floats:
     """Directions without any spread are dropped. A ridge would give them no coefficient."""
     variances, directions = np.linalg.eigh(covariance)
     kept = (np.arange(len(variances)) >= len(variances) - rank) & (variances > 0)
-    return directions[:, kept] / np.sqrt(variances[kept]) @ _rotation(int(kept.sum()))
-
-
-def _rotation(size: int) -> Floats:
-    """Uniform among all rotations and reflections."""
-    from scipy.special import ndtri  # slow to import
-
-    draws = (Keystream().draw((size, size), np.uint32) + 0.5) * 2.0**-32
-    q, r = np.linalg.qr(ndtri(draws))
-    return q * np.sign(np.diag(r))
+    return directions[:, kept] / np.sqrt(variances[kept]) @ Keystream().rotation(int(kept.sum()))

@@ -40,6 +40,10 @@ from hedgerow.vertical.linear.products import ColumnMasks
 from hedgerow.vertical.matching import match
 from hedgerow.vertical.shares import Dealer
 
+_ALL_ROWS = (
+    "The validation loss is that of a fit without the rows held back, but the model is fitted to "
+    "all rows: coefficients with and without a block of rows could show one person's values."
+)
 _USUAL_STEPS = 8
 _SETTLED = 1e-7  # the square of a step that leaves the curvatures right to four digits
 
@@ -47,6 +51,7 @@ _SETTLED = 1e-7  # the square of a step that leaves the curvatures right to four
 @one_blas_thread()
 def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) -> LinearOverview:
     """Nothing is saved to resume from: an interrupted fit takes its few steps again."""
+    asked, job = job, job.released(sites.floor)
     cast = cast_sites(job, sites)
     holder = cast.label_holder
     check_width(sum(map(len, cast.columns)))
@@ -75,11 +80,20 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     )
     sites.broadcast(end)
     metrics = {}
-    if job.roles.validation is not None:
-        judge = Expander(dealer, columns, told, 1, plan.weighed(job))
-        loss = judge.squared if told.task == "regression" else judge.expand(fit.point)
-        mean = loss.value(fit.point) / fit.total_weight(judge)
-        metrics = {"rows": told.portions[1].rows, "loss": mean}
+    judged, its_told = fit, told
+    if asked is not job:
+        its_told = sites.hear(sites.names[holder], Summary)
+        require(len(its_told.portions) == 2, "the label holder's summary does not fit the job")
+        columns = ColumnMasks(dealer, plan.widths, overlap.common, asked.bits(overlap.common))
+        expander = Expander(dealer, columns, its_told, 0, plan.weighed(asked))
+        judged = _Fit(asked, sites, hooks, plan, expander, its_told)
+        sites.broadcast(end)
+        sites.notes.append(_ALL_ROWS)
+    if asked.roles.validation is not None:
+        judge = Expander(dealer, columns, its_told, 1, plan.weighed(asked))
+        loss = judge.squared if told.task == "regression" else judge.expand(judged.point)
+        mean = loss.value(judged.point) / fit.total_weight(judge)
+        metrics = {"rows": its_told.portions[1].rows, "loss": mean}
     errors, intercept_error = np.empty(0), None
     if covariance is not None:
         errors = variances.unit_errors(dealer, plan, covariance, flat)

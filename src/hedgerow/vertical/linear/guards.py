@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table
-from hedgerow.disclosure.draws import N_BLOCKS
 from hedgerow.disclosure.floor import effective_rows
 from hedgerow.errors import PolicyError
 from hedgerow.federation.floor import Floor
@@ -35,7 +34,6 @@ from hedgerow.vertical.linear.leverage import (
 )
 
 _FEWER_ROWS_PER_COLUMN = 3  # of rows that are held back, or that a fit has left unsaturated
-_BLOCK_ROWS_PER_COLUMN = 2
 _LOWER = "or ask the sites for a lower min_leaf"
 _EXTREME = 0.2  # of a column's squares, in one row
 
@@ -82,7 +80,7 @@ def require_rows(n_rows: float, width: int, floor: Floor) -> None:
 
 
 def require_rows_for_all(
-    job: VerticalLinearJob, labels: Labels, widths: list[int], holder: int, floor: Floor
+    job: VerticalLinearJob, labels: Labels, widths: list[int], floor: Floor
 ) -> None:
     """At the label holder, which alone knows how many rows count."""
     require_rows(effective(labels.trains), max(widths), floor)
@@ -90,13 +88,6 @@ def require_rows_for_all(
         raise PolicyError(
             f"The validation set must have {_FEWER_ROWS_PER_COLUMN} rows for each encoded column, "
             "or its sums would spell out its rows. Hold back more rows, or drop columns."
-        )
-    block = max(len(labels.trains) / N_BLOCKS, floor.rows)
-    if job.roles.validation_share and block < _BLOCK_ROWS_PER_COLUMN * widths[holder]:
-        raise PolicyError(
-            "Two fits that differ by one block of held-back rows would show the label holder those "
-            f"rows, unless a block has {_BLOCK_ROWS_PER_COLUMN} for each of its encoded columns. "
-            "Drop some of its columns, or hold back no share."
         )
     if job.settings.class_weight and effective(labels.row_weights) < sum(widths) ** 2:
         raise PolicyError(
@@ -158,7 +149,7 @@ def with_less_weighted_leverage(
     training, bounds = labels.training, Bounds.of(floor)
     given = (labels.trains * labels.own_fit(values[:, :0])[1])[training]
     require_rows(effective(given), design.width, floor)
-    if max(largest_share(given), largest_share(labels.judges)) > bounds.usual:
+    if largest_share(given) > bounds.usual:
         raise _uneven("weights and offsets", "Make them more even")
     if np.ptp(given) and (found := exposure(values[training], given, bounds)):
         if safer := _without(found, design, table, values[training], floor.rows, sets_only=True):
@@ -174,9 +165,17 @@ def with_less_weighted_leverage(
             if safer := _without(found, design, table, values[training], floor.rows, True):
                 return safer
             raise _uneven("own columns all but settle the label, and", remedy)
-    if max(largest_share(its * residuals) for its in (labels.trains, labels.judges)) > bounds.most:
-        raise _uneven("labels", "Cap the extreme ones, take their logarithm")
+    require_even(labels, residuals, floor)
     return None
+
+
+def require_even(labels: Labels, residuals: Floats, floor: Floor) -> None:
+    """No row may outweigh the others in the training set or the validation set."""
+    bounds, sets = Bounds.of(floor), (labels.trains, labels.judges)
+    if largest_share(labels.judges) > bounds.usual:
+        raise _uneven("weights and offsets", "Make them more even")
+    if max(largest_share(its * residuals) for its in sets) > bounds.most:
+        raise _uneven("labels", "Cap the extreme ones, take their logarithm")
 
 
 def _uneven(cause: str, remedy: str) -> PolicyError:

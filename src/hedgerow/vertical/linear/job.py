@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands
@@ -36,11 +38,6 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
         return self.settings.l2_regularization or 0.0
 
     @property
-    def hides_rows(self) -> bool:
-        """Whether only the label holder knows which rows train, or for how much."""
-        return bool(self.roles.weight or self.roles.validation)
-
-    @property
     def has_weights(self) -> bool:
         """Whether rows may count differently. Those held back count for nothing."""
         return self.hides_rows or bool(self.settings.class_weight)
@@ -48,6 +45,13 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
     @property
     def most_steps(self) -> int:
         return min(self.settings.max_iter, _MOST_STEPS)
+
+    def released(self, floor: Floor) -> "VerticalLinearJob":
+        """The fit whose coefficients the sites get. Fits with and without a block would differ by
+        a category's lone member in it, so one that holds a share back gives only its loss."""
+        if not (self.roles.validation_share and limits_size(floor)):
+            return self
+        return replace(self, roles=replace(self.roles, validation=None))
 
     def bits(self, n_rows: int) -> int:
         """After the point of a column, a label or a weight, each in its own unit. A sum over the

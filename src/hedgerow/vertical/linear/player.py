@@ -45,6 +45,7 @@ def serve(
     job: VerticalLinearJob, table: Table, coordinator: SiteChannel, vault: Vault
 ) -> LinearOutline:
     coordinator.floor.refuse_higher(job.settings.min_samples_leaf)
+    asked, job = job, job.released(coordinator.floor)
     cast = casting.take_part(job, table, coordinator)
     holder = cast.label_holder
     names = list(casting.feature_kinds(job, table, coordinator.name))
@@ -62,9 +63,12 @@ def serve(
         basis = basis.with_intercept(labels.offsets)
     terms = basis.in_own_units[0 if labels else 1 :]  # a partner's intercept only centres its own
     plan = _agree(coordinator, holder, basis, len(terms), labels)
-    if labels and limits_size(floor):
+    judged = Labels(asked, table, coordinator) if labels and asked is not job else labels
+    if judged and limits_size(floor):
         widths = [n - (site == holder) for site, n in enumerate(plan.n_terms)]
-        guards.require_rows_for_all(job, labels, widths, holder, floor)
+        guards.require_rows_for_all(asked, judged, widths, floor)
+        if judged is not labels:
+            guards.require_even(judged, judged.own_fit(basis.columns[1:].T)[0], floor)
 
     bits = job.bits(table.n_rows)
     columns = MaskedColumns(party, plan.widths, whole(basis.columns, bits), bits)
@@ -77,8 +81,15 @@ def serve(
         earlier.remember(vault, basis.design)
     with quota.few_variants(job, plan, tokens, table.n_rows, vault):
         end = _follow(job, coordinator, contributor, basis, plan)
-    if job.roles.validation is not None:
-        judge = Contributor(party, columns, labels, 1, plan.weighed(job))
+    if asked is not job:
+        if judged:
+            coordinator.send(judged.summary)
+        bits = asked.bits(table.n_rows)
+        columns = MaskedColumns(party, plan.widths, whole(basis.columns, bits), bits)
+        contributor = Contributor(party, columns, judged, 0, plan.weighed(asked))
+        _follow(asked, coordinator, contributor, basis, plan)
+    if asked.roles.validation is not None:
+        judge = Contributor(party, columns, judged, 1, plan.weighed(asked))
         if plan.task != "regression":
             judge.expand()
 

@@ -4,8 +4,9 @@ Each coefficient gives its site one equation on the other sites' rows, and the s
 same weights gives the same one again. So a site counts the others' distinct columns, by tokens that
 show it only whether it has met them before.
 
-Under a link the equations also depend on the penalty. With class weights, those on the labels
-depend on all the fit's scores, so that any two fits give different ones.
+Two fits on different training rows differ by equations on the rows between them, among which a
+category may have one member. Under a link the equations also depend on the penalty. With class
+weights, those on the labels depend on all the fit's scores, so any two fits give different ones.
 """
 
 from collections.abc import Iterator
@@ -25,6 +26,12 @@ from hedgerow.vertical.linear.labels import Labels
 from hedgerow.vertical.linear.messages import Plan
 from hedgerow.vertical.shares import Shareholder
 
+_ONE_TRAINING_SET = (
+    "training rows",
+    "Vertical regressions on one label must have the same weight and validation columns, or their "
+    "difference would show single rows. Do as the earlier job did. A validation share, unlike a "
+    "column, may be given or left out",
+)
 _ONE_WEIGHTING = (
     "class weights",
     "A vertical regression with class weights must be the only one on its label, or together they "
@@ -75,6 +82,9 @@ def few_variants(
     """Around a fit, at every site. More variants would tell a site the number of positives, or of
     another site's category, in each combination of its own categories."""
     limits: list[tuple[tuple[str, str], int, object]] = []
+    if tokens:
+        columns = [fold(str(its or "")) for its in (job.roles.validation, job.roles.weight)]
+        limits.append((_ONE_TRAINING_SET, 1, columns))
     if tokens and plan.task == "binary":
         limits.append((_ONE_WEIGHTING, 1, (job, tokens) if job.settings.class_weight else None))
     if tokens and plan.task != "regression":

@@ -104,8 +104,8 @@ def test_scoring_again_gives_the_same_nearest_step(protocol, loss):
 
 @pytest.mark.parametrize(
     "model",
-    [small(n_estimators=10), small(n_estimators=10, **BUCKETS), hr.LogisticRegression()],
-    ids=["sealed", "buckets", "linear"],
+    [small(n_estimators=10, **BUCKETS), hr.LogisticRegression()],
+    ids=["buckets", "linear"],
 )
 def test_training_again_on_the_same_tables_makes_no_new_model(model, tmp_path):
     own = people(b=real, c=real)
@@ -168,3 +168,47 @@ def test_the_quota_is_for_the_person_whom_the_partners_study_declares(tmp_path):
     score(20)
     with pytest.raises(hr.PolicyError, match="max_scores_per_person"):
         score(12)
+
+
+def test_a_sealed_forest_that_is_trained_again_is_another_model():
+    sites = hr.simulate(people(b=real, c=real), id="id", policy=policy())
+    forest(n_estimators=10).fit(sites, "y").predict(sites)
+    with pytest.raises(hr.PolicyError, match="2 different models"):
+        forest(n_estimators=10).fit(sites, "y").predict(sites)
+
+
+def test_a_dropped_label_still_tells_models_apart():
+    own = people(b=real, c=real)
+
+    def lineage(bank):
+        sites = hr.simulate(own | {"bank": bank}, id="id", policy=policy())
+        return hr.LogisticRegression().fit(sites, "y", drop="y").model_.parts["telco"].lineage
+
+    assert (
+        lineage(own["bank"])
+        == lineage(own["bank"])
+        != lineage(own["bank"].assign(y=~own["bank"].y))
+    )
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_models_with_and_without_a_column_do_not_show_it(is_safe):
+    own = people(b=real, c=real, d=real, e=real)
+    own["bank"]["y"] = own["bank"].y + np.random.default_rng(1).normal(size=1500) / 9
+    sites = hr.simulate(own, id="id", policy=policy(allow_few_columns=not is_safe))
+    whole, less = (hr.LinearRegression().fit(sites, "y", drop=its) for its in ((), "b"))
+    scores = whole.predict(sites)
+    if is_safe:
+        with pytest.raises(hr.PolicyError, match="different columns"):
+            less.predict(sites)
+    else:
+        scores = scores - less.predict(sites)
+    assert (np.corrcoef(scores, own["telco"].b)[0, 1] ** 2 < 0.5) == is_safe
+
+
+def test_rescaled_copies_make_no_room_for_more_models():
+    own = people(b=real, c=real)
+    own["telco"] = own["telco"].assign(d=lambda t: -12 * t.b, e=lambda t: t.c / 30)
+    model = small(n_estimators=20, max_features=0.4).fit(hr.simulate(own, id="id"), "y")
+    part = model.model_.parts["telco"]
+    assert (part.n_used_columns, part.n_varying) == (5, 3)

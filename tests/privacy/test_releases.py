@@ -182,3 +182,12 @@ def test_shards_sketches_add_up():
         return sketch_rows(read_table(frame), b"key", [tuple(sorted(frame))])
 
     assert (sketch(people()[:3]) + sketch(people()[3:])).to_bytes() == sketch(people()).to_bytes()
+
+
+def test_a_model_that_has_scored_a_person_can_again_and_each_class_is_an_equation():
+    releases = Releases(None, QUOTAS._replace(max_scores_per_person=9))
+    for model, n_columns in [("a", 3), ("b", 6), ("a", 3)]:
+        releases.count_scores(["ann"], model, n_columns)
+    with pytest.raises(PolicyError, match="a model of 3 classes"):
+        releases.count_scores(["bob"], "c", 5, n_scores=3)
+    releases.count_scores(["bob"], "c", 6, n_scores=3)

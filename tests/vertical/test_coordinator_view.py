@@ -36,7 +36,7 @@ def test_the_coordinator_cannot_follow_a_row_or_a_column(setting, is_safe):
         views = train_and_score(patients(n=2000), n_estimators=4)
     *_, before, after = (scores for bits, scores in views.sums if bits == 16)
     assert (abs(np.corrcoef(before, after)[0, 1]) < 0.2) == is_safe
-    hessians = views.sums[-1][1][0] % 2**gradients.HESSIAN_BITS
+    hessians = views.sums[-2][1][0] % 2**gradients.HESSIAN_BITS
     assert (np.mean(np.diff(hessians) >= 0) < 0.75) == is_safe
 
 

@@ -65,7 +65,7 @@ def test_outlier_of_no_weight_costs_no_precision():
 def test_heavy_weights_fit_the_fields(rows, n_heavy):
     """As with balanced classes, where the few rows of one have half of all the weight."""
     weights = np.array([rows / 2 / n_heavy, 0.5])
-    told = Magnitudes(Problem("binary", 1, "any", False, True), rows, 0, 1, 1, weights[0])
+    told = Magnitudes(Problem("binary", 1, "any", False, True), rows, 0, 1, 1, weights[0], True)
     whole = np.ceil(np.outer(gradients._weight_steps(told), weights))
     gradient_norm, hessian_norm = np.sqrt(whole**2 @ [n_heavy, rows]) * [2**24, 1]
     assert 4 * np.sqrt(rows) * gradient_norm < 2**63
@@ -135,3 +135,15 @@ def test_divergence_is_an_error(validation):
     model = small("squared_error", 40, learning_rate=10, validation_fraction=validation)
     with pytest.raises(hr.DataError, match="diverged"):
         model.fit(divide(patients("squared_error")), "y")
+
+
+@pytest.mark.parametrize("n_sites", [2, 3])
+def test_a_validation_loss_that_leaps_past_its_word_is_an_error(n_sites):
+    """A quarter of the validation rows move by 65 units, so the mean square is just over 1,024."""
+    row = np.arange(4400)
+    frame = pd.DataFrame({"a": 0, "x": (row < 40) | (row >= 4300), "held": row >= 4000})
+    sites = divide(frame.assign(y=1.0 * (row < 40)), n_sites, own=("y", "held"))
+    model = small("squared_error", 1, learning_rate=8.2, l2_regularization=0)
+    for _ in range(6):  # the leaves are a little off at random
+        with pytest.raises(hr.DataError, match="diverged"):
+            model.fit(sites, "y", validation="held")

@@ -33,7 +33,7 @@ def with_a_known_key(module):
 def test_the_coordinator_sees_only_the_sums_that_were_drawn(setting, is_safe):
     with setting(), recorded() as views:
         forest(n_estimators=1, max_depth=1, extra_trees=True).fit(divide(patients()), "y")
-    (_, total), (_, bag) = views.sums[-2:]
+    (_, total), (_, bag) = views.sums[-3:-1]
     possible = bag % 2**gradients.HESSIAN_BITS <= total % 2**gradients.HESSIAN_BITS
     assert (2 <= possible.sum() < 12) == is_safe
 

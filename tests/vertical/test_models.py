@@ -53,15 +53,18 @@ def test_values_that_training_never_met(model):
 
 
 def test_policy_caps_the_rows_that_a_model_ever_scores(model):
-    sites = divide(
-        ROWS,
-        policy={
-            "telco": hr.Policy(actions=("predict",), max_scored_rows=700, allow_few_trees=True)
-        },
-    )
+    waivers = {"allow_few_trees": True, "allow_few_columns": True}
+    policy = hr.Policy(actions=("predict",), max_scored_rows=700, **waivers)
+    sites = divide(ROWS, policy={"telco": policy})
     assert len(model.predict(sites)) == model.evaluate(sites)["rows"] == 300
     with pytest.raises(hr.PolicyError, match=r"Site 'telco'.*max_scored_rows = 900"):
         model.predict(sites)
+
+
+def test_three_classes_are_too_many_scores_for_three_columns(model):
+    policy = hr.Policy(actions=("predict",), allow_few_trees=True)
+    with pytest.raises(hr.PolicyError, match="a model of 3 classes"):
+        model.predict(divide(ROWS, policy={"telco": policy}))
 
 
 def test_default_policy_does_not_score(model):

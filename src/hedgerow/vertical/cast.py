@@ -62,7 +62,9 @@ def cast_sites(job: VerticalJob, sites: CoordinatorChannel) -> Cast:
 def take_part(job: VerticalJob, table: Table, coordinator: SiteChannel) -> Cast:
     own = offer(job, table, coordinator.name)
     if coordinator.floor.binds:
-        digest = _digest(table, job.used_columns(table.names), coordinator.floor.rows)
+        names = job.used_columns(table.names)
+        names += without(job.roles.special, names) if own.has_label else []  # even if dropped
+        digest = _digest(table, [its for its in names if its in table], coordinator.floor.rows)
         own = msgspec.structs.replace(own, digest=digest)
     coordinator.send(own)
     cast = coordinator.receive(Cast)

@@ -1,7 +1,6 @@
 """A site's own columns: binned where they lie, and turned into its private splits."""
 
 import copy
-import math
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +18,6 @@ from hedgerow.data.usual import with_usual
 from hedgerow.disclosure.bins import bin_sums, merging_notes, own_bins, require_splits, settle_bins
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
-from hedgerow.federation.floor import Floor
 from hedgerow.models.binning import Bins, bin_rows
 from hedgerow.models.own_coding import own_categories
 from hedgerow.models.vertical.sealed import Split
@@ -29,12 +27,9 @@ from hedgerow.vertical.shares import Bits, pack
 
 Reach = NDArray[np.bool_]  # (columns, bins): where a site's own splits still allow a node's rows
 _VARYING_SHARE = 0.05  # of the rows, which a column must set apart if it is to count
+_COPY_CORRELATION = 0.999
+_ENOUGH_COLUMNS = 64  # to count
 _VARYING_ROWS = 10_000  # are enough to tell
-
-
-def partner_floor(job: VerticalJob, floor: Floor) -> int:
-    """For a site that is not told which rows are held back, so that it can expect the floor."""
-    return math.ceil(floor.rows / (1 - (job.roles.validation_share or 0) * floor.binds))
 
 
 def choose_features(
@@ -72,17 +67,24 @@ class OwnColumns:
         return bits
 
     def n_varying(self, trees: Sequence[Mapping[int, Split]]) -> int:
-        """How many columns, up to `FEW_COLUMNS`, the trees really use.
+        """How many columns the trees really use.
 
-        One counts if its splits set rows apart from those that the columns before leave together.
-        So a column that is nearly constant does not, and nor does a copy.
+        One counts if its splits set rows apart from those that the columns before leave together,
+        or, past `FEW_COLUMNS`, from each other. A copy, on any scale, does not count.
         """
         rows = slice(None, None, -(-self.n_rows // _VARYING_ROWS))
         cells, count = np.zeros(len(range(self.n_rows)[rows]), np.intp), 0
         by_column: dict[int, dict[bytes, Split]] = defaultdict(dict)
         for split in (split for splits in trees for split in splits.values()):
             by_column[split.feature][encode(split)] = split
+        earlier = np.empty((0, len(cells)))
         for column, splits in sorted(by_column.items()):
+            ranks = np.unique(self.encoded[column][rows], return_inverse=True)[1].astype(float)
+            ranks = (ranks - ranks.mean()) / (ranks.std() or 1)
+            if (abs(earlier @ ranks) > _COPY_CORRELATION * len(ranks)).any():
+                continue
+            if count >= FEW_COLUMNS:  # by now few rows are left together
+                cells = 0 * cells
             turns = [split.goes_left(self.encoded[column][rows]) for split in splits.values()]
             keys = np.column_stack([cells, pack(np.column_stack(turns))])
             parts, finer, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
@@ -90,7 +92,8 @@ class OwnColumns:
             np.maximum.at(largest, parts[:, 0], sizes)
             if largest.sum() <= (1 - _VARYING_SHARE) * len(cells):
                 cells, count = finer.ravel(), count + 1
-            if count == FEW_COLUMNS:
+                earlier = np.vstack([earlier, ranks])
+            if count == _ENOUGH_COLUMNS:
                 break
         return count
 
@@ -115,6 +118,7 @@ class BinnedColumns(OwnColumns):
             own_bins(feature, column[rows], n_bins, floor, uneven)
             for feature, column in zip(features, self.encoded, strict=True)
         ]
+        self._guesses: dict[int, tuple[Bins, NDArray[np.float64]]] = {}  # of bins' sizes, by column
         self._has_blanks = [bool(np.isnan(column).any()) for column in self.encoded]
         self._fill(self._unpadded)
 
@@ -127,6 +131,28 @@ class BinnedColumns(OwnColumns):
             settled.append(settle_bins(feature, draft, sums, self._floor))
         coarser._fill(settled)
         return coarser
+
+    def merge(self, is_small: Reach, shrink: float) -> bool:
+        """Merge the bins that have too few training rows, and say whether there were any.
+
+        Their sizes are unknown, so each is taken to have just over half the floor. The other bins
+        of such a column are taken to be smaller than before by the factor `shrink`.
+        """
+        is_small = is_small & self.root_reach & (self.root_reach.sum(axis=1) > 1)[:, None]
+        for at in np.flatnonzero(is_small.any(axis=1)).tolist():
+            column, codes = self.encoded[at], self._columns[at]
+            first = Bins(self._unpadded[at].thresholds, has_missing=True)
+            draft, sizes = self._guesses.get(at) or (first, bin_sums(first, column, None)[0])
+            bins = np.zeros(len(sizes), np.intp)  # the present one of each of the draft's
+            bins[bin_rows([column], [draft])[0]] = codes
+            totals = np.maximum(np.bincount(bins, sizes)[bins], 1e-300)
+            sizes = sizes * np.where(is_small[at, bins], 0.6 * self._floor / totals, shrink)
+            self._guesses[at] = draft, sizes
+            sums = np.stack([sizes, sizes])
+            self._unpadded[at] = settle_bins(self.features[at], draft, sums, self._floor)
+        if is_small.any():
+            self._fill(self._unpadded)
+        return bool(is_small.any())
 
     def report(self, job: VerticalJob, coordinator: SiteChannel) -> None:
         """Say what the floor has changed. Other parties hear it, so only the job names columns."""

@@ -63,6 +63,7 @@ class Magnitudes(Message):
     scale: Positive  # of the labels
     mean_weight: Positive
     heaviest: Positive  # as a multiple of the mean weight
+    has_cases: bool  # the labels are whole numbers, as classes, counts and flags are
 
 
 class Labels:
@@ -107,8 +108,9 @@ class Labels:
             target.task, len(base), kind if are_flags else "any", validation_rows > 0, has_link
         )
         heaviest = power_of_two_above(trained.max() / trained.mean()) * recipe.most_repeats
+        has_cases = not (labels[self.weights > 0] % 1).any()
         self.magnitudes = Magnitudes(
-            problem, rows, validation_rows, scale, float(trained.mean()), heaviest
+            problem, rows, validation_rows, scale, float(trained.mean()), heaviest, has_cases
         )
 
     @property

@@ -82,7 +82,7 @@ class JointScoringJob(Job, kw_only=True):
         part = self.part
         if part.label or not (own := part.n_used_columns):
             return None
-        if part.n_varying is not msgspec.UNSET and part.n_varying < FEW_COLUMNS:
+        if part.n_varying is not msgspec.UNSET:
             own = part.n_varying
         return own + len(set().union(*part.outline.trees) - {-1, part.outline.label_holder}) - 1
 
@@ -162,7 +162,12 @@ def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: 
     all, so that no row goes without a score in silence."""
     if not job.part.label:
         model = job.part.lineage or job.model
-        vault.releases.count_scores(_people(job, table, common), model, job.partners_columns)
+        outline, people = job.part.outline, _people(job, table, common)
+        signs = {fold(k): v for k, v in getattr(outline.settings, "monotonic_cst", {}).items()}
+        names = sorted(fold(feature.name) for feature in job.part.features)
+        columns = [(name, signs.get(name, 0)) for name in names]
+        n_scores = getattr(outline, "n_outputs", 1)
+        vault.releases.count_scores(people, model, job.partners_columns, columns, n_scores)
     elif job.form == "metrics" and len(common):  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
     vault.charge_scoring(job.model, len(common))

@@ -110,6 +110,11 @@ class Dealer:
         self.sites.forward()
         self.deal(pad * pad)
 
+    def divide(self, shape: tuple[int, ...], n_bits: int) -> None:
+        pad = np.sum([stream.draw(shape) for stream in self.streams], axis=0)
+        self.sites.forward()
+        self.deal(np.stack([pad >> n_bits, pad >> 63 << 64 - n_bits]))
+
     def _masks(self, owners: Owners, length: int, dtype: DTypeLike) -> NDArray[Any]:
         masks = np.empty((len(owners), length), dtype)
         for site, stream in enumerate(self.streams):
@@ -183,11 +188,18 @@ class Shareholder:
         return product - self.deal(values.shape)
 
     def square(self, values: Words) -> Words:
-        pad = self.stream.draw(values.shape)
-        opened = values + pad
-        for (theirs,) in self.announce(opened).values():
-            opened += expect(theirs, np.uint64, *values.shape)
+        opened, pad = self._open_padded(values)
         return self.constant(opened * opened) - 2 * opened * pad + self.deal(values.shape)
+
+    def divide(self, values: Words, n_bits: int) -> Words:
+        """Shares of `values / 2**n_bits`, to within 1, for values within 2**62 of zero.
+
+        Once raised by that much, a value wraps just if its pad has the top bit and the sum has not.
+        """
+        opened = self._open_padded(values)[0] + (1 << 62)
+        high, wrap = self.deal((2, *values.shape))
+        quotient = self.constant((opened >> n_bits) - (1 << 62 - n_bits))
+        return quotient - high + wrap * (~opened >> 63)
 
     def truncate(self, values: Words, n_bits: int) -> Words:
         """Clear the low bits of each share, which rounds the shared value at random, unbiased.
@@ -196,6 +208,14 @@ class Shareholder:
         """
         offset = self.constant(np.uint64(len(self.names) << n_bits >> 1))
         return (values + offset) & ~np.uint64((1 << n_bits) - 1)
+
+    def _open_padded(self, values: Words) -> tuple[Words, Words]:
+        """The shared values plus all the sites' pads, and this site's pad."""
+        pad = self.stream.draw(values.shape)
+        opened = values + pad
+        for (theirs,) in self.announce(opened).values():
+            opened += expect(theirs, np.uint64, *values.shape)
+        return opened, pad
 
     def _open_bits(
         self, owners: Owners, own_bits: Bits, shares: NDArray[Any]

@@ -30,7 +30,8 @@ _STEP_SHARE = 0.4  # of the typical gradient, and of the mean Hessian
 _SKETCHES = 32
 _SHARE_BITS = 22  # after the point of a row's share of the validation weight
 _LOSS_BITS = 54  # after the point of a mean loss
-_LOSS_RANGE = (-1, 64)  # a sixteenth of what its word holds, so that a wrapped sum stands out
+_LARGEST_LOSS = 64  # of the 512 that its word holds
+_ROUGH_BITS = 22  # fewer after the point of a second mean loss, which therefore cannot wrap
 # Coarse scores wrap at 512. One that is checked every round cannot get there in `LONGEST_MOVE`.
 _LARGEST_SCORE = 440
 
@@ -39,6 +40,7 @@ class Shift(Message):
     """Moves a gradient's step to the foot of its field."""
 
     bits: Annotated[int, msgspec.Meta(ge=0, le=_GRADIENT_SHIFT)]
+    case: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]  # steps, for a label larger by one
 
 
 @dataclass(frozen=True)
@@ -84,17 +86,19 @@ def deal_gradients(
     if judges:
         if not link:
             dealer.square(n_rows)
-        dealer.scale(holder, (2 if link else 1, n_rows))
+        dealer.divide((2 if link else 1, n_rows), _ROUGH_BITS)
+        dealer.scale(holder, (4 if link else 2, n_rows))
 
-    sketches, loss = dealer.sites.total(Residues((_SKETCHES,)), Residues(()))
+    sketches, loss = dealer.sites.total(Residues((_SKETCHES,)), Residues((2,)))
     typical = max(np.sqrt(np.mean(sketches.astype(float) ** 2) / told.rows), 1)
     # A sum of gradients is at most rows * typical; twice that allows for the sketches' error.
     least_step = 2 * told.rows * typical / 2 ** (GRADIENT_BITS - 1)
     step_bits = max(round(np.log2(_STEP_SHARE * typical)), int(np.ceil(np.log2(least_step))), 0)
-    mean_loss = float(loss) * 2.0**-_LOSS_BITS
-    if step_bits > _GRADIENT_SHIFT or not _LOSS_RANGE[0] < mean_loss < _LOSS_RANGE[1]:
+    mean_loss, rough_loss = (loss * np.exp2([-_LOSS_BITS, _ROUGH_BITS - _LOSS_BITS])).tolist()
+    if step_bits > _GRADIENT_SHIFT or max(abs(mean_loss), abs(rough_loss)) >= _LARGEST_LOSS:
         raise DataError(DIVERGED)
-    dealer.sites.broadcast(Shift(_GRADIENT_SHIFT - step_bits))
+    case = min(per_weight[0] / unit, typical * told.rows**0.5) / 2**step_bits
+    dealer.sites.broadcast(Shift(_GRADIENT_SHIFT - step_bits, int(case * told.has_cases)))
     sizes = np.array([unit * 2.0**step_bits, h_step]) * told.mean_weight / per_weight
     mean_loss *= told.scale if link else told.scale**2 / 2
     return Steps(sizes, mean_loss if judges else None)
@@ -108,6 +112,7 @@ class GradientSite:
     ) -> None:
         self._party, self._holder, self._problem, self._labels = party, holder, problem, labels
         self._link = link_of(problem)
+        self.case = 0  # as in `Shift`, for the latest words
 
     def words(
         self, scores: Words, output: int, weights: NDArray[np.float64] | None, judges: bool
@@ -128,7 +133,7 @@ class GradientSite:
         if labels:
             gradients -= words(np.rint(labels.values[output] * 2.0**problem.score_bits))
 
-        errors, loss = gradients, np.uint64(0)
+        errors, loss = gradients, np.zeros(2, np.uint64)
         if problem.weights != "none":
             factors = None if weights is None else self._whole(weights)
             gradients, hessians = party.scale(
@@ -139,10 +144,11 @@ class GradientSite:
 
         sketches = np.zeros(_SKETCHES, np.uint64)
         _sketch(gradients, stream.draw(len(scores), np.uint32), sketches)
-        coordinator.contribute((Residues(sketches.shape), sketches), (Residues(()), loss))
+        coordinator.contribute((Residues(sketches.shape), sketches), (Residues((2,)), loss))
         # The dealer could work out the shares' low bits, and from them how each row is rounded.
         gradients += party.zeros(stream, gradients.shape)
-        shifted = gradients << np.uint64(coordinator.receive(Shift).bits)
+        shift = coordinator.receive(Shift)
+        shifted, self.case = gradients << np.uint64(shift.bits), shift.case
         return party.truncate(shifted, _GRADIENT_SHIFT) + (hessians << np.uint64(GUARD_BITS))
 
     def _dealt(self, n_vectors: int, order: NDArray[np.uint32]) -> Words:
@@ -159,8 +165,8 @@ class GradientSite:
             return words([weights > 0] * 2)
         return round_at_random(weights * _weight_steps(self._labels.magnitudes)[:, None])
 
-    def _loss(self, shared: Words, output: int) -> np.uint64:
-        """A share of the mean validation loss.
+    def _loss(self, shared: Words, output: int) -> Words:
+        """Shares of the mean validation loss, and of a rough one that shows if the first wrapped.
 
         Under a link, a row's loss is its loss at label 0, less label times score, plus a term in
         the label alone; `shared` has those first losses and the coarse scores that they were
@@ -181,8 +187,12 @@ class GradientSite:
                 alone = self._link.value(values * scale, zeros) - self._link.value(zeros[0], zeros)
                 constant = shares @ alone / scale * 2.0**_LOSS_BITS
         terms = shared if self._link else party.square(shared)[None]
-        total = party.scale(self._holder, factors, terms).sum()
-        return np.uint64((int(total) + int(constant)) % 2**64)
+        terms = np.vstack([terms, party.divide(terms, _ROUGH_BITS)])
+        factors = None if factors is None else np.vstack([factors, factors])
+        totals = party.scale(self._holder, factors, terms).reshape(2, -1).sum(axis=1)
+        return totals + np.array(
+            [(int(constant) >> n) % 2**64 for n in (0, _ROUGH_BITS)], np.uint64
+        )
 
 
 def _weight_steps(told: Magnitudes) -> NDArray[np.float64]:

@@ -26,9 +26,10 @@ from hedgerow.vertical.sealed.levels import (
     reuses_pads,
     wanted_pairs,
 )
+from hedgerow.vertical.sealed.noise import Noise
 from hedgerow.vertical.sealed.recipe import Plan
 from hedgerow.vertical.sealed.routing import Membership
-from hedgerow.vertical.shares import Choosers, Shareholder, Words, pack
+from hedgerow.vertical.shares import Choosers, Shareholder, Words, pack, words
 
 Indices = NDArray[np.int64]
 
@@ -43,9 +44,11 @@ class SealedSite:
         columns: BinnedColumns,
         layout: Layout,
         plan: Plan,
+        noise: Noise,
     ) -> None:
         self._party, self._lattice, self._columns, self._layout = party, lattice, columns, layout
         self._plan = plan
+        self._noise = noise
         self._reaches = {0: columns.root_reach if plan.reach is None else plan.reach}
         self._shuffler = Keystream(party.coordinator.common_key())
         self._nodes: dict[int, tuple[Words, ...]] = {}  # what `Lattice.query` gives, by node
@@ -75,6 +78,8 @@ class SealedSite:
             if level.parents or level.wanted:
                 self._descend(level, checked_nodes(level.parents, wanted))
             wanted = level.wanted
+        noise = words([self._noise.chosen.get(node, 0) for node in range(len(self.owners))])
+        self._party.coordinator.contribute((coarse(len(noise)), noise))
 
     def _descend(self, level: Level, parents: Indices) -> None:
         first_child, owners = len(self.owners), np.array(level.owners)
@@ -87,6 +92,7 @@ class SealedSite:
         self.owners += [-1] * (2 * len(parents))
         for node, owner in zip(level.parents, level.owners, strict=True):
             self.owners[node] = owner
+            self._noise.descend(node, owner)
             if self._plan.draw:
                 children = self._columns.narrow(self._reaches[node], self.splits.get(node))
                 self._reaches.update(enumerate(children, len(self._reaches)))
@@ -124,6 +130,8 @@ class SealedSite:
             return
         choices = [(node, [place], False) for node, place in zip(nodes, places, strict=True)]
         chosen = self._shuffle.resolve(choices)[1]
+        for node, place in zip(nodes, places, strict=True):
+            self._noise.choose(node, place)
         splits = self._candidates.splits(chosen, np.zeros_like(chosen), np.zeros(len(nodes), bool))
         owners = self._layout.owners
         require((owners[splits.column] == self._party.number).all(), "that split is another's")
@@ -143,6 +151,7 @@ class SealedSite:
         sums = self._candidates.left_sums(
             terms.view(np.int64), rows, 0 * rows, self._shuffle.orders
         ).view(np.uint64)
+        sums += words(self._noise.on(self._candidates, nodes, self._shuffle.orders) << GUARD_BITS)
         if self._plan.draw:
             self._bury_undrawn(self._plan.draw, nodes.tolist(), sums)
         self._contribute(terms[:, : self._layout.sizes[0]].sum(axis=1), sums)

@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from hedgerow.crypto.agreement import derive
 from hedgerow.crypto.keystream import KEY_BYTES, fresh_key
 from hedgerow.crypto.lattice import Public
 from hedgerow.data.ids import canonical_ids
@@ -27,7 +28,7 @@ from hedgerow.vertical.checkpoints import (
     must_start_again,
     table_checksum,
 )
-from hedgerow.vertical.columns import BinnedColumns, choose_features, partner_floor
+from hedgerow.vertical.columns import BinnedColumns, choose_features
 from hedgerow.vertical.job import MAX_ROWS, SealedJob, check_rows
 from hedgerow.vertical.labels import Labels, Magnitudes, Problem
 from hedgerow.vertical.matching import find_common_rows, match, remember_rows
@@ -134,8 +135,7 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
 
     begin = coordinator.receive(Begin)
     checkpoint, checksum = checkpoint_name(begin.run), table_checksum(table, used)
-    n_bins = job.settings.max_bins
-    floor = coordinator.floor.rows if labels else partner_floor(job, coordinator.floor)
+    n_bins, floor = job.settings.max_bins, coordinator.floor.rows
     state = Unfinished.recall(vault, begin.run, checksum) or Unfinished(
         checksum,
         job.part.features if job.part else choose_features(table, kinds, n_bins, floor),
@@ -145,7 +145,6 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     columns = BinnedColumns(
         state.features, table, n_bins, floor, labels.floor_weights if labels else None
     )
-    columns.report(job, coordinator)
     coordinator.send(Recalled(len(state.trees)))
     if labels:
         coordinator.send(labels.magnitudes)
@@ -160,7 +159,9 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     del state.trees[resume.n_trees :], state.splits[resume.n_trees :]
     vault.put(checkpoint, state)  # or a later attempt could take a dropped tree for its successor
     playing = RegrowingPlayer if job.revocation else Player
-    player = playing(job, coordinator, cast, problem, columns, labels, begin.seed)
+    noise_key = derive(np.sort(table.units)[:4].tobytes(), "perturbation")  # the same in every job
+    player = playing(job, coordinator, cast, problem, columns, labels, begin.seed, noise_key)
+    columns.report(job, coordinator)
     for number, tree in enumerate(zip(state.trees, state.splits, strict=True)):
         player.replay(number % n_outputs, *tree)
 
@@ -193,7 +194,6 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         leaf_shares=[its.tolist() for its in shares],
         label=labels.label if labels else None,
         n_varying=columns.n_varying(state.splits[: order.n_trees]),
-        lineage=cast.lineage(job),
     )
     vault.put(part_name(order.name), part)
     vault.discard(checkpoint)

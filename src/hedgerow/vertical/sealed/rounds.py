@@ -26,14 +26,16 @@ from hedgerow.vertical.sealed.gradients import (
     round_at_random,
 )
 from hedgerow.vertical.sealed.growing import SealedSite
-from hedgerow.vertical.sealed.histograms import Lattice
+from hedgerow.vertical.sealed.noise import Noise
 from hedgerow.vertical.sealed.pruning import OwnTree, announce_pruning, hear_pruning
 from hedgerow.vertical.sealed.recipe import Plan, recipe_for
 from hedgerow.vertical.sealed.routing import Membership, follow, see_leaves
+from hedgerow.vertical.sealed.settling import deal_lattice, settled_lattice
 from hedgerow.vertical.sealed.source import SealedSource
 from hedgerow.vertical.shares import Dealer, Shareholder, Words, words
 
 Floats = NDArray[np.float64]
+_MOVE_BITS = 14  # before the point of a score's move in a round, so that a squared error fits
 
 
 class Round(Message):
@@ -104,7 +106,7 @@ class Conductor(Schedule):
         self._sampled_rows = told.rows * self._recipe.share_of_rows
         self._unit = 2.0**-told.problem.score_bits * (1 if told.problem.has_link else told.scale)
         self.dealer = Dealer(sites, sites.names)
-        sites.forward()  # the hints
+        deal_lattice(job, sites, self._layout)
 
     def run(self, number: int, *, grows: bool) -> tuple[list[Grown], float | None]:
         """The round's trees, and the validation loss before them."""
@@ -134,23 +136,28 @@ class Conductor(Schedule):
     def _grow_by(self, plan: Plan, steps: Floats, n_rows: float) -> tuple[Owners, Growth]:
         source = SealedSource(self.dealer, self._public, self._layout, plan, n_rows)
         growth = grow(source, replace(self._rules, max_depth=plan.max_depth), steps[None])
-        source.close()
+        parents = growth.shape.parents
+        noise, left = source.close()[parents] * steps, growth.shape.left[parents]
+        growth.sums[left] -= noise
+        growth.sums[left + 1] += noise
         return source.owners, growth
 
     def _add_leaves(self, owners: Owners, growth: Growth) -> Grown:
         sites, shape, n_rows = self.dealer.sites, growth.shape, self._public.n_rows
         leaf_of_row, sums = see_leaves(self.dealer, shape, n_rows)
-        rows, *weights = shape.add_up(sums).T
-        is_small = (rows < self._rules.min_rows) | (effective_rows(*weights) < sites.floor.rows)
-        if pruned := announce_pruning(sites, owners, growth, is_small):
+        while True:  # a leaf that gains a heavy row by pruning loses effective rows
+            rows, *weights = shape.add_up(sums).T
+            is_small = (rows < self._rules.min_rows) | (effective_rows(*weights) < sites.floor.rows)
+            if not (pruned := announce_pruning(sites, owners, growth, is_small)):
+                break
             owners, growth = pruned
             shape = follow(self.dealer, owners, n_rows)
             leaf_of_row, sums = see_leaves(self.dealer, shape, n_rows)
-            rows = shape.add_up(sums)[:, 0]
         weighed = rows * (growth.sums[:, 1] > 0)  # very light rows can all be rounded to nothing
         values = node_values(growth, growth.sums, weighed, self._rules)[shape.leaves]
         values *= self._recipe.rate / self._unit
-        if not (np.abs(values) < 2.0**40).all():
+        longest = 2.0 ** (self._told.problem.score_bits + _MOVE_BITS)
+        if not (np.abs(values) * round_size(self._job.settings, 1) < longest).all():
             raise DataError(DIVERGED)
         leaves = round_at_random(values)  # a large forest's leaves are only a few units each
         self.dealer.deal(leaves[leaf_of_row])
@@ -171,11 +178,13 @@ class Player(Schedule):
         columns: BinnedColumns,
         labels: Labels | None,
         seed: bytes,
+        noise_key: bytes,
     ) -> None:
         super().__init__(job, cast, problem)
-        self._columns, self._labels = columns, labels
+        self._columns, self._labels, self._noise_key = columns, labels, noise_key
         self.party = Shareholder(coordinator, coordinator.names)
-        self._lattice = Lattice(self.party, Public(seed, columns.n_rows), columns, self._layout)
+        public = Public(seed, columns.n_rows)
+        self._lattice = settled_lattice(job, self.party, public, columns, self._layout, labels)
         self._gradients = GradientSite(self.party, cast.label_holder, problem, labels)
         self._first = np.zeros((problem.n_outputs, columns.n_rows), np.uint64)
         if labels and problem.has_link:
@@ -199,9 +208,10 @@ class Player(Schedule):
             if grows:
                 own, membership = self._grow(tree, root_words)
                 shape = membership.show_leaves(counted).shape
-                if pruned := hear_pruning(self.party.coordinator, own, shape):
+                while pruned := hear_pruning(self.party.coordinator, own, shape):
                     own = pruned
                     membership = self._follow(*own).show_leaves(counted)
+                    shape = membership.shape
                 membership.add_leaves(self._scores[output])
                 trees.append(own)
         return trees
@@ -218,4 +228,7 @@ class Player(Schedule):
         return (site.owners, site.splits), site.membership
 
     def _site(self, plan: Plan) -> SealedSite:
-        return SealedSite(self.party, self._lattice, self._columns, self._layout, plan)
+        noise = Noise(
+            self.party, self._columns, self._layout, self._noise_key, self._gradients.case
+        )
+        return SealedSite(self.party, self._lattice, self._columns, self._layout, plan, noise)

@@ -60,8 +60,13 @@ class SealedSource:
     def split(self, choices: list[Choice]) -> None:
         self._unsent = choices
 
-    def close(self) -> None:
+    def close(self) -> Indices:
+        """Returns the noise that was on each node's chosen gradient and Hessian."""
         self._descend([])
+        (noise,) = self._dealer.sites.total(coarse(len(self.owners)))
+        half = 1 << HESSIAN_BITS - 1
+        gradients, hessians = unpack((noise << GUARD_BITS >> GUARD_BITS) + half, HESSIAN_BITS)
+        return np.column_stack([gradients, hessians - half])
 
     def begin(self) -> Indices:
         """Take the root's histograms. Returns the order of the categories."""

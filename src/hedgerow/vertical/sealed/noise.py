@@ -1,0 +1,52 @@
+"""Noise on a site's own candidates in one tree, since below the root two may differ by one row.
+
+It follows from the path to the node and a candidate's set of filled bins. So neither the copies of
+a sum that empty bins make, nor later trees, average it away. The site gives up the noise on its
+chosen splits once the tree is complete, since the leaves' values come from their sums.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.crypto.keystream import Keystream
+from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.disclosure.perturbation import pair_noise
+from hedgerow.models.candidates import Candidates, Layout
+from hedgerow.vertical.columns import BinnedColumns
+from hedgerow.vertical.sealed.gradients import HESSIAN_BITS
+from hedgerow.vertical.shares import Shareholder
+
+Indices = NDArray[np.int64]
+
+
+class Noise:
+    """A label that is larger by one moves a gradient by `case` steps: many, if it is rare."""
+
+    def __init__(
+        self, party: Shareholder, columns: BinnedColumns, layout: Layout, key: bytes, case: int
+    ) -> None:
+        self._floor, self._case = party.coordinator.floor, case
+        filled = columns.root_reach.ravel()
+        self._tags = np.zeros((1, layout.n_slots), np.int64)  # secret, for this site's filled bins
+        is_own = layout.owners[layout.slot_columns] == party.number
+        self._tags[0, is_own] = Keystream(key).draw(len(filled)).view(np.int64) * filled
+        self._paths = [0]  # by node, a hash of all that this site knows of the splits above it
+        self._chosen_sets: dict[int, int] = {}
+        self.chosen: dict[int, int] = {}  # the noise on this site's splits, by node
+
+    def on(self, candidates: Candidates, nodes: Indices, orders: NDArray[np.uint32]) -> Indices:
+        """Packed, for a level's shuffled bags."""
+        sets = candidates.left_sums(self._tags, 0 * nodes, 0 * nodes, orders).view(np.uint64)
+        paths = np.array([self._paths[node] for node in nodes.tolist()], np.uint64)
+        draws = mix_each((sets ^ paths[:, None]).ravel()).reshape(sets.shape)
+        noise = pair_noise(self._floor, draws, HESSIAN_BITS, self._case) * (sets != 0)
+        self._level = dict(zip(nodes.tolist(), zip(sets, noise, strict=True), strict=True))
+        return noise
+
+    def choose(self, node: int, place: int) -> None:
+        self._chosen_sets[node], self.chosen[node] = (int(its[place]) for its in self._level[node])
+
+    def descend(self, node: int, owner: int) -> None:
+        """For each split, in the order of its children."""
+        split = self._paths[node], owner, self._chosen_sets.get(node, 0)
+        self._paths += [int(salt("path", *split, side)) for side in (0, 1)]

@@ -1,0 +1,122 @@
+"""Figures on a few rows that sealed training could show its coordinator."""
+
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hedgerow as hr
+from hedgerow.vertical.columns import BinnedColumns
+from hedgerow.vertical.sealed.gradients import HESSIAN_BITS
+from hedgerow.vertical.sealed.levels import Level
+from hedgerow.vertical.sealed.noise import Noise
+from hedgerow.vertical.sealed.settling import Merged, SmallBins
+from tests.vertical.parties import small
+
+with_control = pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+
+
+def federation(bank, *partners):
+    by_site = dict(zip(("bank", "telco", "shop"), (bank, *partners), strict=False))
+    by_site = {
+        site: pd.DataFrame(its).rename_axis("id").reset_index() for site, its in by_site.items()
+    }
+    return hr.simulate(by_site, id="id", policy=hr.Policy())
+
+
+def bags(view):
+    """Each level's (nodes, candidates) gradients and Hessians."""
+    contents = [
+        event.content for event in view if event.step == "total" or isinstance(event.content, Level)
+    ]
+    half = 1 << HESSIAN_BITS - 1
+    for sums, after in pairwise(contents):
+        if isinstance(after, Level):
+            gradients, hessians = np.divmod((sums[1] << 19 >> 19) + half, 2 * half)
+            yield gradients, hessians - half
+
+
+@with_control
+@pytest.mark.parametrize("role", ["validation", "sample_weight"])
+@pytest.mark.parametrize("levels", [[0, 1, 2], ["a", "b", "c"], [0, 1, None]], ids=str)
+def test_a_partners_bin_does_not_show_its_one_training_row(levels, role, is_safe, monkeypatch):
+    """Thirty people share a value, and only the first counts. Their label is far from the rest."""
+    if not is_safe:
+        monkeypatch.setattr(BinnedColumns, "merge", lambda *_: False)
+    row = np.arange(600)
+    is_out = (row > 0) & (row < 30)
+    bank = {"y": np.random.default_rng(0).normal(size=600) + 1000 * (row == 0)}
+    bank["r"] = is_out if role == "validation" else np.where(is_out, 1e-3, 1)
+    x = [levels[2] if at < 30 else levels[at % 2] for at in row]
+    sites = federation(bank, {"x": x}, {"z": 0 * row})
+    with sites.observe() as view:
+        small("squared_error", 1, max_depth=1).fit(sites, "y", **{role: "r"})
+    (((gradients,), (hessians,)),) = bags(view)
+    # Rows have 2.5 or 5 steps each. The gradient of the first is about 60 steps.
+    (total,) = next(
+        its[0] for its in view.totals() if len(its) == 2 and its[1].size == len(hessians)
+    )
+    all_gradients, all_hessians = divmod(total << 19 >> 19, 1 << HESSIAN_BITS)
+    gradients = np.r_[gradients, all_gradients - gradients]
+    hessians = np.r_[hessians, all_hessians - hessians]
+    is_alone = (hessians < 40) & (abs(gradients) > 30)
+    assert is_alone.any() != is_safe
+
+
+def test_bins_are_merged_until_each_has_the_floors_effective_rows(monkeypatch):
+    rng, seen, report = np.random.default_rng(0), {}, BinnedColumns.report
+    weights = rng.lognormal(0, 1, 1500) * (rng.random(1500) < 0.7)
+    partner = {
+        "x": rng.normal(size=1500),
+        "town": rng.integers(40, size=1500).astype(str).astype(object) + "t",
+    }
+    sites = federation({"y": rng.normal(size=1500), "w": weights}, partner)
+
+    def note(columns, job, coordinator):
+        seen[coordinator.name] = columns
+        report(columns, job, coordinator)
+
+    monkeypatch.setattr(BinnedColumns, "report", note)
+    with sites.observe("telco") as view:
+        small("squared_error", 1, max_bins=64).fit(sites, "y", "w")
+    assert view.messages(SmallBins)[0].flags.dtype == bool and view.messages(Merged)[0].has_merged
+    columns = seen["telco"]
+    own = weights[np.argsort(partner["x"])][np.argsort(np.argsort(columns.encoded[0]))]
+    for bins in columns.binned.T:
+        sizes = pd.Series(own).groupby(bins).agg(lambda w: w.sum() ** 2 / (w @ w))
+        assert len(sizes) > 3 and sizes.min() > 19.8
+
+
+@with_control
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "prevalence"), [("logistic", 0.3), ("logistic", 0.03), ("squared_error", 0.03)]
+)
+def test_a_sorted_bag_does_not_show_a_rows_class(loss, prevalence, is_safe, monkeypatch):
+    """In one node, each of the partner's values has one row. The coordinator is told which sums are
+    neighbours, averages over 12 trees, and picks the best threshold."""
+    on, orders = Noise.on, []
+
+    def noting(noise, candidates, nodes, order):
+        if len(nodes) == 2:
+            orders.append((candidates, order))
+        return on(noise, candidates, nodes, order) * is_safe
+
+    monkeypatch.setattr(Noise, "on", noting)
+    row = np.arange(24_000)
+    is_rare = row < 240
+    y = np.where(is_rare, row * 7 % 11 < 8, np.random.default_rng(0).random(len(row)) < prevalence)
+    sites = federation({"y": 1 * y, "rare": is_rare}, {"x": row % 240})
+    with sites.observe() as view:
+        small(loss, 12, max_depth=2, max_bins=255, learning_rate=1e-6).fit(sites, "y")
+    steps = []
+    for (gradients, hessians), (candidates, order) in zip(
+        list(bags(view))[1::2], orders[::2], strict=True
+    ):
+        node, listing = hessians.max(axis=1).argmin(), candidates.listing
+        sums = gradients[node][np.argsort(order[node])][listing.column == 1]
+        steps.append((np.diff(sums[:239]) + np.diff(sums[254:493])) / np.ptp(sums))
+    read, truth = np.mean(steps, axis=0), y[1:239]
+    right = max(((read < cut)[truth].mean() + (read >= cut)[~truth].mean()) / 2 for cut in read)
+    assert right < 0.87 if is_safe else right > 0.97

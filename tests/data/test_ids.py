@@ -27,6 +27,7 @@ def key(*columns):
         (" 7.000\N{NO-BREAK SPACE}", "7"),
         ("-70.0", "-70"),
         ("0.0", "0"),
+        ("1,0", "1"),
         ("9007199254740991.0", "9007199254740991"),
         ("Jose\N{COMBINING ACUTE ACCENT}", "Jos\N{LATIN SMALL LETTER E WITH ACUTE}"),
     ],
@@ -53,7 +54,7 @@ def test_number_like_text_follows_the_documented_patterns():
     def column(levels):
         return Column("text", np.arange(len(levels), dtype=np.int32), tuple(levels))
 
-    expected = [re.sub(r"^(-?(0|[1-9]\d*))\.0+$", r"\1", cell) for cell in sound]
+    expected = [re.sub(r"^(-?(0|[1-9]\d*))(\.0+|,(?!000$)0+)$", r"\1", cell) for cell in sound]
     assert key(column(sound)).text() == expected
     with pytest.raises(DataError, match=f"In {len(damaged)} of its rows"):
         key(column(damaged))

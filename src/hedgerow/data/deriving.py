@@ -1,5 +1,6 @@
 """Reading a table under a study: with its derived columns, and a column for each subset."""
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,12 +14,25 @@ from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.roles import without
 from hedgerow.data.schema import Domain, Read, dates_of
+from hedgerow.data.source import IdName, ids_among
 from hedgerow.data.spellings import Marks, is_number, parse_iso_date
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Kind, Table, Unreadable, fold
-from hedgerow.data.values import doubtful_flag, may_be_flags, rule_places, truth
+from hedgerow.data.values import (
+    doubtful_flag,
+    flags_in,
+    is_numeral,
+    is_padded,
+    may_be_flags,
+    names_flags,
+    rule_places,
+    strays_in,
+    unpadded,
+    zeros_count,
+)
 from hedgerow.errors import DataError
 
+log = logging.getLogger(__name__)
 _SUBSET = "\0"  # starts no name in a table or a study, so that no job can reach these columns
 _NOT_DATES = Unreadable(
     "holds numbers, but the study has dates there. If they are a spreadsheet's serial numbers, "
@@ -31,7 +45,7 @@ def read_study(
     study: Study, read: Read, as_text: Collection[str], marks: Marks | None = None
 ) -> Table:
     """With `marks`, as for a private job, no cell affects another row's derived values."""
-    texts = [*as_text, *(text_columns(study) if marks is None else study.names("id", "person"))]
+    texts = [*as_text, *(text_columns(study) if marks is None else _ids(study))]
     sources, replaced = _Sources(study, read, by_cell=marks is not None), list(study.derive)
     if marks is None:
         table = sources.exactly(without(texts, replaced))
@@ -73,7 +87,11 @@ def read_for_prediction(study: Study | None, source: object, as_text: Collection
 
 def text_columns(study: Study) -> list[str]:
     """Those that every exact job gets as text."""
-    return [*study.names("id", "person"), *(n for n in study.columns if _is_text(study, n))]
+    return [*_ids(study), *(n for n in study.columns if _is_text(study, n))]
+
+
+def _ids(study: Study) -> list[str]:
+    return list(map(IdName, study.names("id", "person")))
 
 
 def subset_columns(table: Table) -> list[str]:
@@ -102,11 +120,11 @@ def as_listed(domain: Domain, column: Column) -> Column:
     return Column("text", _codes(domain, column), domain.names).take(slice(None))
 
 
-def _codes(domain: Domain, column: Column) -> NDArray[np.int32]:
+def _codes(domain: Domain, column: Column, alone: bool = False) -> NDArray[np.int32]:
     """1.0 is the category 1, and true is the category "yes"."""
-    codes = np.nan_to_num(look_up(column, domain.names, -1), nan=-1).astype(np.int32)
+    codes = np.nan_to_num(look_up(column, domain.names, -1, alone=alone), nan=-1).astype(np.int32)
     if ((codes < 0) & ~column.missing()).any():
-        codes = np.where(codes < 0, domain.fit_label(column).values, codes)
+        codes = np.where(codes < 0, domain.fit_label(column, alone=alone).values, codes)
     return codes
 
 
@@ -124,13 +142,15 @@ class _Sources:
 
     def __init__(self, study: Study, read: Read, *, by_cell: bool) -> None:
         self._study, self._read, self._by_cell = study, read, by_cell
-        self._names = [name for _, _, its in study.expressions for name in its.columns]
+        ids = [*_ids(study), *without(study.sources(_ids(study)), study.also_features)]
+        names = [name for _, _, its in study.expressions for name in its.columns]
+        self._names = [name if without([name], ids) else IdName(name) for name in names]
         self._texts = without(text_columns(study), list(study.derive))
-        self._tables: dict[frozenset[str], Table] = {}
+        self._tables: dict[object, Table] = {}
         self.derived: dict[str, Column | Unreadable] = {}
 
     def exactly(self, as_text: Collection[str]) -> Table:
-        if (key := frozenset(map(fold, as_text))) not in self._tables:
+        if (key := (frozenset(map(fold, as_text)), ids_among(as_text))) not in self._tables:
             table = self._read(as_text)
             misfits = {n: its for n in table.names if (its := _misfit(self._domain(n), table, n))}
             self._tables[key] = table.with_columns(misfits) if misfits else table
@@ -156,9 +176,14 @@ class _Sources:
                 choices = {name: [*its, "BOOLEAN"] for name, its in choices.items()}
             types, result = expression.typing(choices, wanted)
             columns = {its: self._column(its, types[its]) for its in expression.columns}
-            for its in expression.equated.keys() & columns.keys():
-                if types[its] == "VARCHAR":
-                    columns[its] = self._as_compared(its, columns[its], expression)
+            is_boolean = kind_of(result) == "boolean"
+            conditions = expression.conditions | (expression.bare if is_boolean else set())
+            for its, column in columns.items():
+                self._require_clear(its, expression, types[its], its in conditions)
+                if its in expression.equated and types[its] == "VARCHAR":
+                    columns[its] = self._as_compared(its, column, expression)
+                elif its in conditions and column.kind == "number":
+                    columns[its] = _as_condition(its, column)
         except DataError as error:
             raise ValueError(str(error).rstrip(".")) from None
         if key == "subsets" and kind_of(result) != "boolean":
@@ -168,17 +193,19 @@ class _Sources:
         return expression.evaluate(columns, types, result, n_rows)
 
     def _choices(self, name: str, expression: Expression) -> list[str]:
-        kind = self._kind(name)
+        texts, kind = expression.equated.get(name, ()), self._kind(name)
+        if kind is None:  # codes such as 0389 beside V3000 can still be read as text
+            is_text = name in expression.joined or (texts and name not in expression.dated)
+            return ["VARCHAR"] * bool(is_text) + list(TYPES["empty"])
         if kind == "number" and name in expression.dated:
             raise _NOT_DATES.error(f"Column {name!r}")
-        texts = expression.equated.get(name, ())
         has_words = any(not is_number(its) and parse_iso_date(its) is None for its in texts)
-        if has_words and kind != "date":  # such as 'yes', where this site has 0 and 1
+        # Such as 'yes' where this site has 0 and 1, or '389' where it also has 0389.
+        if kind != "date" and texts and (has_words or zeros_count(self._levels(name) or ())):
             return ["VARCHAR", *TYPES[kind]]
-        if kind == "text" and name in expression.counted and not texts:
-            levels = self._levels(name) or ()
-            if may_be_flags(levels) and any(truth(its) is not None for its in levels):
-                return ["DOUBLE", "VARCHAR"]
+        is_counted = kind == "text" and name in expression.counted and not texts
+        if is_counted and flags_in(self._levels(name) or ()):
+            return ["DOUBLE", "VARCHAR"]
         if name in expression.joined or (kind == "empty" and name in expression.matched):
             return ["VARCHAR", *TYPES[kind]]
         if kind == "empty" and name in expression.dated:
@@ -196,34 +223,50 @@ class _Sources:
     def _has_flags(self, name: str) -> bool | None:
         return None if (levels := self._levels(name)) is None else may_be_flags(levels)
 
+    def _require_clear(
+        self, name: str, expression: Expression, type_name: str, is_condition: bool
+    ) -> None:
+        """Refuse a column whose values may mean other than the expression takes them to."""
+        texts, numbers = expression.equated.get(name, ()), expression.counted.get(name, ())
+        if type_name != "VARCHAR" and name in expression.joined and any(map(is_padded, texts)):
+            raise ValueError(f"Column {name!r} is taken both as a code and as a number")
+        has_words = bool(numbers) and self._kind(name) in ("text", "boolean")
+        if not (texts or has_words or is_condition) or not (levels := self._levels(name)):
+            return
+        codes = set(map(unpadded, filter(is_numeral, [*texts, *numbers]))) - {"0", "1"}
+        is_coded = names_flags(levels) and not codes.isdisjoint(["2", "-1"])
+        is_numbered = type_name != "VARCHAR" and not has_words and all(map(is_numeral, texts))
+        strays = is_condition and True not in flags_in(levels).values() and strays_in(levels)
+        if is_coded or strays or (not is_numbered and doubtful_flag(levels, [*texts, *numbers])):
+            raise ValueError(
+                f"Column {name!r} is not written as the expression expects, so it is unclear which "
+                "of its values are meant. Name the code as the table has it, list the column's "
+                "categories in the study, or give it a `recode` in the policy"
+            )
+
     def _as_compared(self, name: str, column: Column, expression: Expression) -> Column:
         """A cell that means what the expression names is spelt as the expression spells it."""
-        texts, has_flags = expression.equated[name], self._has_flags(name)
-        if flag := doubtful_flag(self._levels(name) or (), texts):
-            raise ValueError(
-                f"Column {name!r} holds other codes than yes and no, so it is unclear which of "
-                f"them {flag!r} means. Name the code, or give the column a `recode` in the policy"
-            )
+        texts = expression.equated[name]
         if not texts and name in expression.paired:
             others = sorted(expression.paired)
             texts = [text for its in others for text in expression.equated[its]]
             if not texts and False not in map(self._has_flags, others):
                 texts = ["no", "yes"]
-        places = rule_places(column.levels, texts, has_flags, is_strict=not self._by_cell)
+        places = rule_places(column.levels, texts, self._levels(name))
         pairs = zip(column.levels, places, strict=True)
         return Column(
             "text", column.values, tuple(texts[at] if at >= 0 else its for its, at in pairs)
         )
 
-    def _kind(self, name: str) -> Kind:
-        """Empty, if it is to follow from the expression."""
+    def _kind(self, name: str) -> Kind | None:
+        """Empty, if it is to follow from the expression. None, if it can only be read as text."""
         if fold(name) in self.derived:
             return self._derived(name).kind
         if domain := self._domain(name):
             return _listed_kind(domain)
         if not without([name], self._study.names("id", "person")) or self._by_cell:
             return "empty"
-        return self.exactly(self._texts)[name].kind
+        return getattr(self.exactly(self._texts).stored(name), "kind", None)
 
     def _column(self, name: str, type_name: str) -> Column:
         if fold(name) in self.derived:
@@ -235,7 +278,9 @@ class _Sources:
         day_first, is_date = domain.day_first if domain else None, type_name in TYPES["date"]
         if type_name == "VARCHAR":
             column = self._as_written[name]
-            return _respelt(domain, column) if domain and domain.categories else column.as_text()
+            if domain and domain.categories:
+                return _respelt(domain, column, self._by_cell)
+            return column.as_text()
         if is_date and not self._by_cell and self.exactly(self._texts).stored(name) is _NOT_DATES:
             raise _NOT_DATES.error(f"Column {name!r}")
         if is_date and (self._by_cell or day_first is not None):
@@ -261,6 +306,13 @@ class _Sources:
         return self._study.domain(name) if without([name], list(self._study.derive)) else None
 
 
+def _as_condition(name: str, column: Column) -> Column:
+    """DuckDB would take any number but 0 as true."""
+    if (is_odd := ~np.isin(column.values, (0, 1)) & ~column.missing()).any():
+        log.warning("%r is taken as true or false, and is missing where it is not 0 or 1.", name)
+    return Column("number", np.where(is_odd, np.nan, column.values))
+
+
 def _misfit(domain: Domain | None, table: Table, name: str) -> Unreadable | None:
     """Spreadsheets and statistical packages count days from different years."""
     kinds = domain.kind if domain else "", getattr(table.stored(name), "kind", "")
@@ -272,8 +324,8 @@ def _listed_kind(domain: Domain) -> Kind:
     return domain.kind if str in types or not types else "boolean" if types == {bool} else "number"
 
 
-def _respelt(domain: Domain, column: Column) -> Column:
+def _respelt(domain: Domain, column: Column, alone: bool) -> Column:
     """Listed values in the listed spelling, and the others as they are."""
-    text, codes = column.as_text(), _codes(domain, column)
+    text, codes = column.as_text(), _codes(domain, column, alone)
     others = np.where(text.missing(), -1, text.values + len(domain.names))
     return Column("text", np.where(codes < 0, others, codes), (*domain.names, *text.levels))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hedgerow.data.spellings import STROKES
 from hedgerow.data.table import Column, Kind, Table
 from hedgerow.data.text import text_column
-from hedgerow.data.values import places_of, truth
+from hedgerow.data.values import canonical, flags_in, places_of, truth
 from hedgerow.errors import DataError
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -86,8 +86,7 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
         if self.kind == "empty":
             return np.full(len(column.values), np.nan, np.float32)
         is_flag = self.kind != "date" and (self.measured or Usual()).may_be_flag
-        words = (its for its in column.levels if its not in STROKES)
-        if is_flag and column.kind == "text" and None not in map(truth, words):
+        if is_flag and column.kind == "text" and _has_only_flags(column):
             return truths(column)
         if not are_compatible(self.kind, column.kind):
             raise DataError(
@@ -95,6 +94,12 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
                 f"trained on {KIND_WORDS[self.kind]} there. Save it as it was in training."
             )
         return column.values
+
+
+def _has_only_flags(column: Column) -> bool:
+    words = [its for its in column.levels if its not in STROKES]
+    flags = flags_in([*words, *"tf" * column.had_t_and_f])
+    return all(canonical(its) in flags for its in words)
 
 
 def are_compatible(one: Kind, other: Kind) -> bool:
@@ -113,12 +118,19 @@ def finite(values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def look_up(
-    column: Column, names: Sequence[str], other: float, codes: Sequence[int] | None = None
+    column: Column,
+    names: Sequence[str],
+    other: float,
+    codes: Sequence[int] | None = None,
+    *,
+    alone: bool = False,
 ) -> NDArray[np.float64]:
     """Each value's place in `names` or its code, however it is spelt; NaN where it is missing."""
     text = column.as_text()
     by_place = np.array([*(range(len(names)) if codes is None else codes), other], np.float64)
-    return np.append(by_place[places_of(text.levels, names)], np.nan)[text.values]
+    return np.append(
+        by_place[places_of(text.levels, names, alone=alone or text.had_t_and_f)], np.nan
+    )[text.values]
 
 
 def truths(column: Column) -> NDArray[np.float64]:

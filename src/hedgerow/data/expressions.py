@@ -20,6 +20,7 @@ from hedgerow.data.reading.database import connect
 from hedgerow.data.spellings import parse_iso_date
 from hedgerow.data.table import Column, Kind
 from hedgerow.data.text import text_column
+from hedgerow.data.values import is_padded
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -67,12 +68,14 @@ _MOST_TYPINGS = 500
 class Expression:
     text: str
     columns: tuple[str, ...]
-    joined: frozenset[str]  # the columns that it writes into text
+    joined: frozenset[str]  # the columns that it writes into text, or compares with a padded code
     matched: frozenset[str]  # those that it compares with text, or takes as true or false
     dated: frozenset[str]  # those that it compares with a date
     equated: Mapping[str, Sequence[str]]  # the texts with which it compares each for equality
     paired: frozenset[str]  # those that it so compares with each other
-    counted: frozenset[str]  # those that it compares with a number
+    counted: Mapping[str, Sequence[str]]  # those that it compares with a number; any equal ones
+    conditions: frozenset[str]  # those that it takes as true or false
+    bare: frozenset[str]  # those that it may give as they are
     canonical: str  # the same however it is spaced
 
     def typing(
@@ -155,14 +158,18 @@ def parse(text: str) -> Expression:
     bound = {name for its in nodes if its["class"] == "LAMBDA" for name in _names(its["lhs"])}
     hints: dict[str, set[str]] = {"joined": set(), "matched": set(), "dated": set()}
     equated: dict[str, list[str]] = {}
-    counted, paired = set[str](), set[str]()
+    counted: dict[str, list[str]] = {}
+    conditions, paired = set[str](), set[str]()
     for node in nodes:
         operands = list(_nodes(list(node.values()), depth=1))
         names, literals = _compared(node, operands)
         texts = [its["text"] for its in literals if its.get("kind") == "STRING"]
-        if {its.get("kind") for its in literals} - {"STRING", "NULL_LITERAL"}:
-            counted.update(names)
-        if _EQUALITY.fullmatch(_operation(node)):
+        numbers = [its for its in literals if its.get("kind") not in ("STRING", "NULL_LITERAL")]
+        is_equality = bool(_EQUALITY.fullmatch(_operation(node)))
+        for name in names if numbers else ():
+            counted.setdefault(name, []).extend(its["text"] for its in numbers if is_equality)
+        conditions.update(_within(_conditions(node, operands))[0])
+        if is_equality:
             paired.update(names if len(set(names)) > 1 else ())
             for name in names:
                 equated.setdefault(name, []).extend(texts)
@@ -173,7 +180,9 @@ def parse(text: str) -> Expression:
         tuple(name for name in dict.fromkeys(_names(selected)) if name not in bound),
         equated=equated,
         paired=frozenset(paired),
-        counted=frozenset(counted),
+        counted=counted,
+        conditions=frozenset(conditions),
+        bare=frozenset(_within(selected)[0]),
         canonical=json.dumps(selected),
         **{hint: frozenset(names) for hint, names in hints.items()},
     )
@@ -267,8 +276,22 @@ def _hint(node: Node, operands: Sequence[Node]) -> str | None:
     is_comparison = node["type"].startswith("COMPARE") or node.get("function_name") == "nullif"
     literals = [its.get("literal", {}) for its in operands if is_comparison]
     if texts := [its["text"] for its in literals if its.get("kind") == "STRING"]:
+        if any(map(is_padded, texts)):
+            return "joined"  # since '0389' is a code, and no number
         return "matched" if parse_iso_date(texts[0]) is None else "dated"
     return None
+
+
+def _conditions(node: Node, operands: Sequence[Node]) -> Sequence[Node]:
+    """The operands that an operation takes as true or false."""
+    if node["class"] == "CASE":
+        return [its["when_expr"] for its in node["case_checks"]]
+    if _operation(node) == "if":
+        return operands[:1]
+    kinds = {its.get("type_name") or its.get("literal", {}).get("kind") for its in operands}
+    is_compared = node["class"] == "CAST" or _EQUALITY.fullmatch(_operation(node))
+    is_logic = node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT"
+    return operands if is_logic or (is_compared and kinds & {"BOOLEAN", "BOOL"}) else ()
 
 
 def _operation(node: Node) -> str:
@@ -278,9 +301,12 @@ def _operation(node: Node) -> str:
 
 
 def _compared(node: Node, operands: Sequence[Node]) -> tuple[list[str], list[Node]]:
-    """The columns and the literals of a comparison, even within such functions as lower()."""
-    if not (_operation(node).startswith("COMPARE") or _EQUALITY.fullmatch(_operation(node))):
-        return [], []
+    is_comparison = _operation(node).startswith("COMPARE") or _EQUALITY.fullmatch(_operation(node))
+    return _within(operands if is_comparison else ())
+
+
+def _within(operands: Sequence[Node]) -> tuple[list[str], list[Node]]:
+    """The columns and the literals among operands, even within such functions as lower()."""
     found = list(operands)
     for its in found:
         if _KEEPS_VALUE.fullmatch(_operation(its)):

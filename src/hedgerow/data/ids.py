@@ -4,8 +4,8 @@ A missed match loses a row, but a false match joins two people's records. So onl
 surely mean the same id are merged:
 
 - Outer white space is dropped, and text is put in Unicode normal form C.
-- A whole number loses a fraction of zeros: "7.0" and the number 7 are "7". No id goes through a
-  float, so digits are never rounded.
+- A whole number loses a fraction of zeros: "7.0", "7,0" and the number 7 are "7", but "7,000" may
+  be thousands. No id goes through a float, so digits are never rounded.
 - Nothing else changes. "007" is not "7", "+7" is not "7", "ab" is not "AB", "1.10" is not "1.1".
   A study may say more, by declaring an `IdKind`.
 - An empty cell is blank, and so are the words that programs write for one, such as "NULL" and
@@ -226,7 +226,8 @@ def _tidy_numbers(
 
         if at == end:
             padded = data[first_digit] == _ZERO and not one_digit  # no float is written "007.0"
-            if has_fraction and all_zeros and data[point] == _POINT and not padded:
+            grouped = data[point] == _COMMA and at == point + 4
+            if has_fraction and all_zeros and not grouped and not padded:
                 lengths[level] = point - start
                 rounded[level] = whole >= 2.0**53
         elif one_digit and (data[at] == _LOWER_E or data[at] == _UPPER_E):

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -14,18 +14,19 @@ from hedgerow.data.encoding import KIND_WORDS
 from hedgerow.data.ids import IdKind
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
-from hedgerow.data.reading.dates import dates_alone
-from hedgerow.data.reading.infer import retyped
+from hedgerow.data.reading.dates import LIKE_A_DATE, dates_alone, parse_dates
+from hedgerow.data.reading.infer import WHICH_ORDER, retyped
 from hedgerow.data.schema import dates_of
-from hedgerow.data.source import Source, options_of
+from hedgerow.data.source import IdName, Source, options_of
 from hedgerow.data.spellings import MISSING, PLACEHOLDERS, Mark, Marks, number_alone
 from hedgerow.data.table import Column, Table, Unreadable, fold, spelt
 from hedgerow.data.text import text_column
 from hedgerow.data.values import (
-    are_flags,
+    doubtful_cells,
     doubtful_flag,
+    flags_in,
     is_numeral,
-    may_be_flags,
+    names_flags,
     rule_places,
     truth,
     unpadded,
@@ -35,6 +36,7 @@ from hedgerow.errors import DataError
 log = logging.getLogger(__name__)
 Value = str | int | float | bool
 _BOOLEANS = ("true", "false")
+_BLANKS = MISSING | {"."}  # the last as SAS and Stata write it
 _ROUNDED_ID = re.compile(
     r"[1-9]([.,][0-9]{1,5})?E\+1[1-9]"
 )  # as a spreadsheet saves 12 digits or more
@@ -47,8 +49,8 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max: float | date | None = None
     one_of: list[Value] | None = None
     none_of: list[Value] = []
-    day_first: bool | None = None  # these two are for reading cell by cell, as in a schema
-    decimal: Mark | None = None
+    day_first: bool | None = None  # of dates that are listed, or read cell by cell
+    decimal: Mark | None = None  # for reading cell by cell, as in a schema
 
     @property
     def has_dates(self) -> bool:
@@ -61,54 +63,84 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         typed = Column("date", dates_of(text, self.day_first)) if self.has_dates else numbers
         if (self.min, self.max) != (None, None) and (typed.missing() & ~text.missing()).any():
             log.warning("`keep` leaves out rows whose %r cannot be read on its own.", name)
-        return self._is_listed(text, numbers, None, id_kind) & self._is_within(name, typed)
+        passes = self._is_listed(text, numbers, None, id_kind) & self._is_within(name, typed)
+        text = text.as_text()  # no cell may be refused, and J may mean yes
+        is_odd = np.array([*doubtful_cells(text.levels, [*map(spelt, self.none_of)]), False])
+        if (passes & is_odd[text.values]).any():
+            log.warning("`keep` leaves out rows whose %r is neither yes nor no.", name)
+        return passes & ~is_odd[text.values]
 
     def holds(
         self, name: str, text: Column, typed: Column | Unreadable, id_kind: IdKind | None = None
     ) -> NDArray[np.bool_]:
         """`text` is the column as it is written, and `typed` as it is otherwise read."""
+        dates = list(filter(LIKE_A_DATE.match, map(spelt, [*(self.one_of or ()), *self.none_of])))
         if isinstance(typed, Unreadable):
-            if (self.min, self.max) != (None, None):
+            if (self.min, self.max) != (None, None) or (dates and self.day_first is None):
                 raise typed.error(f"Column {name!r}")
             typed = text
+        if self.day_first is None and typed.day_first is not None:
+            return self.in_order(typed.day_first).holds(name, text, typed, id_kind)
+        if dates and typed.kind == "date" and np.isnan(dates_alone(dates, self.day_first)).any():
+            raise DataError(f"`keep` for column {name!r} {WHICH_ORDER}")
         for listed in (self.one_of, self.none_of) if id_kind is None else ():
-            names = list(map(spelt, listed or ()))
-            _require_fit("keep", name, names, text, typed)
-            _require_clear("keep", name, names, _meanings(text, typed))
+            _require_fit(
+                "keep",
+                name,
+                list(map(spelt, listed or ())),
+                text,
+                typed,
+                excludes=listed is self.none_of,
+            )
         if self.none_of and any(map(_ROUNDED_ID.fullmatch, text.levels)):
             raise DataError(
                 f"Column {name!r} has numbers that a spreadsheet has rounded, so `keep` cannot "
                 "find those that it lists. Export them again with all their digits."
             )
-        has_flags = _has_flags(text, typed)
-        return self._is_listed(text, typed, has_flags, id_kind) & self._is_within(name, typed)
+        known = text.as_text().levels
+        return self._is_listed(text, typed, known, id_kind) & self._is_within(name, typed)
+
+    def in_order(self, day_first: bool | None) -> "Condition":
+        """With the table's order of day and month, if it has none of its own."""
+        own = self.day_first
+        return msgspec.structs.replace(self, day_first=day_first if own is None else own)
 
     def _is_listed(
-        self, text: Column, typed: Column, has_flags: bool | None, id_kind: IdKind | None
+        self, text: Column, typed: Column, known: Sequence[str] | None, id_kind: IdKind | None
     ) -> NDArray[np.bool_]:
-        def is_among(
-            values: list[Value], has_flags: bool | None, is_strict: bool
-        ) -> NDArray[np.bool_]:
-            names, written = list(map(spelt, values)), text.as_text()
-            levels: Sequence[str] = written.levels
+        written = text.as_text()
+
+        def is_among(values: list[Value], excludes: bool) -> NDArray[np.bool_]:
+            names, levels = list(map(spelt, values)), written.levels
             if id_kind:
-                names, levels = id_kind.forms(names), id_kind.forms(levels)
-            found = _places(levels, names, has_flags, is_strict=is_strict)[written.values] >= 0
+                places = _places(id_kind.forms(levels), id_kind.forms(names), known, excludes)
+            else:
+                places = _places(levels, names, known, excludes)
+            found = places[written.values] >= 0
             if typed.kind == "number":  # which may be written as 1,500
-                meant = (_number(its, bool(has_flags), is_strict) for its in values)
+                meant = (_number(its, excludes) for its in values)
                 numbers = [its for its in meant if abs(its) < 2**53]
                 found |= np.isin(typed.values, np.array(numbers, typed.values.dtype))
-            elif typed.kind == "date":
-                found |= np.isin(typed.values, dates_alone(names, self.day_first))
-            return found | (text.missing() & (not MISSING.isdisjoint(names)))
+            if dates := list(filter(LIKE_A_DATE.match, names)):
+                is_dated = typed.kind == "date"
+                for cells in [typed.values] if is_dated else self._days(written, excludes):
+                    for days in self._days(text_column(dates), excludes):
+                        is_whole = [":" not in its for its in dates]
+                        found |= np.isin(cells, days) | np.isin(np.floor(cells), days[is_whole])
+            if not _BLANKS.isdisjoint(names):
+                found |= np.array([*(its in _BLANKS for its in levels), True])[written.values]
+                found |= typed.missing() & (known is not None)  # such as a dash among numbers
+            return found
 
         # Someone who has opted out is left out under any spelling of their id or of yes.
-        passes = np.ones(text.n_rows, bool)
-        if self.none_of:
-            passes &= ~is_among(self.none_of, has_flags is not False, is_strict=False)
-        if self.one_of is not None:
-            passes &= is_among(self.one_of, has_flags, is_strict=has_flags is not None)
-        return passes
+        passes = ~is_among(self.none_of, True) if self.none_of else np.ones(text.n_rows, bool)
+        return passes if self.one_of is None else passes & is_among(self.one_of, False)
+
+    def _days(self, text: Column, excludes: bool) -> list[NDArray[np.float64]]:
+        """A date in no known order is left out in either."""
+        if excludes and self.day_first is None:
+            return [np.append(its, np.nan)[text.values] for its in parse_dates(text.levels)[:2]]
+        return [dates_of(text, self.day_first)]
 
     def _is_within(self, name: str, column: Column) -> NDArray[np.bool_]:
         passes = np.ones(len(column.values), bool)
@@ -129,7 +161,7 @@ class Preparation:
     rename: Mapping[str, str] = field(default_factory=dict)
     recode: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
     keep: Mapping[str, Condition] = field(default_factory=dict)
-    id_kinds: Mapping[str, IdKind] = field(default_factory=dict)  # the study's, by folded name
+    ids: Mapping[str, IdKind | None] = field(default_factory=dict)  # the study's, by folded name
 
     def read(self, source: object, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """As `read_table`. `as_text`, `marks`, `recode` and `keep` all go by the new names."""
@@ -147,13 +179,27 @@ class Preparation:
         # A job must not change which rows are kept by choosing how a column is read.
         is_affected = set(map(fold, as_text)) & set(map(fold, self.keep))
         plain = self._prepared(source, ()) if is_affected else table
-        listed = [name for name, its in self.keep.items() if its.one_of or its.none_of]
+        ids = self._ruled_ids
+        listed = [*ids, *(name for name, its in self.keep.items() if its.one_of or its.none_of)]
         written = self._prepared(self._as_kept(source), listed) if listed else plain
+        plain = plain.with_columns({n: retyped(written[n], written[n], ()) for n in ids})
         passes = [
-            its.holds(name, written[name], plain.stored(name), self.id_kinds.get(fold(name)))
-            for name, its in self.keep.items()
+            its.holds(name, written[name], plain.stored(name), self.ids.get(fold(name)))
+            for name, its in self._conditions(source)
         ]
         return table.take(np.all(passes, axis=0))
+
+    @property
+    def _ruled_ids(self) -> list[str]:
+        return [IdName(name) for name in (*self.recode, *self.keep) if fold(name) in self.ids]
+
+    def _conditions(self, source: object) -> list[tuple[str, Condition]]:
+        return [(n, its.in_order(options_of(source).day_first)) for n, its in self.keep.items()]
+
+    def _old_names(self, names: Iterable[str]) -> list[str]:
+        old = {fold(new): old for old, new in self.rename.items()}
+        pairs = ((name, old.get(fold(name), name)) for name in names)
+        return [IdName(its) if isinstance(name, IdName) else its for name, its in pairs]
 
     def _as_kept(self, source: object) -> object:
         """`keep` sees the codes that it lists, even if they are declared missing."""
@@ -161,19 +207,16 @@ class Preparation:
         return _sparing(source, [value for its in lists for value in its])
 
     def _read_cell_by_cell(self, source: object, as_text: Collection[str], marks: Marks) -> Table:
-        old_names = {fold(new): fold(old) for old, new in self.rename.items()}
-
         def read(texts: Collection[str], numbers: Marks, source: object = source) -> Table:
-            old_texts = [old_names.get(fold(name), name) for name in texts]
-            old_marks = {old_names.get(name, name): mark for name, mark in numbers.items()}
-            return self._renamed(read_table(source, as_text=old_texts, marks=old_marks))
+            olds = dict(zip(map(fold, self._old_names(numbers)), numbers.values(), strict=True))
+            return self._renamed(read_table(source, as_text=self._old_names(texts), marks=olds))
 
         def recoded(table: Table, written: Table, texts: Collection[str], numbers: Marks) -> Table:
             for name, mapping in self.recode.items():
                 column = new = _recoded_text(written[name], mapping, None)
                 if fold(name) in numbers and fold(name) not in map(fold, texts):
                     text = written[name].as_text()
-                    is_listed = _places(text.levels, list(mapping), None)[text.values] >= 0
+                    is_listed = _recode_places(text, mapping, None)[text.values] >= 0
                     values = np.where(is_listed, numbers_of(new, None), table[name].values)
                     column = Column("number", values)
                 table = table.with_column(name, column)
@@ -182,7 +225,8 @@ class Preparation:
         table = read(as_text, marks)
         if not self.recode and not self.keep:
             return table
-        written = read([*self.recode, *self.keep], {})
+        ruled = [*self.recode, *self.keep, *self._ruled_ids]
+        written = read(ruled, {})
         table = recoded(table, written, as_text, marks)
         if not self.keep:
             return table
@@ -190,18 +234,18 @@ class Preparation:
         own = {fold(name): condition.decimal for name, condition in self.keep.items()}
         numbers = recoded(read((), own), written, (), own)
         if (spared := self._as_kept(source)) is not source:
-            written = read([*self.recode, *self.keep], {}, spared)
+            written = read(ruled, {}, spared)
         texts = recoded(written, written, (), {})
+        ids = {n: Column("number", numbers_of(texts[n], None)) for n in self._ruled_ids}
+        numbers = numbers.with_columns(ids)
         passes = [
-            its.holds_for_each(n, texts[n], numbers[n], self.id_kinds.get(fold(n)))
-            for n, its in self.keep.items()
+            its.holds_for_each(n, texts[n], numbers[n], self.ids.get(fold(n)))
+            for n, its in self._conditions(source)
         ]
         return table.take(np.all(passes, axis=0))
 
     def _prepared(self, source: object, as_text: Collection[str]) -> Table:
-        old_names = {fold(new): old for old, new in self.rename.items()}
-        texts = [old_names.get(fold(name), name) for name in (*as_text, *self.recode)]
-        table = self._renamed(read_table(source, as_text=texts))
+        table = self._renamed(read_table(source, as_text=self._old_names([*as_text, *self.recode])))
         for name, mapping in self.recode.items():
             _check_recode(name, mapping, table[name])
             stays_text = fold(name) in map(fold, as_text)
@@ -224,7 +268,8 @@ class Preparation:
 def _sparing(source: object, values: Sequence[Value]) -> object:
     """The source with none of these values declared missing: itself, if none was."""
     options = options_of(source)
-    places = rule_places(list(map(spelt, options.missing)), list(map(spelt, values)), False)
+    declared, names = list(map(spelt, options.missing)), list(map(spelt, values))
+    places = rule_places(declared, names, (), excludes=True)
     codes = tuple(code for code, place in zip(options.missing, places, strict=True) if place < 0)
     if codes == options.missing:
         return source
@@ -233,88 +278,99 @@ def _sparing(source: object, values: Sequence[Value]) -> object:
     return spared
 
 
-def _number(value: Value, has_flags: bool, is_strict: bool) -> float:
+def _number(value: Value, excludes: bool) -> float:
     """What a listed value is in a column of numbers, or NaN."""
     if not isinstance(value, str):
         return value
-    if has_flags and (flag := truth(value)) is not None:
-        return flag
-    return float(unpadded(value)) if is_numeral(value) and not is_strict else np.nan
-
-
-def _meanings(text: Column, typed: Column | None = None) -> Sequence[str]:
-    return (typed if typed and typed.kind == "number" else text).as_text().levels
-
-
-def _has_flags(text: Column, typed: Column | None = None) -> bool:
-    return may_be_flags(_meanings(text, typed))
+    return float(unpadded(value)) if is_numeral(value) and excludes else np.nan
 
 
 def _places(
-    levels: Sequence[str], names: Sequence[str], has_flags: bool | None, *, is_strict: bool = False
+    levels: Sequence[str], names: Sequence[str], known: Sequence[str] | None, excludes: bool = False
 ) -> NDArray[np.intp]:
     """With a last -1, for a missing value."""
-    return np.array([*rule_places(levels, names, has_flags, is_strict=is_strict), -1], np.intp)
+    return np.array([*rule_places(levels, names, known, excludes=excludes), -1], np.intp)
 
 
-def _require_clear(rule: str, name: str, listed: Sequence[str], levels: Sequence[str]) -> None:
-    if flag := doubtful_flag(levels, listed):
-        raise DataError(
-            f"Column {name!r} holds other codes than yes and no, so it is unclear which of them "
-            f"`{rule}` means. Write the rule's values as the table has them, in every spelling.",
-            private=f"It lists {flag!r}.",
-        )
-
-
-def _require_fit(rule: str, name: str, listed: Sequence[str], text: Column, typed: Column) -> None:
-    """Refuse a rule that could match no cell of such a column. Its values may all be absent."""
-    levels, meanings = text.as_text().levels, _meanings(text, typed)
-    if not listed or not levels or _places(levels, listed, _has_flags(text, typed)).max() >= 0:
+def _require_fit(
+    rule: str, name: str, listed: Sequence[str], text: Column, typed: Column, excludes: bool = False
+) -> None:
+    """Refuse a rule that could match no cell of such a column, or may mean a cell that it does
+    not match. Its values may all be absent."""
+    levels = text.as_text().levels
+    if not listed or not levels:
         return
-    holds = KIND_WORDS[typed.kind]
-    has_flags = may_be_flags(meanings) and any(truth(its) is not None for its in meanings)
-    if any(its in MISSING or (has_flags and truth(its) is not None) for its in listed):
-        return
-    if typed.kind == "number":
-        fits = [
-            number_alone(value, None) is not None and value not in _BOOLEANS for value in listed
-        ]
-    elif typed.kind == "date":
-        fits = (~np.isnan(np.fmin(dates_alone(listed, True), dates_alone(listed, False)))).tolist()
-    elif typed.kind == "boolean" or (are_flags(levels) and None not in map(truth, levels)):
-        fits, holds = [False], "flags, such as yes and no"
-    else:
-        has_numerals = any(map(is_numeral, levels))
-        fits = [has_numerals if is_numeral(its) else its not in _BOOLEANS for its in listed]
-    if not any(fits):
+    if _places(levels, listed, levels).max() < 0 and (holds := _misfit(listed, levels, typed)):
         raise DataError(
             f"Column {name!r} holds {holds}, so nothing that `{rule}` lists for it can match. "
             "Write the rule's values as the table has them.",
             private=f"It lists {listed[0][:60]!r}, and the table has {levels[0][:60]!r}.",
         )
+    if flag := doubtful_flag(levels, listed, excludes=excludes):
+        raise DataError(
+            f"Column {name!r} is not written as `{rule}` expects, so it is unclear which of its "
+            "values the rule means. Write the rule's values as the table has them, and no others.",
+            private=f"It lists {flag!r}, and the table has {[its[:60] for its in levels[:4]]}.",
+        )
+
+
+def _misfit(listed: Sequence[str], levels: Sequence[str], typed: Column) -> str | None:
+    """What the column holds, if none of the listed values could be in it."""
+    flags, holds = flags_in(levels), KIND_WORDS[typed.kind]
+    if not _BLANKS.isdisjoint(listed) or (flags and flags_in(listed)):
+        return None
+    if typed.kind == "number":
+        fits = [number_alone(its, None) is not None and its not in _BOOLEANS for its in listed]
+    elif typed.kind == "date":
+        fits = [bool(LIKE_A_DATE.match(its)) for its in listed]
+    elif typed.kind == "boolean" or (
+        len({*flags.values()}) == 2 and None not in map(truth, levels)
+    ):
+        fits, holds = [False], "flags, such as yes and no"
+    else:
+        has_numerals = any(map(is_numeral, levels))
+        fits = [has_numerals if is_numeral(its) else its not in _BOOLEANS for its in listed]
+    return None if any(fits) else holds
+
+
+def _gives_flags(mapping: Mapping[str, Value]) -> bool:
+    """Whether it turns codes into such words as yes, so that a cell of yes needs no change."""
+    olds = [old for old, new in mapping.items() if new != ""]
+    return names_flags(filter(None, map(spelt, mapping.values()))) and all(map(is_numeral, olds))
 
 
 def _check_recode(name: str, mapping: Mapping[str, Value], column: Column) -> None:
     text = column.as_text()
-    if _places(text.levels, list(mapping), _has_flags(text)).max() >= 0:
-        _require_clear("recode", name, list(mapping), text.levels)
+    if _gives_flags(mapping) and any(names_flags([its]) for its in text.levels):
         return
+    is_matched = _recode_places(text, mapping, text.levels).max() >= 0
     listed = [old for old in mapping if old not in MISSING and fold(old) not in PLACEHOLDERS]
-    if isinstance(typed := retyped(text, column, ()), Column):
-        _require_fit("recode", name, listed, text, typed)
-    _require_clear("recode", name, listed, text.levels)
-    log.warning("`recode` matches no value of column %r.", name)
+    typed = text if is_matched else retyped(text, column, ())
+    if isinstance(typed, Column):
+        _require_fit("recode", name, list(mapping) if is_matched else listed, text, typed)
+    if not is_matched:
+        log.warning("`recode` matches no value of column %r.", name)
+
+
+def _recode_places(
+    text: Column, mapping: Mapping[str, Value], known: Sequence[str] | None
+) -> NDArray[np.intp]:
+    places = _places(text.levels, list(mapping), known)
+    if _gives_flags(mapping):
+        places[:-1][[names_flags([its]) for its in text.levels]] = -1
+    return places
 
 
 def _recoded(column: Column, mapping: Mapping[str, Value], stays_text: bool) -> Column | Unreadable:
     """The column as it would be read if the file held the new values; "" is missing."""
-    recoded = _recoded_text(column, mapping, _has_flags(column))
+    recoded = _recoded_text(column, mapping, column.as_text().levels)
     return recoded if stays_text else retyped(recoded, column, [*map(spelt, mapping.values())])
 
 
-def _recoded_text(column: Column, mapping: Mapping[str, Value], has_flags: bool | None) -> Column:
+def _recoded_text(
+    column: Column, mapping: Mapping[str, Value], known: Sequence[str] | None
+) -> Column:
     text, new = column.as_text(), list(map(spelt, mapping.values()))
-    places = _places(text.levels, list(mapping), has_flags, is_strict=has_flags is not None)
-    pairs = zip(text.levels, places.tolist(), strict=False)
+    pairs = zip(text.levels, _recode_places(text, mapping, known).tolist(), strict=False)
     levels = text_column([*(level if place < 0 else new[place] for level, place in pairs), ""])
     return levels.take(text.values).as_text()  # a missing value's -1 takes the blank at the end

@@ -5,7 +5,7 @@ A reader's library is imported when a source needs it, since it is slow to load.
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from hedgerow.data.reading.folders import PARQUET_START, Folder
 from hedgerow.data.reading.header import assemble, check_width
 from hedgerow.data.reading.read_frames import read_frame, read_series
 from hedgerow.data.reading.read_packages import STATISTICAL, read_arrow, read_statistical
-from hedgerow.data.source import bare, options_of, settled_of
+from hedgerow.data.schema import Read
+from hedgerow.data.source import bare, declared_of, ids_among, options_of, settled_of
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.errors import DataError
@@ -31,9 +32,9 @@ OTHER_FORMATS = re.compile(
 
 class Rereadable(Table):
     """A table that was made from a source before any job was known. `again` makes it anew, with
-    the arguments of a read that is cell by cell."""
+    the arguments of a read that is cell by cell, or that has ids in which a code was blanked."""
 
-    def __init__(self, table: Table, again: Callable[[Collection[str], Marks], Table]) -> None:
+    def __init__(self, table: Table, again: Read) -> None:
         vars(self).update(vars(table))
         self.again = again
 
@@ -49,10 +50,13 @@ def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | Non
     With `marks`, the columns that it lists come as numbers, and no cell or row affects how
     another is read, or is refused. Differential privacy needs that.
     """
-    texts = frozenset(map(fold, [as_text] if isinstance(as_text, str) else as_text))
-    asked, source = Asked(texts, marks, options_of(source), settled_of(source)), bare(source)
-    if isinstance(source, Rereadable) and marks is not None:
-        source = source.again(asked.texts, marks)
+    as_text = [as_text] if isinstance(as_text, str) else as_text
+    texts, ids = frozenset(map(fold, as_text)), ids_among(as_text)
+    asked, source = Asked(texts, marks, options_of(source), settled_of(source), ids), bare(source)
+    if isinstance(source, Rereadable) and (
+        marks is not None or (ids and declared_of(source).missing)
+    ):
+        source = source.again(as_text, marks)
     if isinstance(source, Table):
         return _as_asked(source, asked)
     if isinstance(source, str | os.PathLike):

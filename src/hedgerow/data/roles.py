@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import KIND_WORDS
 from hedgerow.data.fingerprint import fingerprints
+from hedgerow.data.source import IdName
 from hedgerow.data.table import Table, fold
 from hedgerow.data.values import truth
 from hedgerow.errors import DataError
@@ -55,7 +56,7 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     @property
     def text_columns(self) -> list[str]:
-        return [*self.categorical, *([self.person] if self.person else [])]
+        return [*self.categorical, *([IdName(self.person)] if self.person else [])]
 
     def features(self, columns: Sequence[str]) -> list[str]:
         return without(columns, [*self.special, *self.drop])

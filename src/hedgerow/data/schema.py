@@ -70,22 +70,22 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     def feature(self, name: str) -> Feature:
         return Feature(name, self.kind, self.names)
 
-    def fit(self, column: Column) -> Column:
+    def fit(self, column: Column, *, alone: bool = True) -> Column:
         """Numbers are clipped to the range. Whatever else does not fit becomes missing."""
         if self.range:
             return Column(self.kind, np.clip(self._numbers(column), *self.range))
-        codes = look_up(column, self.names, np.nan)
+        codes = look_up(column, self.names, np.nan, alone=alone)
         return Column("text", np.nan_to_num(codes, nan=-1).astype(np.int32), self.names)
 
-    def fit_label(self, column: Column) -> Column:
+    def fit_label(self, column: Column, *, alone: bool = True) -> Column:
         """Classes that are numbers or true/false match by value, so that 1.0 is 1."""
         if self.range or any(isinstance(name, str) for name in self.categories):
-            return self.fit(column)
+            return self.fit(column, alone=alone)
         values, codes = as_float32(self._numbers(column)), np.full(len(column.values), -1)
         for code, value in enumerate(self.categories):
             codes[values == np.float32(value)] = code
         if (codes < 0).any():  # such as T for 1
-            codes = np.where(codes < 0, self.fit(column).values, codes)
+            codes = np.where(codes < 0, self.fit(column, alone=alone).values, codes)
         return Column("text", codes.astype(np.int32), self.names)
 
     def days(self, column: Column) -> NDArray[np.float64]:

@@ -1,13 +1,13 @@
 """What a table's owner declares about how it is written."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from hedgerow.data.table import Kind, fold
+from hedgerow.data.table import Kind, Table, fold
 from hedgerow.errors import SettingError
 
 
@@ -41,6 +41,16 @@ class Settled(NamedTuple):
     decimal: Literal[".", ","] | None = None
 
 
+class IdName(str):
+    """In `as_text`, the name of a column of ids, persons or sites. No code is missing there."""
+
+    __slots__ = ()
+
+
+def ids_among(as_text: Iterable[str]) -> frozenset[str]:
+    return frozenset(fold(name) for name in as_text if isinstance(name, IdName))
+
+
 class Source:
     """A file or a frame, and how it is written. It goes wherever a table does."""
 
@@ -54,7 +64,7 @@ class Source:
         sheet: str | None = None,
         missing: Any = (),
     ) -> None:
-        """`missing` is a value, or a list of them, that stands for a blank in any column."""
+        """`missing` is a value, or a list of them, that stands for a blank except among ids."""
         given = {"encoding": encoding, "decimal": decimal, "day_first": day_first, "sheet": sheet}
         listed = [missing] if isinstance(missing, str | int | float | date) else missing
         listed = [its.isoformat() if isinstance(its, date) else its for its in listed]
@@ -80,6 +90,12 @@ def bare(source: Any) -> Any:
 
 def options_of(source: object) -> ReadOptions:
     return source.options if isinstance(source, Source) else ReadOptions()
+
+
+def declared_of(source: object) -> ReadOptions:
+    """With what was declared when it was first read, if it is a table."""
+    earlier = table.known.read if isinstance(table := bare(source), Table) else None
+    return options_of(source).over(earlier or ReadOptions())
 
 
 def settled_of(source: object) -> Mapping[str, Settled]:

@@ -42,6 +42,7 @@ class Column:
     values: NDArray[Any]
     levels: tuple[str, ...] = ()
     day_first: bool | None = None  # of dates that were written as 31/01/2024 or as 01/31/2024
+    had_t_and_f: bool = False  # before some rows were taken, so that a lone F is still a flag
 
     @staticmethod
     def of(kind: Kind, values: NDArray[Any], levels: tuple[str, ...] = ()) -> "Column":
@@ -68,11 +69,15 @@ class Column:
         used = np.zeros(len(self.levels) + 1, np.bool_)
         used[values] = True
         kept = np.flatnonzero(used[:-1])
-        if len(kept) == len(self.levels):
-            return Column.of("text", values, self.levels)
-        renumbered = np.full(len(used), -1, np.int32)
-        renumbered[kept] = np.arange(len(kept))
-        return Column.of("text", renumbered[values], tuple(self.levels[i] for i in kept.tolist()))
+        levels = self.levels
+        if len(kept) < len(levels):
+            renumbered = np.full(len(used), -1, np.int32)
+            renumbered[kept] = np.arange(len(kept))
+            values, levels = renumbered[values], tuple(levels[i] for i in kept.tolist())
+        taken = Column.of("text", values, levels)
+        letters = {fold(its) for its in self.levels[:16] if len(its) == 1 and its.isalpha()}
+        has_both = self.had_t_and_f or letters - set("uxyn") == {"t", "f"}
+        return replace(taken, had_t_and_f=True) if has_both else taken
 
     def as_text(self) -> "Column":
         """The same values as text: 1.0 is "1", 0.5 is "0.5", booleans are "true" and "false",

@@ -34,8 +34,8 @@ _FAR = 4  # times beyond the usual sizes
 # A tally has 128 cells, for the hashes of text or for the signs and powers of two of numbers.
 _SIZES, CELLS, _SMALLEST = 64, 128, -24
 _ZEROS, _BLANKS, _MONTH_FIRST, _DAY_FIRST, _VARIES, _SPREAD = range(CELLS, CELLS + 6)
-_CODE_MINUS_1, _CODE_0, _CODE_1, _CODE_2, WIDTH = range(_SPREAD + 1, _SPREAD + 6)  # rows of each
-_CODES = slice(_CODE_MINUS_1, WIDTH)
+_CODE_MINUS_1, _CODE_0, _CODE_1, _CODE_2, _CODE_3, WIDTH = range(_SPREAD + 1, _SPREAD + 7)
+_CODES = slice(_CODE_MINUS_1, WIDTH)  # the rows of each
 POOLED = slice(_VARIES)  # the part of a tally that `usual_of` needs
 # A site's votes have the same cells. Those of numbers are sizes, then spreads, then three signs.
 _SPREADS, _SIGNS = slice(_SIZES, CELLS - 3), slice(CELLS - 3, CELLS)
@@ -93,7 +93,7 @@ def _tally(column: Column) -> Counts:
         np.add.at(tally, cells_of(column.levels), rows[1:])
         tally[_BLANKS] = rows[0]
         keys = np.array(list(map(_key, column.levels[:_FEW_VALUES])), object)
-        tally[_CODES] = [rows[1 : len(keys) + 1][keys == str(code)].sum() for code in range(-1, 3)]
+        tally[_CODES] = [rows[1 : len(keys) + 1][keys == str(code)].sum() for code in range(-1, 4)]
     else:
         _tally_numbers(as_float32(column.values).view(np.uint32), tally)
     if column.day_first is not None:
@@ -126,9 +126,9 @@ def _tally_numbers(floats: NDArray[np.uint32], tally: Counts) -> None:
             first = bits
         elif bits != first:
             tally[_VARIES] = 1
-        if size in (0, 0x3F800000) or bits == 0x40000000:  # 0, 1 or -1; or 2
-            code = -1 if bits == 0xBF800000 else (size > 0) + (size > 0x3F800000)
-            tally[_CODE_0 + code] += 1
+        if size in (0, 0x3F800000) or bits in (0x40000000, 0x40400000):  # 0, 1 or -1; 2 or 3
+            code = (size > 0) + (size > 0x3F800000) + (size > 0x40000000)
+            tally[_CODE_0 + (-1 if bits == 0xBF800000 else code)] += 1
         power = min(max(int(size >> 23) - 127 - _SMALLEST, 0), _SIZES - 1)
         tally[_ZEROS if size == 0 else power + _SIZES * (bits >> 31)] += 1
 
@@ -269,7 +269,7 @@ def _has_two_values(feature: Feature) -> bool:
 
 def _coding(tally: Counts) -> str | None:
     """Of a column that has, but for a few rows, only 0 and 1, 1 and 2, or -1 and 1."""
-    n_minus, n_zeros, n_ones, n_twos = tally[_CODES].tolist()
+    n_minus, n_zeros, n_ones, n_twos, _ = tally[_CODES].tolist()
     most, coding = max((n_zeros, _FLAG), (n_twos, "1 and 2"), (n_minus, "-1 and 1"))
     return coding if most and most + n_ones >= 0.95 * tally[:_BLANKS].sum() else None
 
@@ -296,10 +296,18 @@ def _recoded(
         return None
     if own == _FLAG and not tally[_CODE_1]:  # zeros alone may be a code for missing
         return None
+    return _miscoded(name, tally, own, f"in {where} {expected}", enough)
+
+
+def _miscoded(name: str, tally: Counts, coding: str | None, other: str, enough: int) -> Finding:
+    """Ones and twos beside some zeros or threes are more likely a count."""
     n_values = tally[:_BLANKS].sum()
     n_odd = n_values - tally[_CODE_1]
     is_clear = bool(n_values >= enough and n_odd >= FEW)
-    return Finding(name, f"is coded {own}, and in {where} {expected}", is_clear, n_rows=n_odd)
+    if coding == "1 and 2":
+        other += ", unless it is a count"
+        is_clear &= bool(100 * (tally[_CODE_0] + tally[_CODE_3]) < n_values)
+    return Finding(name, f"is coded {coding}, and {other}", is_clear, n_rows=n_odd)
 
 
 def _unknown(feature: Feature, column: Column, enough: int) -> Iterator[Finding]:
@@ -393,9 +401,7 @@ def against_others(
     elif n_values < enough:
         return
     elif others[_IS_FLAG] and not is_listed and (coding := _coding(own)) not in (None, _FLAG):
-        n_odd = n_values - own[_CODE_1]
-        problem = f"is coded {coding}, and at other sites {_FLAG}"
-        yield Finding(name, problem, bool(n_odd >= FEW), n_rows=n_odd)
+        yield _miscoded(name, own, coding, f"at other sites {_FLAG}", enough)
     elif kind == "text" and others[:CELLS].any() and not others[_MANY_VALUES]:
         if own[:CELLS][others[:CELLS] == 0].sum() > max(0.5 * n_values, enough):
             yield Finding(name, "has mostly values that the other sites seldom or never have")

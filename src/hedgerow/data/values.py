@@ -1,7 +1,8 @@
 """When two spellings are one value. Categories, labels, `keep`, `recode` and ids all ask here.
 
 Letter case and a float's ".0" never count. Other zeros count only in a column that uses them to
-tell codes apart, and yes, Y, true and 1 are one value only in a column of flags.
+tell codes apart, and yes, Y, true and 1 are one value only in a column of flags. T and F are
+flags only beside each other.
 """
 
 import re
@@ -15,10 +16,18 @@ FLAG_SPELLINGS = tuple(
     (case(no), case(yes)) for no, yes in FLAG_PAIRS for case in (str.lower, str.title, str.upper)
 )
 _TRUTHS = {word: bool(place) for pair in FLAG_PAIRS for place, word in enumerate(pair)}
-_WHOLE_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)\.0")
+_LETTERS = frozenset("tf")
+_WORDS = frozenset(word for pair in FLAG_PAIRS[:3] for word in pair)  # which are seldom codes
+_WHOLE_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)[.,]0")
 # 1,5 is 1.5, and 1,125 is 1.125 whichever the marks mean. But 1,500 may not be 1.5.
 _NUMERAL = re.compile(r"(?![+-]?[1-9][0-9]{0,2},[0-9]{2}0$)(?:\+|(-))?([0-9]+)(?:[.,]([0-9]+))?")
+_PADDED = re.compile(r"0[0-9]+(\.[0-9]+)?")
 _UNKNOWN = PLACEHOLDERS | {"unknown", "u", "x", "?"}
+# These are never taken as flags, but put a rule that names one in doubt.
+_LIKE_FLAGS = {
+    False: {"nein", "non", "nee", "nej", "nei", "nie", "não", "falsch", "faux", "unchecked"},
+    True: {"ja", "j", "oui", "si", "sí", "sì", "sim", "tak", "wahr", "vrai", "checked", "x"},
+}
 _TWINS = {"u": "unknown", "unknown": "u"}  # among flags
 USUAL_SHARE = 0.9  # of a class's rows, for their letter case to be the class's
 
@@ -26,7 +35,7 @@ USUAL_SHARE = 0.9  # of a class's rows, for their letter case to be the class's
 def canonical(text: str) -> str:
     """The form that is the same for "Yes" and "yes", and for "1.0" and "1"."""
     text = fold(text)
-    return text[:-2] if text.endswith(".0") and _WHOLE_FLOAT.fullmatch(text) else text
+    return text[:-2] if text.endswith("0") and _WHOLE_FLOAT.fullmatch(text) else text
 
 
 def unpadded(text: str) -> str:
@@ -40,6 +49,10 @@ def unpadded(text: str) -> str:
 
 def is_numeral(text: str) -> bool:
     return bool(_NUMERAL.fullmatch(text.strip()))
+
+
+def is_padded(text: str) -> bool:
+    return bool(_PADDED.fullmatch(text.strip()))
 
 
 def truth(text: str) -> bool | None:
@@ -60,6 +73,21 @@ def may_be_flags(names: Iterable[str]) -> bool:
     return not any(flags & ({"f", "t"} if code.isalpha() else {"0", "1"}) for code in codes)
 
 
+def flags_in(values: Iterable[str]) -> dict[str, bool]:
+    """The values that are flags, by their `unpadded` forms. A lone F is more likely a sex."""
+    words = set(map(unpadded, values))
+    flags = words & _TRUTHS.keys()
+    if not (flags and may_be_flags(words)):
+        return {}
+    return {its: _TRUTHS[its] for its in (flags if flags >= _LETTERS else flags - _LETTERS)}
+
+
+def strays_in(values: Iterable[str]) -> set[str]:
+    """The values that are neither flags nor a way to say unknown. An X may be a tick."""
+    words = set(map(unpadded, values))
+    return words - flags_in(words).keys() - (_UNKNOWN - {"x"})
+
+
 def are_flags(names: Iterable[str]) -> bool:
     """Whether a column's values include a pair such as yes and no, and `may_be_flags`."""
     words = set(map(canonical, names)) - _UNKNOWN
@@ -70,7 +98,7 @@ def are_flags(names: Iterable[str]) -> bool:
 def flag_spelling(levels: Collection[str]) -> tuple[str, str] | None:
     """How a column of text writes no and yes, if it is of flags. It may have only one of them."""
     words = set(map(canonical, levels)) - _UNKNOWN
-    if not (are_flags(words) or words <= {word for pair in FLAG_PAIRS[:3] for word in pair}):
+    if not (are_flags(words) or words <= _WORDS):
         return None
     written = {level.strip() for level in levels}
     used = [its for its in FLAG_SPELLINGS if words.intersection(map(fold, its))]
@@ -90,8 +118,9 @@ def zeros_count(names: Iterable[str]) -> bool:
     return len(set(map(unpadded, codes))) < len(codes)
 
 
-def places_of(texts: Sequence[str], names: Sequence[str]) -> list[int]:
-    """Each text's place among the names, or -1. No text affects another's."""
+def places_of(texts: Sequence[str], names: Sequence[str], *, alone: bool = False) -> list[int]:
+    """Each text's place among the names, or -1. If each is read `alone`, none affects another,
+    and so T and F are flags with no regard to each other."""
     exact = {fold(name): place for place, name in enumerate(names)}
     places = [exact.get(fold(text), -1) for text in texts]
     if -1 not in places:
@@ -102,58 +131,107 @@ def places_of(texts: Sequence[str], names: Sequence[str]) -> list[int]:
     form = canonical if zeros_count(numerals) else unpadded
     alike = {form(name): exact[name] for name in reversed(numerals)}
     if has_flags:
-        by_truth = {truth(name): place for name, place in exact.items()}
-        alike = {word: by_truth[meaning] for word, meaning in _TRUTHS.items()} | alike
+        flags = flags_in(exact)
+        by_truth = {flags.get(unpadded(name)): place for name, place in exact.items()}
+        words = _TRUTHS.keys() - (set() if alone or "t" in flags_in(texts) else _LETTERS)
+        alike = {word: by_truth[_TRUTHS[word]] for word in words} | alike
         alike |= {one: exact[other] for one, other in _TWINS.items() if other in exact}
     pairs = zip(texts, places, strict=True)
     return [alike.get(form(text), -1) if place < 0 else place for text, place in pairs]
 
 
 def rule_places(
-    levels: Sequence[str], names: Sequence[str], has_flags: bool | None, *, is_strict: bool = False
+    levels: Sequence[str],
+    names: Sequence[str],
+    known: Sequence[str] | None,
+    *,
+    excludes: bool = False,
 ) -> list[int]:
     """Each level's place among the values that a rule or an expression names, or -1.
 
-    If `is_strict`, a value that the column has as it is named matches no other zeros. With no
-    knowledge of whether it `has_flags`, T and F match no other letter or digit.
+    Only the column's `known` values, if there are any, decide which spellings are one. A rule
+    that `excludes` rows takes every spelling.
     """
     exact = {fold(name): place for place, name in enumerate(names)}
     alike = {canonical(name): place for name, place in exact.items()}
-    present = set(map(canonical, levels)) if is_strict else set()
-    loose = {unpadded(name): place for name, place in alike.items() if name not in present}
-    flags = {name: place for name, place in alike.items() if name in _TRUTHS}
+    present = set(map(canonical, known or ()))
+    has_zeros = known is None or any(map(is_padded, present))
+    own = flags_in(known or ())
+    loose = {
+        unpadded(name): place
+        for name, place in alike.items()
+        if excludes or not (name in present or (has_zeros and is_padded(name)))
+    }
+    codes = [name for name in alike if name not in _TRUTHS]
+    letters = _LETTERS & alike.keys()
+    flags = {
+        name: place
+        for name, place in alike.items()
+        if name in _TRUTHS and (excludes or name in flags_in([name, *codes, *letters]))
+    }
 
     def place_of(level: str) -> int:
         word = unpadded(level)
         place = exact.get(fold(level), alike.get(canonical(level), loose.get(word, -1)))
-        if place >= 0 or has_flags is False or word not in _TRUTHS:
+        if place >= 0 or word not in (_TRUTHS if known is None else own):
             return place
         for name, place in flags.items():
-            is_letter = has_flags is None and {name, word} & {"t", "f"} and len(name + word) == 2
-            is_padded = name == word  # and so is kept apart by `is_strict`
-            if _TRUTHS[name] == _TRUTHS[word] and not is_letter and not is_padded:
+            is_letter = known is None and not excludes and word in _LETTERS and len(name) == 1
+            if _TRUTHS[name] == _TRUTHS[word] and name != word and not is_letter:
                 return place
         return -1
 
     return list(map(place_of, levels))
 
 
-def doubtful_flag(levels: Sequence[str], names: Sequence[str]) -> str | None:
-    """A named value, such as yes, that may or may not mean some code, such as the 1 of 1, 2, 3."""
+def doubtful_flag(
+    levels: Sequence[str], names: Sequence[str], *, excludes: bool = False
+) -> str | None:
+    """A named value, such as yes, that may mean a level which it does not match, such as J or
+    the 1 of 1, 2, 3."""
     named = set(map(unpadded, names))
     if named.isdisjoint(_TRUTHS):
         return None
-    words = set(map(unpadded, levels)) - _UNKNOWN
-    if all(map(is_numeral, words)) and not words <= {"0", "1"}:
-        return min(named & {word for pair in FLAG_PAIRS[:3] for word in pair}, default=None)
-    if may_be_flags(words):
-        return None
+    words, own = set(map(unpadded, levels)), flags_in(levels)
+    pairs = zip(levels, rule_places(levels, names, levels), strict=True)
+    others = {unpadded(level) for level, place in pairs if place < 0}
+    strays = others & strays_in(levels)
     for name in sorted(named & _TRUTHS.keys()):
-        for word in (words - named) & _TRUTHS.keys():
-            are_codes = len(name + word) == 2 and (name in words or name == "f")
-            if _TRUTHS[name] == _TRUTHS[word] and not are_codes:
+        meaning = _TRUTHS[name]
+        for word in others & _TRUTHS.keys():
+            are_codes = len(name + word) == 2 and (name in words or (name == "f" and not own))
+            if _TRUTHS[word] == meaning and not are_codes:
                 return name
+        if any(len(its) > 1 or excludes for its in others & _LIKE_FLAGS[meaning]):
+            return name
+        if name in words or meaning in own.values() or not strays:
+            continue
+        if name.isdigit():
+            is_flag = len(strays) <= 2 and not any(map(is_numeral, words))
+        else:  # N may be north
+            is_flag = name in _WORDS and (name != "n" or excludes or "y" in named)
+        if is_flag or (name.isalpha() and all(map(is_numeral, strays))):
+            return name
     return None
+
+
+def doubtful_cells(levels: Sequence[str], names: Sequence[str]) -> list[bool]:
+    """Whether each level, on its own, is no flag and yet may mean one that is named."""
+    named = set(map(unpadded, names))
+    meanings = {_TRUTHS[its] for its in named & _TRUTHS.keys()}
+    suspects = {word for meaning in meanings for word in _LIKE_FLAGS[meaning]}
+    known = _TRUTHS.keys() | _UNKNOWN
+    is_binary = names_flags(named) and not named.isdisjoint(["yes", "y", "true", "false"])
+    return [
+        word in suspects or (is_binary and word not in known and not is_numeral(word))
+        for word in map(fold, levels)
+    ]
+
+
+def names_flags(names: Iterable[str]) -> bool:
+    """Whether a rule has such a word as yes or false, and no other code."""
+    words = set(map(unpadded, names))
+    return not words.isdisjoint(_WORDS) and words - _UNKNOWN <= _TRUTHS.keys()
 
 
 def distinct(names: Collection[str], keeps_zeros: bool) -> list[str]:
@@ -165,7 +243,8 @@ def distinct(names: Collection[str], keeps_zeros: bool) -> list[str]:
     if are_flags(kept):
         words = set(map(canonical, kept))
         pair = next(pair for pair in FLAG_PAIRS if words.issuperset(pair))
-        kept = {name for name in kept if truth(name) is None or canonical(name) in pair}
+        others = flags_in(kept).keys() - pair
+        kept = {name for name in kept if canonical(name) not in others}
         kept = {name for name in kept if fold(name) != "u" or "unknown" not in words}
     return [name for name in dict.fromkeys(names) if name in kept]
 

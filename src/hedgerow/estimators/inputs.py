@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from hedgerow.data.read import Rereadable, read_column, read_table
 from hedgerow.data.roles import Roles
-from hedgerow.data.source import Source, bare, options_of
+from hedgerow.data.source import IdName, Source, bare, declared_of
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table
 from hedgerow.data.usual import as_trained
@@ -47,9 +47,11 @@ def as_table(X: Any, as_text: Sequence[str] = ()) -> Table:
     if bare(X) is X and not has_names(X) and not nw.dependencies.is_pandas_like_dataframe(X):
         is_mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US"
         X = check_array(X, dtype=object if is_mixed else None, ensure_all_finite=False)
-    table = read_table(X, as_text=as_text)
-    table = Rereadable(table, lambda texts, marks: read_table(X, as_text=texts, marks=marks))
-    table.known = replace(table.known, read=table.known.read or options_of(X))
+    table = Rereadable(
+        read_table(X, as_text=as_text),
+        lambda as_text, marks=None: read_table(X, as_text=as_text, marks=marks),
+    )
+    table.known = replace(table.known, read=declared_of(X))
     return table
 
 
@@ -96,7 +98,8 @@ def table_and_roles(
     X: Any, columns: Mapping[str, Any], usual_names: Mapping[str, Any] = {}, **options: Any
 ) -> tuple[Table, Roles]:
     names, arrays = _names_and_arrays(columns)
-    table = given = as_table(X, options.get("categorical", ()))
+    persons = [IdName(person)] if isinstance(person := names.get("person"), str) else []
+    table = given = as_table(X, [*options.get("categorical", ()), *persons])
     added = {}
     for role, values in arrays.items():
         name = _free_name(usual_names, role, values, table)
@@ -115,7 +118,9 @@ def table_and_roles(
         written = classes_of(table[label]) if table[label].levels else ()
         table = table.with_declared_levels({label: tuple(sorted(map(str, written)))})
 
-    def again(as_text: Collection[str], marks: Marks) -> Table:
+    def again(as_text: Collection[str], marks: Marks | None = None) -> Table:
+        if marks is None:  # its person has been read as an id
+            return table
         read = partial(read_table, as_text=as_text, marks=marks)
         beside = {name: read({name: values}).stored(name) for name, values in added.items()}
         return read(given).with_columns(beside)

@@ -17,6 +17,7 @@ import numpy as np
 
 from hedgerow.data.roles import require_complete
 from hedgerow.data.schema import Read
+from hedgerow.data.source import IdName
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, HedgerowError
@@ -91,7 +92,7 @@ class Answers:
         """A job must not get fresh answers by choosing how a column is read."""
         rules = self._rules.items()
         marks = {fold(name): rule.decimal for name, rule in rules if rule.domain.kind == "number"}
-        ids = [name for _, rule in rules for name in rule.id_columns]
+        ids = [IdName(name) for _, rule in rules for name in rule.id_columns]
         return read([*ids, *(name for name, _ in rules if fold(name) not in marks)], marks)
 
     def _answers(self, name: str, rule: Rule, table: Table, truths: Codes) -> Codes:

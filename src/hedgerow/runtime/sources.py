@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,16 @@ from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import Rereadable, read_table
 from hedgerow.data.reading.folders import Folder, stamp
 from hedgerow.data.roles import require_complete, without
-from hedgerow.data.source import ReadOptions, bare, declared, options_of
-from hedgerow.data.spellings import Mark, Marks
+from hedgerow.data.source import (
+    IdName,
+    ReadOptions,
+    bare,
+    declared,
+    declared_of,
+    ids_among,
+    options_of,
+)
+from hedgerow.data.spellings import Marks
 from hedgerow.data.study import KEYS, Study
 from hedgerow.data.table import Table, fold
 from hedgerow.data.usual import as_trained
@@ -45,8 +53,8 @@ class LoadedTable:
         self._preparation = policy.preparation if policy else Preparation()
         self.trained: Sequence[Feature] = ()  # which say how to read it, by its new names
         if study:
-            id_kinds = {fold(name): kind for name, kind in study.ids.items()}
-            self._preparation = replace(self._preparation, id_kinds=id_kinds)
+            ids = dict.fromkeys(study.names("id", "person")) | dict(study.ids)
+            self._preparation = replace(self._preparation, ids={fold(n): ids[n] for n in ids})
         self._texts: set[str] = set()
         self._stamp: object = None
         self._table: Table | None = None
@@ -54,7 +62,8 @@ class LoadedTable:
     def __call__(self, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """With the arguments of `read_table`."""
         asked = list(self.trained) if marks is None else (dict(marks), set(as_text))
-        stamps = self._file_stamps(), asked
+        ids = ids_among(as_text) if self.options.missing or self.trained else None
+        stamps = self._file_stamps(), asked, ids
         if self._table is None or stamps != self._stamp or not self._suits(self._table, as_text):
             table = self._read(as_text, marks)
             if self._policy:
@@ -65,8 +74,7 @@ class LoadedTable:
     @property
     def options(self) -> ReadOptions:
         """What its owner declares."""
-        earlier = table.known.read if isinstance(table := bare(self._source), Table) else None
-        return options_of(self._source).over(earlier or ReadOptions())
+        return declared_of(self._source)
 
     def checked(self) -> Table:
         """For its owner, as the site starts. No cell stops a site that serves private jobs only."""
@@ -122,17 +130,20 @@ def named_sources(
 
 
 def _parts(source: Any, column: str, as_text: Sequence[str]) -> dict[str, Rereadable]:
-    @lru_cache(1)  # every site asks alike
-    def split(texts: frozenset[str], marks: frozenset[tuple[str, Mark | None]]) -> dict[str, Table]:
-        table = read_table(source, as_text=[column, *texts], marks=dict(marks))
+    def split(texts: Collection[str], marks: Marks | None) -> dict[str, Table]:
+        table = read_table(source, as_text=[IdName(column), *texts], marks=marks)
+        table.known = replace(table.known, read=options_of(source))
         return split_by_column(table, column)
 
-    def again(name: str, texts: Collection[str], marks: Marks) -> Table:
-        return split(frozenset(texts), frozenset(marks.items()))[name]
+    last: list[Any] = []  # every site asks alike
 
-    parts = split_by_column(read_table(source, as_text=[column, *as_text]), column)
-    for part in parts.values():
-        part.known = replace(part.known, read=options_of(source))
+    def again(name: str, as_text: Collection[str], marks: Marks | None = None) -> Table:
+        asked, known = (set(as_text), ids_among(as_text), marks), last[:]
+        if known[:1] != [asked]:
+            last[:] = known = [asked, split(as_text, marks)]
+        return known[1][name]
+
+    parts = split(as_text, None)
     return {name: Rereadable(part, partial(again, name)) for name, part in parts.items()}
 
 

@@ -10,6 +10,7 @@ from msgspec import Meta
 from hedgerow.data.batches import in_memory
 from hedgerow.data.read import read_table
 from hedgerow.data.roles import Roles
+from hedgerow.data.source import IdName
 from hedgerow.data.table import Table
 from hedgerow.errors import HedgerowError, SettingError
 from hedgerow.privacy.budget import Epsilon
@@ -54,7 +55,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ) -> Sample:
         check_site_count(sources)
         self._refuse_misfits(len(sources), bool(id_columns), label_site)
-        as_text = [*id_columns, *roles.text_columns]
+        as_text = [*map(IdName, id_columns), *roles.text_columns]
         tables = {name: _read(name, source, as_text) for name, source in sources.items()}
         if self.divide:
             tables, id_columns = self._divided(*tables.values(), roles=roles)

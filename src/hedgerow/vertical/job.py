@@ -7,6 +7,7 @@ import msgspec
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Named, Roles, named_roles, without
+from hedgerow.data.source import IdName
 from hedgerow.data.table import Kind, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.job import Demands, Job, Vault
@@ -79,7 +80,7 @@ class VerticalJob(Job, kw_only=True):
         return [*self.id_columns, *without(columns, [*self.id_columns, *self.roles.drop])]
 
     def text_columns(self) -> Sequence[str]:
-        return [*self.id_columns, *self.roles.text_columns]
+        return [*map(IdName, self.id_columns), *self.roles.text_columns]
 
 
 class Revocation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from hedgerow.data.encoding import Feature
 from hedgerow.data.ids import Ids, canonical_ids
 from hedgerow.data.roles import Named, named_roles
+from hedgerow.data.source import IdName
 from hedgerow.data.table import Table, fold
 from hedgerow.data.write import write_table
 from hedgerow.errors import DataError
@@ -91,7 +92,7 @@ class JointScoringJob(Job, kw_only=True):
         return self.partners_columns is not None and self.partners_columns < FEW_COLUMNS
 
     def text_columns(self) -> Sequence[str]:
-        return [*self.id_columns, *(self.part.text_columns if self.part else ())]
+        return [*map(IdName, self.id_columns), *(self.part.text_columns if self.part else ())]
 
     def check_sites(self, names: Sequence[str]) -> None:
         sites = (self.part.outline if self.part else self.outline).sites

@@ -82,6 +82,7 @@ class Asked:
     marks: Marks | None = None  # given if cells are read alone
     options: ReadOptions = field(default_factory=ReadOptions)
     settled: Mapping[str, Settled] = field(default_factory=dict)
+    ids: frozenset[str] = frozenset()  # folded
 
     @property
     def alone(self) -> bool:
@@ -92,7 +93,7 @@ class Asked:
         as_text, mark = name in self.texts, own.decimal or marks.get(name)
         missing = frozenset(
             tidy(its) if isinstance(its, str) else str(its).replace(".", mark or ".")
-            for its in own.missing
+            for its in (() if name in self.ids else own.missing)
         )
         as_number, settled = name in marks and not as_text, self.settled.get(name)
         usual = (settled and settled.decimal) or usual

@@ -47,8 +47,10 @@ def read_csv(path: Path, asked: Asked) -> Table:
         arrays |= _select(rows, late, asked)
     if asked.alone and (n_ragged := sum(its != b"\n" for its in io.BytesIO(rows.body)) - n_rows):
         log.warning("%d of the file's rows lack the header's cells, and are left out.", n_ragged)
-    missing, columns = MISSING | hows[0].missing, list[Column | Unreadable]()
-    written = {place: text_column(arrays.pop(place).tolist(), missing) for place in list(arrays)}
+    columns: list[Column | Unreadable] = []
+    written = {
+        at: text_column(arrays.pop(at).tolist(), MISSING | hows[at].missing) for at in list(arrays)
+    }
     for place, how in enumerate(hows):
         if place not in written:
             columns.append(from_column(Column.of("number", np.asarray(numbers[place])), how))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hedgerow.data.encoding import truths
 from hedgerow.data.roles import Named, named_roles, without
 from hedgerow.data.schema import Read, Schema
+from hedgerow.data.source import IdName
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, fold, spelt
 from hedgerow.data.usual import ENOUGH
@@ -128,7 +129,7 @@ class PrivateJob(Job, kw_only=True):
         texts = [name for name, its in self.privacy.schema.columns.items() if its.kind != "number"]
         is_text = set(map(fold, texts)).__contains__
         special = [name for name in self.special if name != self.label or is_text(fold(name))]
-        return [*self.features(texts), *special]
+        return [*self.features(texts), *special, *map(IdName, filter(None, [self.privacy.person]))]
 
     def marks(self) -> Marks:
         schema = self.privacy.schema

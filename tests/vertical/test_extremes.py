@@ -138,12 +138,28 @@ def test_divergence_is_an_error(validation):
 
 
 @pytest.mark.parametrize("n_sites", [2, 3])
-def test_a_validation_loss_that_leaps_past_its_word_is_an_error(n_sites):
-    """A quarter of the validation rows move by 65 units, so the mean square is just over 1,024."""
+def test_a_validation_loss_that_leaps_past_its_word_is_an_error(n_sites, monkeypatch):
+    """A quarter of the validation rows move by 65 units, so the mean square is about 1,024."""
     row = np.arange(4400)
     frame = pd.DataFrame({"a": 0, "x": (row < 40) | (row >= 4300), "held": row >= 4000})
     sites = divide(frame.assign(y=1.0 * (row < 40)), n_sites, own=("y", "held"))
-    model = small("squared_error", 1, learning_rate=8.2, l2_regularization=0)
-    for _ in range(6):  # the leaves are a little off at random
-        with pytest.raises(hr.DataError, match="diverged"):
+
+    def is_refused():
+        model = small("squared_error", 1, learning_rate=8.2, l2_regularization=0)
+        try:
             model.fit(sites, "y", validation="held")
+        except hr.DataError as error:
+            return "diverged" in str(error)
+        return False
+
+    assert all(is_refused() for _ in range(6))
+    monkeypatch.setattr(gradients, "_SAFE_MOVE", np.inf)
+    assert not all(is_refused() for _ in range(60))  # about half wrap, as leaves are rounded
+
+
+def test_a_rough_loss_agrees_under_a_link(monkeypatch):
+    monkeypatch.setattr(gradients, "_SAFE_LOSS_AT_ZERO", 0)
+    with recorded() as views:
+        small("poisson", 1, validation_fraction=0.3).fit(divide(patients("poisson")), "y")
+    fine, rough = (float(sums) for _, sums in views.sums[-2:])
+    assert rough * 2**22 == pytest.approx(fine, abs=2**54 * 2)

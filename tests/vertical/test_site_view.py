@@ -63,7 +63,7 @@ def test_a_site_is_sent_nothing_but_shares_and_the_listed_outputs():
         "DealerKey": {"key"},
         "Opening": {"arrays"},
         "Round": {"grows"},
-        "Shift": {"bits", "case"},
+        "Shift": {"bits", "case", "may_have_wrapped"},
         "CategoryOrder": {"order"},
         "Level": {"parents", "owners", "wanted"},
         "OwnChoices": {"places"},

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import LARGEST, Feature, encode_table, finite
+from hedgerow.data.fingerprint import mix_each
 from hedgerow.data.table import Column, Kind, Table
 from hedgerow.data.usual import with_usual
 from hedgerow.disclosure.bins import bin_sums, merging_notes, own_bins, require_splits, settle_bins
@@ -85,13 +86,14 @@ class OwnColumns:
                 continue
             if count >= FEW_COLUMNS:  # by now few rows are left together
                 cells = 0 * cells
-            turns = [split.goes_left(self.encoded[column][rows]) for split in splits.values()]
-            keys = np.column_stack([cells, pack(np.column_stack(turns))])
-            parts, finer, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-            largest = np.zeros(cells.max() + 1)
-            np.maximum.at(largest, parts[:, 0], sizes)
+            keys = cells.astype(np.uint64)
+            for split in splits.values():
+                keys = mix_each(keys) ^ split.goes_left(self.encoded[column][rows])
+            _, finer, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+            largest = np.zeros(cells.max() + 1, np.intp)
+            np.maximum.at(largest, cells, sizes[finer])
             if largest.sum() <= (1 - _VARYING_SHARE) * len(cells):
-                cells, count = finer.ravel(), count + 1
+                cells, count = finer, count + 1
                 earlier = np.vstack([earlier, ranks])
             if count == _ENOUGH_COLUMNS:
                 break

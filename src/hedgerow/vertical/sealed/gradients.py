@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.errors import DataError
-from hedgerow.federation.messages import Message
+from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Residues
 from hedgerow.models import losses
 from hedgerow.models.boosting.shard import DIVERGED
@@ -30,7 +30,9 @@ _STEP_SHARE = 0.4  # of the typical gradient, and of the mean Hessian
 _SKETCHES = 32
 _SHARE_BITS = 22  # after the point of a row's share of the validation weight
 _LOSS_BITS = 54  # after the point of a mean loss
-_LARGEST_LOSS = 64  # of the 512 that its word holds
+_LARGEST_LOSS = 64  # its word wraps at 1,024, so only a loss of over 960 could pass for less
+_SAFE_MOVE = 16  # of any score, which takes a mean squared error of 64 to at most 576
+_SAFE_LOSS_AT_ZERO = 256  # of any row; the terms in its label add about `_LARGEST_SCORE` at most
 _ROUGH_BITS = 22  # fewer after the point of a second mean loss, which therefore cannot wrap
 # Coarse scores wrap at 512. One that is checked every round cannot get there in `LONGEST_MOVE`.
 _LARGEST_SCORE = 440
@@ -41,6 +43,7 @@ class Shift(Message):
 
     bits: Annotated[int, msgspec.Meta(ge=0, le=_GRADIENT_SHIFT)]
     case: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]  # steps, for a label larger by one
+    may_have_wrapped: bool  # the validation loss, so that a rough one is wanted too
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,13 @@ def link_of(problem: Problem) -> losses.Loss | None:
 
 
 def deal_gradients(
-    dealer: Dealer, holder: int, told: Magnitudes, n_rows: int, *, judges: bool
+    dealer: Dealer, holder: int, told: Magnitudes, n_rows: int, *, judges: bool, move: float = 0
 ) -> Steps:
-    """If it `judges`, the validation loss comes too."""
+    """If it `judges`, the validation loss comes too. `move` bounds how far a score has gone since
+    the last one, in units of the labels' spread."""
     problem, link = told.problem, link_of(told.problem)
     unit = told.scale * 2.0**-problem.score_bits
-    hessians, dealt = np.ones(n_rows), []
+    hessians, dealt, may_wrap = np.ones(n_rows), [], judges and move > _SAFE_MOVE
     if link:
         (coarse,) = dealer.sites.total(Residues((n_rows,), 16))
         least, zeros = coarse.min(), np.zeros(1)
@@ -73,7 +77,9 @@ def deal_gradients(
         hessians = curvatures[coarse]
         dealt.append(round_at_random((means / unit)[coarse]))
         if judges:
-            dealt.append(words(np.rint(link.value(zeros, scores) / unit))[coarse])
+            at_zero = link.value(zeros, scores)
+            dealt.append(words(np.rint(at_zero / unit))[coarse])
+            may_wrap = bool(at_zero.max() > _SAFE_LOSS_AT_ZERO * told.scale)
 
     per_weight = _weight_steps(told)
     # Weights are private, so a bound on the weighted sum has to serve.
@@ -83,22 +89,28 @@ def deal_gradients(
     dealer.deal(np.stack([round_at_random(hessians / h_step), *dealt]))
     if problem.weights != "none":
         dealer.scale(holder, (2, n_rows))
+    terms = (2 if link else 1, n_rows)  # of the loss
     if judges:
         if not link:
             dealer.square(n_rows)
-        dealer.divide((2 if link else 1, n_rows), _ROUGH_BITS)
-        dealer.scale(holder, (4 if link else 2, n_rows))
+        dealer.scale(holder, terms)
 
-    sketches, loss = dealer.sites.total(Residues((_SKETCHES,)), Residues((2,)))
+    sketches, loss = dealer.sites.total(Residues((_SKETCHES,)), Residues(()))
     typical = max(np.sqrt(np.mean(sketches.astype(float) ** 2) / told.rows), 1)
     # A sum of gradients is at most rows * typical; twice that allows for the sketches' error.
     least_step = 2 * told.rows * typical / 2 ** (GRADIENT_BITS - 1)
     step_bits = max(round(np.log2(_STEP_SHARE * typical)), int(np.ceil(np.log2(least_step))), 0)
-    mean_loss, rough_loss = (loss * np.exp2([-_LOSS_BITS, _ROUGH_BITS - _LOSS_BITS])).tolist()
-    if step_bits > _GRADIENT_SHIFT or max(abs(mean_loss), abs(rough_loss)) >= _LARGEST_LOSS:
+    mean_loss = float(loss) * 2.0**-_LOSS_BITS
+    if step_bits > _GRADIENT_SHIFT or abs(mean_loss) >= _LARGEST_LOSS:
         raise DataError(DIVERGED)
     case = min(per_weight[0] / unit, typical * told.rows**0.5) / 2**step_bits
-    dealer.sites.broadcast(Shift(_GRADIENT_SHIFT - step_bits, int(case * told.has_cases)))
+    dealer.sites.broadcast(Shift(_GRADIENT_SHIFT - step_bits, int(case * told.has_cases), may_wrap))
+    if may_wrap:
+        dealer.divide(terms, _ROUGH_BITS)
+        dealer.scale(holder, terms)
+        (rough,) = dealer.sites.total(Residues(()))
+        if abs(float(rough)) * 2.0 ** (_ROUGH_BITS - _LOSS_BITS) >= _LARGEST_LOSS:
+            raise DataError(DIVERGED)
     sizes = np.array([unit * 2.0**step_bits, h_step]) * told.mean_weight / per_weight
     mean_loss *= told.scale if link else told.scale**2 / 2
     return Steps(sizes, mean_loss if judges else None)
@@ -133,21 +145,26 @@ class GradientSite:
         if labels:
             gradients -= words(np.rint(labels.values[output] * 2.0**problem.score_bits))
 
-        errors, loss = gradients, np.zeros(2, np.uint64)
+        errors, loss = gradients, np.uint64(0)
         if problem.weights != "none":
             factors = None if weights is None else self._whole(weights)
             gradients, hessians = party.scale(
                 self._holder, factors, np.stack([gradients, hessians])
             )
         if judges:
-            loss = self._loss(np.stack([*losses_at_zero, scores]) if self._link else errors, output)
+            terms = np.stack([*losses_at_zero, scores] if self._link else [party.square(errors)])
+            loss = self._loss(terms, output)
 
         sketches = np.zeros(_SKETCHES, np.uint64)
         _sketch(gradients, stream.draw(len(scores), np.uint32), sketches)
-        coordinator.contribute((Residues(sketches.shape), sketches), (Residues((2,)), loss))
+        coordinator.contribute((Residues(sketches.shape), sketches), (Residues(()), loss))
         # The dealer could work out the shares' low bits, and from them how each row is rounded.
         gradients += party.zeros(stream, gradients.shape)
         shift = coordinator.receive(Shift)
+        if shift.may_have_wrapped:
+            require(judges, "there is no validation loss to check")
+            rough = self._loss(party.divide(terms, _ROUGH_BITS), output, _ROUGH_BITS)
+            coordinator.contribute((Residues(()), rough))
         shifted, self.case = gradients << np.uint64(shift.bits), shift.case
         return party.truncate(shifted, _GRADIENT_SHIFT) + (hessians << np.uint64(GUARD_BITS))
 
@@ -165,12 +182,12 @@ class GradientSite:
             return words([weights > 0] * 2)
         return round_at_random(weights * _weight_steps(self._labels.magnitudes)[:, None])
 
-    def _loss(self, shared: Words, output: int) -> Words:
-        """Shares of the mean validation loss, and of a rough one that shows if the first wrapped.
+    def _loss(self, terms: Words, output: int, fewer_bits: int = 0) -> np.uint64:
+        """A share of the mean validation loss, with `fewer_bits` after the point if `terms` have.
 
         Under a link, a row's loss is its loss at label 0, less label times score, plus a term in
-        the label alone; `shared` has those first losses and the coarse scores that they were
-        worked out for. Otherwise it has errors.
+        the label alone; `terms` are those first losses and the coarse scores that they were
+        worked out for. Otherwise they are squared errors.
         """
         party, labels, bits = self._party, self._labels, self._problem.score_bits
         factors, constant = None, 0.0
@@ -186,13 +203,8 @@ class GradientSite:
                 zeros = np.zeros((1, len(values)))
                 alone = self._link.value(values * scale, zeros) - self._link.value(zeros[0], zeros)
                 constant = shares @ alone / scale * 2.0**_LOSS_BITS
-        terms = shared if self._link else party.square(shared)[None]
-        terms = np.vstack([terms, party.divide(terms, _ROUGH_BITS)])
-        factors = None if factors is None else np.vstack([factors, factors])
-        totals = party.scale(self._holder, factors, terms).reshape(2, -1).sum(axis=1)
-        return totals + np.array(
-            [(int(constant) >> n) % 2**64 for n in (0, _ROUGH_BITS)], np.uint64
-        )
+        total = party.scale(self._holder, factors, terms).sum()
+        return np.uint64((int(total) + (int(constant) >> fewer_bits)) % 2**64)
 
 
 def _weight_steps(told: Magnitudes) -> NDArray[np.float64]:

@@ -105,20 +105,24 @@ class Conductor(Schedule):
         self._rules = self._recipe.rules(link_of(told.problem), told.mean_weight)
         self._sampled_rows = told.rows * self._recipe.share_of_rows
         self._unit = 2.0**-told.problem.score_bits * (1 if told.problem.has_link else told.scale)
+        self._move = 0.0  # the most that a score has gone since the last validation loss
         self.dealer = Dealer(sites, sites.names)
         deal_lattice(job, sites, self._layout)
 
     def run(self, number: int, *, grows: bool) -> tuple[list[Grown], float | None]:
         """The round's trees, and the validation loss before them."""
         self.dealer.sites.broadcast(Round(grows))
-        trees, losses, n_rows = [], [], self._public.n_rows
+        trees, losses, n_rows, move = [], [], self._public.n_rows, self._move
         for tree, output, judges in self._trees(number, grows):
             if grows and (plan := self._ordering(tree)):
                 deal_gradients(self.dealer, self._holder, self._told, n_rows, judges=False)
                 root = SealedSource(self.dealer, self._public, self._layout, plan, 0)
                 self._orders[output] = root.begin()
-            steps = deal_gradients(self.dealer, self._holder, self._told, n_rows, judges=judges)
+            steps = deal_gradients(
+                self.dealer, self._holder, self._told, n_rows, judges=judges, move=move
+            )
             if steps.validation_loss is not None:
+                self._move = 0
                 losses.append(steps.validation_loss)
             if grows:
                 trees.append(self._add_leaves(*self._grow(tree, steps.sizes)))
@@ -128,7 +132,11 @@ class Conductor(Schedule):
         """Add a finished tree to the sites' scores again, which needs no gradients."""
         n_rows = self._public.n_rows
         shape = follow(self.dealer, tree.owners, n_rows)
-        self.dealer.deal(words(tree.leaves)[see_leaves(self.dealer, shape, n_rows)[0]])
+        self._deal_leaves(words(tree.leaves), see_leaves(self.dealer, shape, n_rows)[0])
+
+    def _deal_leaves(self, leaves: Words, leaf_of_row: NDArray[np.int64]) -> None:
+        self._move += int(np.abs(leaves.view(np.int64)).max()) / 2**self._problem.score_bits
+        self.dealer.deal(leaves[leaf_of_row])
 
     def _grow(self, tree: int, steps: Floats) -> tuple[Owners, Growth]:
         return self._grow_by(self._plan(tree), steps, self._sampled_rows)
@@ -160,7 +168,7 @@ class Conductor(Schedule):
         if not (np.abs(values) * round_size(self._job.settings, 1) < longest).all():
             raise DataError(DIVERGED)
         leaves = round_at_random(values)  # a large forest's leaves are only a few units each
-        self.dealer.deal(leaves[leaf_of_row])
+        self._deal_leaves(leaves, leaf_of_row)
         return Grown(
             owners, leaves.view(np.int64).tolist(), rows.astype(int).tolist(), growth.gains.tolist()
         )

@@ -1,5 +1,7 @@
 """Fresh keys between two parties (X25519 and HKDF), and messages sealed under them."""
 
+import secrets
+
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -20,7 +22,7 @@ class EphemeralKey:
     """Made for one run and never stored."""
 
     def __init__(self) -> None:
-        self._private = X25519PrivateKey.generate()
+        self._private = X25519PrivateKey.from_private_bytes(secrets.token_bytes(32))
         self.share = self._private.public_key().public_bytes_raw()
 
     def agree(self, their_share: bytes, context: bytes) -> bytes:

@@ -106,7 +106,12 @@ class Simulation(Federation):
             with self._naming(name):
                 self.sites[name].read_for(job)
         ends = {name: MemoryPipe.pair() for name in names}
-        threads = [Thread(target=serve, args=(name, ends[name][1]), daemon=True) for name in names]
+        threads = [
+            Thread(
+                target=serve, name=f"hedgerow site {name}", args=(name, ends[name][1]), daemon=True
+            )
+            for name in names
+        ]
         try:
             try:
                 for thread in threads:

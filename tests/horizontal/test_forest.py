@@ -85,6 +85,15 @@ def test_no_leaf_has_fewer_than_twenty_rows(loss, smallest):
         assert (min(tree.rows) >= 20) == (smallest == 20)
 
 
+def test_each_leaf_of_a_poisson_tree_has_an_event():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(4000, 3)), columns=list("abc"))
+    frame["y"] = rng.poisson(0.03 * np.exp(frame.a))
+    rates = hr.TreeRegressor(criterion="poisson").fit(scatter(frame), "y").predict(frame)
+    events = frame.y.groupby(rates).sum()
+    assert len(events) > 20 and events.min() > 0
+
+
 def test_each_tree_draws_its_own_bootstrap():
     trees = hr.ForestClassifier(40, max_depth=1).fit(patients(n=2000), "y").model_.trees
     shares = [tree.rows[0] / 2000 for tree in trees]

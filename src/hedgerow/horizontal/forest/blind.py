@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
-from hedgerow.disclosure.perturbation import Perturbation, Pooled
+from hedgerow.disclosure.perturbation import Perturbation, Pooled, deviations, most
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
@@ -24,6 +24,7 @@ from hedgerow.models.forest.stand import Batch, Stand
 from hedgerow.models.grower import Shape
 
 Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
 _HARVEST_SUMS = 1 << 20  # in one message
 
 
@@ -37,13 +38,16 @@ class Inspect(Message):
 class BlindStand:
     """The coordinator's side."""
 
-    def __init__(self, sites: CoordinatorChannel, plot: Plot) -> None:
-        self._sites, self._plot = sites, plot
+    def __init__(self, sites: CoordinatorChannel, plot: Plot, has_cases: bool) -> None:
+        self._sites, self._plot, self._has_cases = sites, plot, has_cases
         self._unsent: list[Indices] = []  # picks ride with the next request
 
     def bags(self, batches: list[Batch]) -> Iterator[Indices]:
         self._ask(batches)
         return (self._sites.total(_form(self._plot, batch))[0] for batch in batches)
+
+    def most_noise(self, case_steps: Floats) -> Indices:
+        return most(deviations(self._sites.floor, case_steps * self._has_cases)[2])
 
     def split(self, picks: list[Indices]) -> None:
         self._unsent = picks

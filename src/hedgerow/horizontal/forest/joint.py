@@ -49,6 +49,10 @@ class Sow(Message):
     n_grown: int
 
 
+class LabelKind(Message):
+    has_cases: bool
+
+
 class Grown(Message):
     """The next of the finished trees. The last of these says whether to measure the model."""
 
@@ -85,11 +89,11 @@ def coordinate(job: ForestJob, sites: CoordinatorChannel, hooks: Hooks) -> Model
     sites.broadcast(plan)
     hooks.save(state)
 
-    sites.carry_hidden_total()
+    has_cases = sites.conclusion(LabelKind).has_cases
     plot, ranking = plan.plot(), plan.ranking()
     for trees in plot.stands(len(state.trees)):
         hooks.progress(trees.start, n_trees)
-        grown = plant(BlindStand(sites, plot), plot, ranking, trees, plan.class_weights)
+        grown = plant(BlindStand(sites, plot, has_cases), plot, ranking, trees, plan.class_weights)
         state = replace(state, trees=(*state.trees, *grown))
         hooks.save(state)
     hooks.progress(n_trees, n_trees)
@@ -113,6 +117,7 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
 
     labels = plan.model.labels(table)[rows.training]
     ranking, pooled = plan.ranking(), pool_digest(coordinator, rows, labels)
+    coordinator.conclude(LabelKind(pooled.has_cases))
     for numbers in sample.plot.stands(order.n_grown):
         stand = Stand(sample, ranking, numbers, pooled.digest)
         tend(coordinator, sample.plot, stand, rows, pooled)

@@ -26,6 +26,9 @@ class StandSource(Protocol):
 
     def bags(self, batches: list[Batch]) -> Iterable[NDArray[Any]]: ...
 
+    def most_noise(self, case_steps: Floats) -> Indices:
+        """On the amounts in bags below the root, where a label of 1 is so many steps."""
+
     def split(self, picks: list[Indices]) -> None: ...
 
     def harvest(self, grown: Shape) -> tuple[Shape, Indices, Indices, Indices]:
@@ -100,9 +103,10 @@ class ImpuritySearch:
         gains, lines = np.empty(len(bags)), np.empty(len(bags), np.int64)
         places = np.empty(bags.shape[0] * bags.shape[1], np.int64)
         is_open = self._may_split(bags[:, -N_TALLIES])  # by its exact totals, this time
+        noise = self._source.most_noise(1 / (scale.spread * rounding[:, 1])) * bool(self._first)
         n_places = _find_best(
-            bags, is_open, rounding, scale.mean / scale.spread, 0.5 / scale.spread, self._criterion,
-            self._class_weights, self._plot.min_rows, gains, lines, places,
+            bags, is_open, rounding, noise, scale.mean / scale.spread, 0.5 / scale.spread,
+            self._criterion, self._class_weights, self._plot.min_rows, gains, lines, places,
         )  # fmt: skip
         return gains, bags[np.arange(len(bags)), lines], places[:n_places].copy()
 
@@ -124,6 +128,7 @@ def _find_best(
     bags: Indices,
     is_open: NDArray[np.bool_],
     rounding: Floats,
+    noise: Indices,
     origin: float,
     half_event: float,
     criterion: int,
@@ -151,9 +156,9 @@ def _find_best(
             if criterion == _SQUARED:
                 return amount * amount / weight
             amount += (origin + rounding[node, 0]) * weight
-            # As in scikit-learn, each side needs an event: more than rounding could have made.
+            # As in scikit-learn, each side needs an event: more than rounding and noise can make.
             rounded = 2 * np.sqrt(side(node, line, 0, is_right)) * rounding[node, 1]
-            if amount <= min(half_event, rounded):
+            if amount <= min(half_event, rounded) + noise[node] * rounding[node, 1]:
                 return np.nan
             return amount * np.log(amount / weight)
         weight = merit = 0.0

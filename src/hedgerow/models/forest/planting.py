@@ -123,6 +123,9 @@ class _OwnRows:
             order = np.arange(self._n_columns * batch.n_cuts, dtype=np.uint32)
             yield self._stand.bags(batch, np.tile(order, (len(batch.nodes), 1)))
 
+    def most_noise(self, case_steps: Floats) -> Indices:
+        return np.zeros(len(case_steps), np.int64)
+
     def harvest(self, grown: Shape) -> tuple[Shape, Indices, Indices, Indices]:
         self._prune(self._stand, pruner := self._stand.pruner())
         return pruner.shape, pruner.origins, *self._stand.harvest(pruner)

@@ -17,9 +17,6 @@ Bins = NDArray[np.uint8]  # (columns, rows)
 _ROWS_A_CLASS, _MOST_CLASSES = 400, 64  # with few classes, the columns seem too independent
 _STEPS = 30  # over the rows, and within each of those, over the classes' counts
 _PRIOR_ROWS = 0.1  # keep every share above zero
-# A class has few rows, so the likeliest fit puts some of their noise into buckets that it lacks,
-# and the columns seem to go together too little. This power favours classes with few buckets.
-_SHARPENING = 1.1
 
 
 def correlation(chances: Floats) -> float:
@@ -65,7 +62,7 @@ def draw_true_buckets(
         sizes = members.mean(axis=0) + 1e-12
         for _ in range(_STEPS):
             within = within * (counts[exact:] / (within @ noise) @ noise.swapaxes(1, 2))
-            within = _normalised(shares * (within / shares + _PRIOR_ROWS) ** _SHARPENING)
+            within = _normalised(within + _PRIOR_ROWS * shares)
             within = _normalised(within * shares / (sizes @ within)[:, None])
         reported = np.concatenate([_normalised(counts[:exact] + _PRIOR_ROWS / k), within @ noise])
         logs = np.log(reported).swapaxes(1, 2).reshape(-1, n_classes)

@@ -12,13 +12,14 @@ from sklearn.datasets import load_iris
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import hedgerow as hr
-from hedgerow.models.classical import estimation
+from hedgerow.models.classical import linear
 from tests.classical.regressions import (
     assert_agrees,
     cohort,
     columns,
     estimated,
     fit,
+    guarded,
     skewed,
     standardised,
 )
@@ -50,6 +51,27 @@ def test_skewed_sites_and_bad_scales_match_statsmodels(task):
     assert_agrees(model, *pooled(task, model, frame)[1])
     assert len(model.terms_) == 8 and not model.notes_
     assert model.cost_["rounds"] <= 45
+
+
+@pytest.mark.parametrize("task", [*TASKS, "balanced"])
+def test_noisy_rounds_end_at_statsmodels_fit_and_repeat(task):
+    settings = {"class_weight": task} if task == "balanced" else {}
+    frame = cohort(task := "binary" if settings else task)
+    weights = len(frame) / 2 / frame.y.map(frame.y.value_counts()).to_numpy() if settings else None
+    model = fit(task, guarded(frame), settings)
+    assert_agrees(model, *pooled(task, model, frame, weights)[1])
+    assert fit(task, guarded(frame), settings).model_ == model.model_
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_noisy_gradients_end_at_the_pooled_fit_and_repeat(task):
+    frame = cohort(task)
+    settings = {"l1_ratio": 1} | (
+        {"C": 0.2} if task in ("binary", "multiclass") else {"alpha": 0.01}
+    )
+    model = fit(task, guarded(frame), settings)
+    assert_allclose(outputs(model, frame), outputs(fit(task, frame, settings), frame), rtol=1e-3)
+    assert not model.notes_ and fit(task, guarded(frame), settings).model_ == model.model_
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "poisson"])
@@ -130,7 +152,7 @@ def test_coefficients_are_in_the_tables_units_and_a_constant_has_zero():
 def test_a_wide_table_gets_a_ridge_and_the_first_order_solver(monkeypatch):
     frame = cohort("binary")
     ridge = fit("binary", scatter(frame), {"C": 1})
-    monkeypatch.setattr(estimation, "USUAL_NEWTON_SIZE", 5)
+    monkeypatch.setattr(linear, "USUAL_NEWTON_SIZE", 5)
     wide = fit("binary", scatter(frame))
     assert "ridge" in wide.notes_[0] and wide.cost_["rounds"] > ridge.cost_["rounds"]
     assert_allclose(wide.predict_proba(frame), ridge.predict_proba(frame), atol=1e-4)
@@ -148,13 +170,14 @@ def test_collinear_columns_are_named():
 
 @pytest.mark.parametrize("task", ["binary", "poisson"])
 @pytest.mark.parametrize("column", ["ward=west", "smoker", "ward=east"])
-def test_a_separated_group_is_named_and_other_errors_survive(task, column):
+@pytest.mark.parametrize("sites", [scatter, guarded])
+def test_a_separated_group_is_named_and_other_errors_survive(task, column, sites):
     frame = cohort(task)
     group = columns(frame, [column])[column] == 1
     frame["y"] = frame.y.astype(int).where(~group, 0)
     with pytest.raises(hr.DataError, match="perfectly separated"):
-        fit(task, scatter(frame), {"C": np.inf} if task == "binary" else {"alpha": 0})
-    model = fit(task, scatter(frame))
+        fit(task, sites(frame), {"C": np.inf} if task == "binary" else {"alpha": 0})
+    model = fit(task, sites(frame))
     assert column.split("=")[0] in model.notes_[0]
     ours, rest = model.summary()["salary"], fit(task, frame[~group]).summary()["salary"]
     assert ours.coefficient == pytest.approx(rest.coefficient, rel=1e-5)

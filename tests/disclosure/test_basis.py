@@ -14,6 +14,7 @@ import hedgerow as hr
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure import basis
 from hedgerow.disclosure.basis import Reached, Request
+from hedgerow.disclosure.blur import SLACK
 from hedgerow.disclosure.shares import Share
 from hedgerow.federation.float_sums import as_floats
 from hedgerow.horizontal.classical.job import Agreement
@@ -198,9 +199,10 @@ def test_no_site_solves_the_gradients_for_the_rows_in_which_levels_meet(floor):
 
     l1 = np.append(0, np.full(size - 1, 1e-4 * len(frame) / frame.y.std(ddof=0)))
     problem = Problem(np.zeros(size), np.ones(size, bool), l1, 0 * l1)
-    limited_memory(replayed, problem, np.diag(gram) / 4, len(sums))
+    limited_memory(replayed, problem, np.diag(gram) / 4, len(sums), slack=SLACK * (floor > 1))
     points, gradients = np.array(points), np.array(sums)[: len(points), 2:]
-    assert np.abs(points[-1] @ gram + gradients[0] - gradients[-1]).max() < 1e-2
+    pull = rows.T @ (frame.y - frame.y.mean()) / frame.y.std(ddof=0)
+    assert np.abs(points[-1] @ gram - pull - gradients[-1]).max() < 1e-2
     steps = np.linalg.norm(np.diff(points, axis=0), axis=1, keepdims=True) + 1e-9
     known = np.column_stack([points - points[-1], np.ones(len(points))])[1:] / steps
     solved = np.linalg.lstsq(known, gradients[1:] / steps, rcond=1e-12)[0][:size]

@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
-from sklearn.metrics import accuracy_score, balanced_accuracy_score
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score, balanced_accuracy_score, recall_score
+from sklearn.svm import SVC
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
@@ -17,7 +19,6 @@ from hedgerow.horizontal.classical.mlp_site import MOVE_UNIT
 from hedgerow.horizontal.classical.rounds import Resumable
 from hedgerow.horizontal.classical.svm_site import linear_in_label
 from hedgerow.models.classical.svm import waves
-from hedgerow.studies.audit.steps import svm_rounds
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The sites allow|Centres are|The rounds|Rows are|Each site"
@@ -87,22 +88,6 @@ def numbers_seen(view):
     )
 
 
-@pytest.mark.parametrize("binds", [True, False], ids=["protected", "control"])
-def test_an_svms_rounds_give_a_site_no_more_than_the_model(binds):
-    sites = hospitals(binds=binds)
-    with sites.observe("site1") as view:
-        machine = hr.SVC(n_components=44).fit(sites, "y")
-    equations, totals = [], []
-    for (point,), (gradient,) in svm_rounds(view, machine.model_):
-        terms, rest = gradient_terms(machine, point)
-        equations.append(terms)
-        totals.append(gradient - rest)
-    equations, totals = np.vstack(equations), np.concatenate(totals)
-    assert np.allclose(equations @ LABELS, totals, atol=1e-3) and len(totals) > len(ROWS)
-    found = labels_found(equations, totals, log_odds(machine))
-    assert found < from_the_models([machine]) + 0.01 if binds else found > 0.97
-
-
 @pytest.mark.parametrize("by_class", [[], [1, 1], [0.6, 4], [1, 1, 1], [0.5, 1, 6, 2]], ids=str)
 def test_a_label_changes_a_rows_slope_by_as_much_at_every_point(by_class):
     by_class, n_outputs = np.array(by_class, float), len(by_class) if len(by_class) > 2 else 1
@@ -125,6 +110,22 @@ def test_an_svm_is_as_accurate_where_the_floor_binds(cuts, weights):
     )
     score = balanced_accuracy_score if weights else accuracy_score
     assert score(table.y, bound) > score(table.y, free) - 0.02
+
+
+@pytest.mark.parametrize("cuts", [[2.5], [-2.5, 2.5]], ids=["two", "three"])
+@pytest.mark.parametrize(
+    ("ours", "pooled"),
+    [(hr.LinearSVC(), SVC(kernel="linear")), (hr.LogisticRegression(), LogisticRegression(C=1e9))],
+    ids=["svm", "logistic"],
+)
+def test_balanced_classes_are_recalled_as_by_scikit_learn(ours, pooled, cuts):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(6000, 5))).add_prefix("c")
+    labels = np.digitize(rows.c0 + rows.c3 / 2 + rng.normal(size=6000), cuts)
+    ours.set_params(class_weight="balanced").fit(hospitals(rows.assign(y=labels)[:1500]), "y")
+    pooled.set_params(class_weight="balanced").fit(rows[:1500], labels[:1500])
+    found, wanted = (recall_score(labels, x.predict(rows), average=None) for x in (ours, pooled))
+    np.testing.assert_allclose(found, wanted, atol=0.04)
 
 
 def test_a_named_tube_is_refused_where_the_floor_binds():

@@ -15,9 +15,9 @@ from typing import Annotated, TypeVar
 import numpy as np
 from msgspec import Meta
 
-from hedgerow.crypto.agreement import derive
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure import shares
+from hedgerow.disclosure.blur import Blur
 from hedgerow.errors import ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.float_sums import LIMIT, as_floats, float_form, float_part
@@ -26,7 +26,13 @@ from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.models.classical.likelihood import Sums
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.models.classical.solvers import MAX_NEWTON_SIZE, MOST_POINTS, Problem, Step
+from hedgerow.models.classical.solvers import (
+    MAX_NEWTON_SIZE,
+    MOST_POINTS,
+    NEARLY_THERE,
+    Problem,
+    Step,
+)
 
 Result = TypeVar("Result", bound=Message)
 Loss = Callable[[Floats, bool], Sums]  # a site's part at a point, with its Hessian if asked
@@ -34,7 +40,6 @@ _STRETCH = 3  # M's singular values lie within this factor of 1, which blurs the
 _GRID = 1 << 10
 _SINGULAR = 5e-13  # an eigenvalue, as a share of the trace
 _RESOLVED = 1e-15  # as a share of the largest
-_BLUR, _MOST_BLUR = 0.1, 20  # variances, in rows: of a Hessian's entry, and over one of its rows
 _CHECKPOINT_ROUNDS = 25
 MOST_RATIO_CELLS = 1 << 22
 
@@ -109,12 +114,16 @@ class Pool:
     """A site's handle on the loss over all sites. The coordinator is in `assist`."""
 
     def __init__(
-        self, coordinator: SiteChannel, loss: Loss, plain: Loss | None = None, secret: bytes = b""
+        self,
+        coordinator: SiteChannel,
+        loss: Loss,
+        plain: Loss | None = None,
+        blur: Blur | None = None,
     ) -> None:
         """Collinearity is judged on the `plain` loss, if there is one. It has no offsets, which
-        could put all the curvature on a few rows. This site's own `secret` blurs `slopes`."""
-        self._noise = Keystream(derive(secret, "slopes")) if secret else None
-        self._earlier: Floats | None = None
+        could put all the curvature on a few rows."""
+        self._blur = blur
+        self._before: Floats | None = None  # of the last step, once the start is left
         self._coordinator, self._loss, self._plain = coordinator, loss, plain
         self._last: tuple[Floats, Array] | None = None  # the basis, and which parameters it spans
         self._rounds = 0
@@ -139,24 +148,15 @@ class Pool:
         return None if self._plain or len(null_space) else step, null_space
 
     def slopes(self, point: Floats) -> Sums:
-        """Enough exact gradients would give the Hessian. So each has noise in proportion to the
-        step before it, which blurs the Hessian's entries and fades as the fit converges."""
         self._rounds += 1
         is_due = self._rounds % _CHECKPOINT_ROUNDS == 0 and not self._coordinator.floor.binds
         self._ask(Reached(tuple(point.round(3).tolist()) if is_due else ()))
         with np.errstate(all="ignore"):
             own = self._loss(point, False)
-        noise = np.zeros(len(point))
-        if self._noise and self._earlier is not None:
-            variance = min(_BLUR, _MOST_BLUR / len(point)) / max(
-                len(self._coordinator.names) - 1, 1
-            )
-            width = np.sqrt(12 * variance * np.square(point - self._earlier).sum())
-            noise = self._coordinator.once((self._noise.uniform(len(point)) - 0.5) * width)
-        self._earlier = point
-        part = self._flagged(np.append(own.loss, own.gradient + noise)[None])
-        ((overflows, loss, *gradient),) = as_floats(self._coordinator.hidden_total(part)[0])
-        return Sums(np.inf if overflows else loss, np.array(gradient), None)
+            loss, gradient = self._blur.gradient(point, *own[:2]) if self._blur else own[:2]
+        part = self._flagged(np.append(loss, gradient)[None])
+        (totals,) = as_floats(self._coordinator.hidden_total(part)[0])
+        return Sums(np.inf if totals[0] else totals[1], totals[2:], None)
 
     def total(self, values: Floats) -> Floats:
         return as_floats(self._coordinator.hidden_total(float_part(values))[0])
@@ -233,15 +233,23 @@ class Pool:
         objective = solved.objective / basis.loss_factor
         decrement = solved.decrement / basis.gradient_factor**2
         step = Step(points[solved.best], objective, move, decrement)
+        is_early, is_there = self._before is None, decrement < NEARLY_THERE
+        if is_there or step.point is not problem.start:
+            self._before = step.point
+        if self._blur and is_early and is_there:  # standard errors need the Hessian without noise
+            return self._solve(loss, problem, [step.point], finds_null_space)
         return step, np.column_stack([flat[:, 0], directions])
 
     def _penalised(self, own: Sums, problem: Problem, point: Floats) -> Sums:
         assert own.hessian is not None
+        hessian = own.hessian
+        if self._blur and not problem.is_quadratic:
+            hessian = self._blur.hessian(hessian, point, self._before)
         (share,) = self._coordinator.once(np.array([1 / len(self._coordinator.names)]))
         return Sums(
             own.loss + share * problem.penalty(point),
             own.gradient + share * problem.slopes(point),
-            own.hessian + share * (np.diag(problem.l2) - np.outer(problem.bend, problem.bend)),
+            hessian + share * (np.diag(problem.l2) - np.outer(problem.bend, problem.bend)),
         )
 
     def _flagged(self, rows: Floats) -> tuple[Integers, Array]:

@@ -26,12 +26,14 @@ from hedgerow.horizontal.classical.label_sums import LabelSums, sum_labels
 from hedgerow.horizontal.classical.survey import Survey, survey
 from hedgerow.horizontal.job import CHANGED_TABLE, Census, SiteRows, take_census
 from hedgerow.models.classical.design import Design, packed
-from hedgerow.models.classical.linear import LinearSettings
+from hedgerow.models.classical.linear import LinearSettings, loss_for
 from hedgerow.models.classical.screening import left_out, listed
 from hedgerow.models.classical.svm import SVMSettings
 from hedgerow.models.target import Target
 
 ROWS_PER_COLUMN = 5
+_ROWS_IN_LBFGS = 10
+_WEIGHTED_IN_NEWTON, _WEIGHTED_IN_LBFGS = 4, 30  # rows of the smallest class, for each column
 
 
 class Start(Message):
@@ -106,6 +108,8 @@ def _agreement(
     if counting.floor.binds:
         if reference or (isinstance(settings, SVMSettings) and settings.kernel == "linear"):
             _require_rows_for(1 + design.width, rows.n_effective, labels.fewest)
+            if counting.floor.rows > 1:
+                _require_rows_for_rounds(job, target, 1 + design.width, rows.n_effective, labels)
             design = without_lone_rows(counting, design, found.flags)
         _require_named(job, design, counting.floor.rows)
     if not design.width and (fewest := counting.floor.rows) > 1:
@@ -132,6 +136,33 @@ def _require_rows_for(n_columns: int, n_rows: float, n_rarest: float) -> None:
             f"The labels would follow from a linear model of {n_columns} encoded columns. Each "
             f"needs {ROWS_PER_COLUMN} training rows, and one row of the smallest class (or one "
             "event, or one label besides 0). Drop columns, merge categories or bring more rows."
+        )
+
+
+def _require_rows_for_rounds(
+    job: ClassicalJob, target: Target | None, n_columns: int, n_rows: float, labels: LabelSums
+) -> None:
+    """Noise hides a row in a fit's rounds only among enough others. Under a regression's class
+    weights, each round is also a new set of equations in the labels."""
+    assert target
+    settings, is_newton, is_weighted, other_solver = job.settings, False, False, ""
+    if isinstance(settings, LinearSettings):
+        is_newton = settings.takes_newton(n_columns * loss_for(target).n_outputs)
+        is_weighted = bool(settings.class_weight and target.classes)
+        other_solver = " The solver 'newton', with no L1 penalty, needs fewer." * (not is_newton)
+    if not is_newton and n_columns * _ROWS_IN_LBFGS > n_rows:
+        raise PolicyError(
+            f"The rounds of L-BFGS on {n_columns} encoded columns would show the sites who took "
+            f"part. Each needs {_ROWS_IN_LBFGS} training rows. Drop columns, merge categories or "
+            f"bring more rows.{other_solver}"
+        )
+    needed = _WEIGHTED_IN_NEWTON if is_newton else _WEIGHTED_IN_LBFGS
+    if is_weighted and n_columns * needed > labels.fewest:
+        raise PolicyError(
+            f"With class weights, the rounds on {n_columns} encoded columns would show the sites "
+            f"each other's labels. Each needs {needed} rows of the smallest class. Drop columns, "
+            "or leave out class_weight (--balance-classes) and choose a threshold for the "
+            f"probabilities.{other_solver}"
         )
 
 

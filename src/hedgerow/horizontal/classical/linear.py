@@ -7,10 +7,11 @@ import numpy as np
 
 from hedgerow.data.table import Table
 from hedgerow.disclosure.basis import Pool, Reached, Solve, assist, four_digits
+from hedgerow.disclosure.blur import SLACK, Blur
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
-from hedgerow.federation.messages import Message, encode, require
+from hedgerow.federation.messages import Message, require
 from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.horizontal.classical.cox import CoxSite
 from hedgerow.horizontal.classical.design import agree_on_design, share_design
@@ -35,6 +36,7 @@ from hedgerow.models.classical.solvers import Fit, Problem
 from hedgerow.models.target import Target
 
 _SPARE_ROUNDS = 8  # for each fit: its start, the standard errors and the result
+_BLUR = 0.5  # which costs up to half as many rounds again
 _GRID = 2.0**-34  # of coefficients, so that the random bases leave no trace in their last digits
 _LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
 
@@ -112,10 +114,9 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     if target.event:
         cox = CoxSite(coordinator, rows, own, job.roles.entry, job.settings.stratify)
     plain = cox.without_offsets if cox else replace(own, offsets=np.zeros_like(own.offsets)).at
-    secret = b""
-    if coordinator.floor.binds and coordinator.floor.rows > 1:
-        secret = rows.table.units[:1].tobytes() + encode((job.for_sites(), design))
-    pool = Pool(coordinator, (cox or own).at, plain if job.roles.offset else None, secret)
+    is_blurred = coordinator.floor.binds and coordinator.floor.rows > 1
+    blur = _blur(rows, own, agreement, len(coordinator.names)) if is_blurred else None
+    pool = Pool(coordinator, (cox or own).at, plain if job.roles.offset else None, blur)
     estimation = Estimation(
         pool,
         job.settings,
@@ -129,6 +130,7 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         extra=cox.extra if cox else np.empty(0),
         shares=lambda: pool.total(own.matrix.sums(own.weights[None])[0]) / n_rows,
         correction=lambda point: cox.correction(pool, point) if cox else None,
+        slack=SLACK * is_blurred,
     )
     fit, problem = estimation.run(np.array(resumed) if resumed else None)
 
@@ -181,6 +183,27 @@ def _likelihood(job: LinearJob, rows: SiteRows, agreement: Agreement) -> Likelih
         (labels - shift) / scale,
         weights * (agreement.census.rows / agreement.weight),
         (offsets_of(job, table) - agreement.mean_offset) / scale,
+    )
+
+
+def _blur(rows: SiteRows, own: Likelihood, agreement: Agreement, n_sites: int) -> Blur:
+    task = agreement.target.task if agreement.target else None
+
+    def slopes(_: slice, scores: Floats) -> Floats:
+        if task == "survival":  # roughly, since a row's curvature is its expected events
+            return np.asarray(scores * own.labels[:, 1])
+        return own.loss.derivatives(own.labels, scores + own.offsets)[0]
+
+    return Blur(
+        rows.table.units,
+        lambda: [(slice(None), own.matrix)],
+        slopes,
+        own.weights,
+        agreement.census.rows,
+        n_sites,
+        (own.loss.n_outputs, 1 + own.matrix.width),
+        strength=_BLUR,
+        curvature=agreement.label_mean if task == "poisson" else 1,
     )
 
 

@@ -120,7 +120,7 @@ def serve(job: MLPJob, table: Table, coordinator: SiteChannel, vault: Vault) -> 
         move = None
         if training <= _SETBACK * (state.first_loss or np.inf):
             number = state.n_rounds + state.discarded
-            move = trainer.train(parameters, number, state.rate, movable, max(training, 0.0))
+            move = trainer.train(parameters, number, state.rate, movable, training)
         pace = min(1, (1 - state.n_rounds / settings.max_iter) / _COOLING)
         state = state.set_back() if move is None else state.moved(move, pace)
         state = replace(state, n_rounds=state.n_rounds + 1)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hedgerow.crypto.agreement import derive
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.fingerprint import digest, salt, uniform
+from hedgerow.disclosure.blur import coarse_losses
 from hedgerow.disclosure.floor import counted
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import SiteChannel
@@ -32,6 +33,10 @@ _WORST_LOSS = 1e6
 _USUAL_ALPHA = 1e-4
 _PRIOR_PRECISION = 6  # of a weight
 _NOISE = 50  # in a round's mean move of a weight, in units of the learning rate over the rows
+_NOISE_PER_GAIN = 8  # the same, where a round is long
+_ROWS_PER_GAIN = 200  # bounds a row's effect, and so the noise that it needs
+_ROWS_PER_LOSS = 4  # with fewer for each round, losses are coarser
+_LOCAL_MOMENTUM = 0.9
 _NOISY = (
     "Each site adds secret noise to its moves, since exact rounds would show the sites each "
     "other's labels. That costs some accuracy in a table of a few hundred rows."
@@ -87,32 +92,41 @@ class Trainer:
         self._network = _local_network(settings, self._shape, agreement, max(self._batch, 1))
         self._is_noisy = coordinator.floor.binds and coordinator.floor.rows > 1
         coordinator.notes += [_NOISY] * self._is_noisy
+        self._n_held = agreement.census.validation_rows
+        self._held_units = rows.table.units[rows.validates]
+        # A round is as long as this many plain steps on all rows, whatever the batches.
+        gains = (1 - _LOCAL_MOMENTUM ** (2 + np.arange(self._n_steps))) / (1 - _LOCAL_MOMENTUM)
+        self._gain = min(gains.sum(), max(gains[0], self._n_rows / _ROWS_PER_GAIN))
+        self._slowing = self._gain / gains.sum()
 
     def assess(self, parameters: Floats) -> tuple[NDArray[np.bool_], float, float | None]:
         """Over all sites: which hidden units enough rows excite, and the mean losses of the
         training rows and of any validation rows."""
         require((np.abs(parameters) < 1e12).all(), "a weight is out of range")
         layers, coordinator = self._shape.layers(parameters), self._coordinator
-        own, training = self._assess(layers, self._training)
-        _, validation = self._assess(layers, self._validation)
+        own, training = self._assess(layers, self._training, self._units, self._n_rows)
+        _, validation = self._assess(layers, self._validation, self._held_units, self._n_held)
+        least = max(self._settings.min_samples_leaf, coordinator.floor.rows)
+        own = np.minimum(own, least)  # whole counts would be exact equations in the rows
         active, totals = coordinator.hidden_total(
             counted(coordinator, own), float_part([training, validation])
         )
         (loss, weight), (held_loss, held_weight) = as_floats(totals).tolist()
         require(weight > 0, "the sites' sums do not add up")
-        movable = active >= max(self._settings.min_samples_leaf, coordinator.floor.rows)
-        return movable, loss / weight, held_loss / held_weight if held_weight else None
+        held = max(held_loss, 0) / held_weight if held_weight else None
+        return active >= least, max(loss, 0) / weight, held
 
     def train(
         self, start: Floats, number: int, rate: float, movable: NDArray[np.bool_], loss: float
     ) -> Floats | None:
         """The sites' mean move, or None if any site's steps have diverged."""
-        move = self._after_steps(start, number, rate, loss) - start
+        own_rate, noise_rate = self._rates(rate) if self._is_noisy else (rate, 0.0)
+        move = self._after_steps(start, number, own_rate, loss) - start
         if diverged := not np.abs(move).max() < _LONGEST_MOVE:
             move[:] = 0
         move *= self._share
         if self._is_noisy:
-            move += self._noise(start, number, rate, loss)
+            move += self._noise(start, number, noise_rate, loss)
         freeze(self._shape.layers(move), movable)
         total, n_diverged = self._coordinator.hidden_total(
             (Integers(move.shape), np.rint(move / MOVE_UNIT)),
@@ -133,6 +147,14 @@ class Trainer:
         layers[-1][1][:] -= np.clip(gradients / (hessians + 1), -1, 1)
         return parameters
 
+    def _rates(self, rate: float) -> tuple[float, float]:
+        """Of the steps and of the noise, so that no setting makes a row stand out more over a
+        whole job. Short steps can bear more noise, and many rounds would average it out."""
+        usual = MLPSettings()
+        short = min(rate / usual.learning_rate, 1)
+        repeats = max(short * self._settings.max_iter / usual.max_iter, 1)
+        return rate * self._slowing / sqrt(repeats), rate / sqrt(short)
+
     def _noise(self, start: Floats, number: int, rate: float, loss: float) -> Floats:
         """A move has more entries than there are rows, so it can be solved for their labels. That
         needs its faintest directions, which this drowns, while learning needs the strongest. It is
@@ -141,16 +163,24 @@ class Trainer:
         stream = Keystream(derive(digest(self._units ^ key).to_bytes(8), "moves"))
         error = min(2 * loss, 1) if isinstance(self._loss, Squared) else 1
         share = sqrt(error / max(len(self._coordinator.names) - 1, 1))
-        return stream.normal(len(start)) * (_NOISE * rate / self._n_rows * share)
+        return stream.normal(len(start)) * (
+            max(_NOISE, _NOISE_PER_GAIN * self._gain) * rate / self._n_rows * share
+        )
 
-    def _assess(self, layers: Arrays, examples: Examples) -> tuple[NDArray[np.int64], list[float]]:
+    def _assess(
+        self, layers: Arrays, examples: Examples, units: NDArray[np.uint64], n_rows: int
+    ) -> tuple[NDArray[np.int64], list[float]]:
         active, total = np.zeros(self._shape.n_hidden, np.int64), 0.0
-        weights = examples.weights / self._mean_weight
+        weights, cell = examples.weights / self._mean_weight, 1 / 8
+        if not isinstance(self._loss, Squared):  # only three sizes, or jobs could average them
+            crowding = _ROWS_PER_LOSS * self._settings.max_iter / max(n_rows, 1)
+            cell *= 4 if crowding > 2 else 2 if crowding > 1 / 2 else 1
         for rows, block in examples.matrix.blocks():
             *hidden, outputs = forward(layers, self._settings.activation, block)
-            active += np.concatenate([np.count_nonzero(units, axis=0) for units in hidden])
-            losses = self._loss.value(examples.labels[rows], outputs.T)
-            total += float(weights[rows] @ np.fmin(losses, _WORST_LOSS))
+            active += np.concatenate([np.count_nonzero(its, axis=0) for its in hidden])
+            losses = np.fmin(self._loss.value(examples.labels[rows], outputs.T), _WORST_LOSS)
+            losses = coarse_losses(units[rows], losses, cell) if self._is_noisy else losses
+            total += float(weights[rows] @ losses)
         return active, [total, weights.sum()]
 
     def _after_steps(self, start: Floats, number: int, rate: float, loss: float) -> Floats:
@@ -204,6 +234,7 @@ def _local_network(settings: MLPSettings, shape: Shape, agreement: Agreement, ba
         hidden_layer_sizes=shape.widths[1:-1],
         activation=settings.activation,
         solver="sgd",
+        momentum=_LOCAL_MOMENTUM,
         batch_size=1,
         shuffle=False,
         n_iter_no_change=1 << 62,

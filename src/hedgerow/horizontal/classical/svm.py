@@ -32,7 +32,8 @@ CURVATURE = 0.3  # a guess at the smoothed hinge's, averaged over rows
 _USUAL_ROUNDS = 50
 LINEAR_LOSS = (
     "The rounds of the usual hinge would show the sites each other's labels, so the loss is the "
-    "double hinge for two classes, sparsemax for more, and squared error for amounts."
+    "double hinge for two classes, sparsemax for more, a log loss under class weights, and "
+    "squared error for amounts."
 )
 
 
@@ -96,7 +97,7 @@ def serve(job: SVMJob, table: Table, coordinator: SiteChannel, vault: Vault) -> 
     frequencies = coordinator.receive(Frequencies, limit=MAX_MESSAGE_BYTES).values
     state = rounds.first_state(coordinator, Progress(agreement))
     frequencies = _admitted(job.settings, frequencies, rows, agreement, coordinator, vault)
-    hinges = Hinges(job.settings, rows, agreement, frequencies)
+    hinges = Hinges(job.settings, rows, agreement, frequencies, len(coordinator.names))
     objective = _Objective(job.settings, agreement, hinges, coordinator, state, len(frequencies))
     point, has_converged = objective.minimise()
     head = SVMHead(
@@ -170,7 +171,8 @@ class _Objective:
         problem = Problem(start, zeros == 0, zeros, np.tile(penalties, n_outputs))
         rounds_left = settings.max_iter - self.state.n_rounds
         curvatures = np.tile(curvatures, n_outputs)
-        fit = limited_memory(self._evaluate, problem, curvatures, rounds_left, settings.tol)
+        slack = self._hinges.slack * settings.C * self._weight
+        fit = limited_memory(self._evaluate, problem, curvatures, rounds_left, settings.tol, slack)
         return self._uncentred(fit.point), fit.has_converged
 
     def sharpness(self, point: Floats) -> float:

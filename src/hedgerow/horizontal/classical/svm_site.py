@@ -5,6 +5,7 @@ margin. Under the smoothed one, every row near the margin changes a little at ea
 
 A hinge's slope depends on the label in another way at each point, so each round is a new set of
 equations in the labels. Where the floor binds, the loss is therefore `linear_in_label`.
+The rounds are still equations in the other columns, so their gradients are blurred too.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from hedgerow.data.fingerprint import salt, uniform
+from hedgerow.disclosure.blur import SLACK, Blur
 from hedgerow.errors import SettingError
 from hedgerow.federation.float_sums import float_part
 from hedgerow.federation.messages import require
@@ -23,20 +26,27 @@ from hedgerow.horizontal.job import SiteRows
 from hedgerow.models.classical.layers import usual_loss
 from hedgerow.models.classical.matrix import Floats, Matrix
 from hedgerow.models.classical.svm import SVMSettings, waves
-from hedgerow.models.losses import Logistic
+from hedgerow.models.losses import Logistic, Softmax
 
 MEAN_UNIT = 2.0**-48  # of weighted means of the features, which are about 1 at most
 SHARPNESSES = 2.0 ** np.arange(-3, 5.5, 0.5)
 SMOOTHING = 0.25  # of the margin's width
 _REGRESSION_SMOOTHING = 0.1  # of the label's deviation
 USUAL_TUBE = 0.1
+_ODDS = 1.5  # log-odds for each unit of margin, about as under the hinge
+_BLUR = 0.8  # more takes more rounds, which show as much
 _BLOCK_ROWS = 8192
 _KEPT_CELLS = 1 << 27  # half a gigabyte of waves; those of further rows are made anew each time
 
 
 class Hinges:
     def __init__(
-        self, settings: SVMSettings, rows: SiteRows, agreement: Agreement, frequencies: Floats
+        self,
+        settings: SVMSettings,
+        rows: SiteRows,
+        agreement: Agreement,
+        frequencies: Floats,
+        n_sites: int,
     ) -> None:
         self._frequencies = frequencies
         self._matrix, self._labels, weights = Examples.of(rows, rows.training, agreement)
@@ -57,11 +67,28 @@ class Hinges:
         self._kept = list(waves(kept, frequencies, np.float32))
         spans = [slice(at, at + _BLOCK_ROWS) for at in range(0, len(weights), _BLOCK_ROWS)]
         self._plain = [(span, self._matrix.take(span)) for span in spans]
+        self._n_rows, self._units = agreement.census.rows, rows.table.units[rows.training]
+        self.slack = SLACK / self._n_rows * self._is_linear  # of the mean loss
+        self._blur = Blur(
+            rows.table.units,
+            self._blocks,
+            lambda span, margins: self._hinge(self._labels[span], margins)[1],
+            self._loss_shares * self._n_rows,
+            self._n_rows,
+            n_sites,
+            (self._loss.n_outputs, 1 + self._width),
+            strength=_BLUR,
+        )
 
     def means(self) -> tuple[Form, Any]:
+        """They only centre the solver's features. Exact ones of waves would be equations in the
+        rows, so each row has a secret weight, which is the same in every job."""
+        shares = self._shares
+        if self._is_linear and len(self._frequencies):
+            shares = shares * -np.log1p(-uniform(self._units, salt("means")))
         return _mean_part(
             sum(
-                (block.sums(self._shares[None, rows]) for rows, block in self._blocks()),
+                (block.sums(shares[None, rows]) for rows, block in self._blocks()),
                 np.zeros((1, self._width)),
             )
         )
@@ -75,6 +102,12 @@ class Hinges:
             total += float(losses @ self._loss_shares[rows])
             gradient[:, 0] += slopes.sum(axis=1)
             gradient[:, 1:] += block.sums(slopes)
+        if self._is_linear:
+            n_rows = self._n_rows
+            total, sums = self._blur.gradient(
+                point.ravel(), total * n_rows, gradient.ravel() * n_rows
+            )
+            total, gradient = total / n_rows, sums.reshape(point.shape) / n_rows
         return [float_part(total), _mean_part(gradient)]
 
     def log_losses(self, point: Floats) -> tuple[Form, Any]:
@@ -123,24 +156,31 @@ def linear_in_label(labels: Floats, margins: Floats, by_class: Floats) -> tuple[
 
     Two classes have the double hinge, which adds the other class's slope beyond its margin. More
     have the sparsemax loss, a squared hinge of that kind. Amounts have squared errors.
+
+    With weights, a common class's rows would pay the rare class's steep slope, and push the
+    boundary back. So weights are offsets in a log loss, which moves the boundary by their ratio.
     """
     if not len(by_class):
         return (margins[0] - labels) ** 2 / 2, margins - labels
+    if np.ptp(by_class):
+        offsets, height = -np.log(by_class)[:, None], by_class.sum() / (len(by_class) - 1)
+        loss = Logistic() if len(by_class) == 2 else Softmax(len(by_class))
+        scores = _ODDS * margins + (offsets if len(margins) > 1 else offsets[1] - offsets[0])
+        slopes = loss.derivatives(labels, scores)[0]
+        return loss.value(labels, scores) * (height / _ODDS), slopes * height
+    weight = by_class[0]
     if len(by_class) == 2:
         scores = (margins + np.array([[1], [-1]])) / SMOOTHING
-        losses = by_class @ np.logaddexp(0, scores) * SMOOTHING
-        losses += labels * (by_class[1] - by_class[0] - by_class.sum() * margins[0])
-        return losses, (by_class @ (1 + np.tanh(scores / 2)) / 2 - labels * by_class.sum())[None]
-    widths, is_active = by_class[:, None], np.ones(margins.shape, bool)
+        losses = np.logaddexp(0, scores).sum(axis=0) * SMOOTHING - 2 * labels * margins[0]
+        return losses * weight, (np.tanh(scores / 2).mean(axis=0) + 1 - 2 * labels)[None] * weight
+    is_active = np.ones(margins.shape, bool)
     for _ in by_class:  # Michelot's projection on the simplex
-        shares = is_active / widths
-        level = ((shares * margins).sum(axis=0) - 1) / shares.sum(axis=0)
+        level = ((is_active * margins).sum(axis=0) - 1) / is_active.sum(axis=0)
         if (is_active == (is_active := is_active & (margins >= level))).all():
             break
-    chances = np.maximum(margins - level, 0) / widths
-    wanted = labels == np.arange(len(by_class))[:, None]
-    losses = (chances - wanted) * margins + widths * (wanted - chances**2) / 2
-    return losses.sum(axis=0), chances - wanted
+    chances, wanted = np.maximum(margins - level, 0), labels == np.arange(len(by_class))[:, None]
+    losses = (chances - wanted) * margins + (wanted - chances**2) / 2
+    return losses.sum(axis=0) * weight, (chances - wanted) * weight
 
 
 def _mean_part(means: Floats) -> tuple[Form, Any]:

@@ -12,13 +12,12 @@ from hedgerow.models.classical import solvers
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.lbfgs import limited_memory
 from hedgerow.models.classical.likelihood import Sums
-from hedgerow.models.classical.linear import LinearSettings
+from hedgerow.models.classical.linear import USUAL_NEWTON_SIZE, LinearSettings
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.classical.screening import listed
 from hedgerow.models.classical.solvers import MAX_NEWTON_SIZE, Fit, Mask, Problem, Step, newton
 from hedgerow.models.target import Target
 
-USUAL_NEWTON_SIZE = 500  # coefficients
 _MOST_NEWTON_ROUNDS = 100
 MOST_CORRECTIONS = 8
 _CORRECTED = 0.02  # a move, in standard errors
@@ -56,6 +55,7 @@ class Estimation:
     shares: Callable[[], Floats] | None = None  # gives each column's mean, for L-BFGS
     # At a point, what the loss's gradient lacks of the one that is wanted:
     correction: Callable[[Floats], Floats | None] = lambda _: None
+    slack: float = 0.0  # by which noise may move the losses of `slopes`
     notes: list[str] = field(default_factory=list)
 
     def run(self, resumed: Floats | None = None) -> tuple[Fit, Problem]:
@@ -125,15 +125,14 @@ class Estimation:
         return Problem(point, is_free, l1 * is_slope, l2 * is_slope, is_quadratic)
 
     def _suits_newton(self, problem: Problem) -> bool:
-        size, solver = len(problem.start), self.settings.solver
-        if problem.l1.any():
+        if not self.settings.takes_newton(size := len(problem.start)):
             return False
-        if solver == "newton" and size > MAX_NEWTON_SIZE:
+        if size > MAX_NEWTON_SIZE:
             raise SettingError(
                 f"Newton's method takes up to {MAX_NEWTON_SIZE:,} coefficients, and there are "
                 f"{size:,}. Drop columns, or use the solver 'lbfgs'."
             )
-        return solver == "newton" or (solver == "auto" and size <= USUAL_NEWTON_SIZE)
+        return True
 
     def _solve(self, problem: Problem, resumed: Floats | None = None) -> Fit:
         if self._suits_newton(problem):
@@ -148,6 +147,7 @@ class Estimation:
             problem,
             curvatures * self.n_rows / 4,
             self.settings.max_iter,
+            slack=self.slack,
         )
 
     def _solve_unpenalised(self, problem: Problem) -> tuple[Fit, Problem]:

@@ -31,6 +31,8 @@ _LOSSES = {
     "survival": ProportionalHazards(),
 }
 
+USUAL_NEWTON_SIZE = 500  # coefficients
+
 
 class LinearSettings(ClassicalSettings, frozen=True, kw_only=True, tag="linear"):
     """The fit minimises the summed loss + l1 |b| + l2 b**2 / 2, over the scaled columns. With
@@ -49,6 +51,11 @@ class LinearSettings(ClassicalSettings, frozen=True, kw_only=True, tag="linear")
     @property
     def may_choose_penalty(self) -> bool:
         return self.l1_regularization is None and self.l2_regularization is None
+
+    def takes_newton(self, size: int) -> bool:
+        """With so many coefficients. The other solver is L-BFGS."""
+        is_chosen = self.solver == "newton" or (self.solver == "auto" and size <= USUAL_NEWTON_SIZE)
+        return is_chosen and not self.l1_regularization
 
 
 class Inference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

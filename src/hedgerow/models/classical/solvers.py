@@ -14,6 +14,7 @@ Mask = NDArray[np.bool_]
 MAX_NEWTON_SIZE = 2000  # parameters
 MOST_POINTS = 3
 INVOLVED = 1e-5  # a column's least share in a combination of columns that is 0
+NEARLY_THERE = 1e-4  # a decrement; no fit ends at a greater one, unless rows separate
 _SHORT = 2e-6  # a step over which the standard errors keep their digits
 _ENDLESS = 0.01  # a step that is too long for a finite coefficient, once the loss is flat
 
@@ -77,7 +78,7 @@ def newton(
             diverges = np.abs(here.move) > _ENDLESS * min(length, 1)
             if np.abs(here.move[~diverges]).max(initial=0) < _SHORT or here.decrement < flat / 30:
                 return Fit(_cut_short(here, diverges), loss, True, diverges, True)
-        elif here.decrement < 1e-14 or (length < _SHORT and here.decrement < 1e-4):
+        elif here.decrement < 1e-14 or (length < _SHORT and here.decrement < NEARLY_THERE):
             return Fit(end, loss, True, none, not is_penalised)
         if shrink < 1:
             moves = [here.move * shrink / k for k in (1, 4, 16)]

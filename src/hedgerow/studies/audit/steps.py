@@ -6,10 +6,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from hedgerow.disclosure.blur import SLACK
 from hedgerow.federation.float_sums import as_floats
 from hedgerow.federation.observer import View
 from hedgerow.horizontal.classical.job import Agreement
-from hedgerow.horizontal.classical.svm import CURVATURE
+from hedgerow.horizontal.classical.svm import CURVATURE, LINEAR_LOSS
 from hedgerow.horizontal.classical.svm_site import MEAN_UNIT
 from hedgerow.models.classical.lbfgs import limited_memory
 from hedgerow.models.classical.likelihood import Sums
@@ -58,7 +59,8 @@ def read_gradients(view: View, labels: Labels, observer: str) -> Finding:
             for its in labels.ends(output)
         ]
         totals = np.concatenate([gradient[output] for _, gradient in chosen])
-        seen.append(labels.block(output, np.arange(labels.n_rows), at_ends, totals, noise=1e-4))
+        noise = np.sqrt(labels.n_rows) / 2 if LINEAR_LOSS in labels.model.notes else 1e-4
+        seen.append(labels.block(output, np.arange(labels.n_rows), at_ends, totals, noise))
     return labels.from_messages(GRADIENTS, observer, seen, "Its view holds no gradient.")
 
 
@@ -71,7 +73,8 @@ def svm_rounds(view: View, model: Any) -> list[tuple[Floats, Floats]]:
     if not sums:
         return []
     means = [its[0][0] for its in totals if np.shape(its[0]) == (1, width)][-1] * MEAN_UNIT
-    weight = view.messages(Agreement)[-1].with_class_weights(settings.class_weight)[0].weight
+    agreement = view.messages(Agreement)[-1]
+    weight = agreement.with_class_weights(settings.class_weight)[0].weight
     scale, rounds = settings.C * weight, list[tuple[Floats, Floats]]()
 
     def evaluate(points: Sequence[Floats]) -> list[Sums]:
@@ -86,9 +89,10 @@ def svm_rounds(view: View, model: Any) -> list[tuple[Floats, Floats]]:
     variances[: 0 if n_waves else len(model.design.scaled)] = 1
     curvatures = np.tile(scale * CURVATURE * np.append(1, np.abs(variances)), n_outputs)
     zeros, penalties = np.zeros(len(curvatures)), np.append(0, np.full(width, n_waves or 1.0))
+    slack = SLACK / agreement.census.rows * scale * (LINEAR_LOSS in model.notes)
     with suppress(IndexError):
         problem = Problem(zeros, zeros == 0, zeros, np.tile(penalties, n_outputs))
-        limited_memory(evaluate, problem, curvatures, len(sums), settings.tol)
+        limited_memory(evaluate, problem, curvatures, len(sums), settings.tol, slack)
     return rounds
 
 

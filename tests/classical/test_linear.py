@@ -185,9 +185,12 @@ def test_a_separated_group_is_named_and_other_errors_survive(task, column, sites
     assert 0.05 < outputs(model, frame[group]).reshape(group.sum(), -1)[:, -1].sum() < 2
 
 
-def test_iris_with_one_species_a_site_falls_back_to_a_ridge():
+@pytest.mark.parametrize(
+    "sites", [lambda iris: cut(iris, 50, 100), guarded], ids=["cut", "guarded"]
+)
+def test_separated_species_fall_back_to_a_ridge(sites):
     iris = load_iris(as_frame=True).frame.rename(columns={"target": "y"})
-    model = fit("multiclass", cut(iris, 50, 100))
+    model = fit("multiclass", sites(iris))
     assert "perfectly separated" in model.notes_[0] and "petal" in model.notes_[0]
     ridge = fit("multiclass", iris, {"C": 1})
     assert_allclose(model.predict_proba(iris), ridge.predict_proba(iris), atol=1e-8)

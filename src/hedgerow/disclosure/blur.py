@@ -68,7 +68,7 @@ class Blur:
         if self.n_rows > _FEW_ROWS * len(point) or not np.abs(exact).max() < LIMIT:
             return exact
         share = _MOST_SHARE
-        if before is not None:
+        if before is not None and len(before) == len(point):  # a ridge frees the reference class
             bend = (point - before) @ exact @ (point - before) / max(self.weights.sum(), 1)
             share = min(share, _PER_BEND * bend / self.curvature)
         values, vectors = np.linalg.eigh(exact)

@@ -235,6 +235,26 @@ def test_f_is_a_flag_in_a_subset_that_has_no_t():
     assert model.model_.features[1].categories == ("no",)
 
 
+@pytest.mark.parametrize("other", ["New\xa0York", "\uff2eew York"])
+@pytest.mark.parametrize("strategy", ["joint", "local"])
+def test_a_no_break_space_or_a_wide_letter_makes_no_other_value(other, strategy):
+    plain, odd = people(1, ("Leeds", "New York")), people(1, ("Leeds", other))
+    model = hr.ForestClassifier(2, strategy=strategy)
+    model.fit(hr.simulate([people(0, ("Leeds", "New York")), odd]), "y")
+    assert len(model.model_.features[1].categories) == 2
+    np.testing.assert_array_equal(model.predict_proba(odd), model.predict_proba(plain))
+    table = {"row": [0, 1], "a": [other, "Leeds"]}
+    assert kept(table, one_of=["New York"]) == chosen(table, "a = 'New York'") == [0]
+
+
+def test_a_count_of_only_ones_and_twos_can_be_unchecked(write, tmp_path):
+    hr.BoostingClassifier(1).fit(people(0), "y").save(tmp_path / "m.json")
+    rows = write(people(1, (1, 2)).to_csv())
+    words = "predict", tmp_path / "m.json", rows, "--out", tmp_path / "p.csv"
+    assert "unless it is a count" in str(command(*words).exception)
+    assert command(*words, "--study", write('unchecked = ["smoker"]', "s.toml")).exit_code == 0
+
+
 @pytest.mark.parametrize("other", [0, 3])
 def test_a_count_of_mostly_ones_and_twos_is_not_refused(other):
     counts = people(1).assign(smoker=np.resize([1, 2] * 20 + [other], 200))

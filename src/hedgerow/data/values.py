@@ -29,18 +29,24 @@ _LIKE_FLAGS = {
     True: {"ja", "j", "oui", "si", "sí", "sì", "sim", "tak", "wahr", "vrai", "checked", "x"},
 }
 _TWINS = {"u": "unknown", "unknown": "u"}  # among flags
+# No-break and wide spaces, and full-width letters and digits.
+_LOOK_ALIKES = dict.fromkeys([0xA0, 0x202F, 0x3000], 32) | {0xFEE0 + n: n for n in range(33, 127)}
 USUAL_SHARE = 0.9  # of a class's rows, for their letter case to be the class's
+
+
+def _plain(text: str) -> str:
+    return fold(text if text.isascii() else text.translate(_LOOK_ALIKES))
 
 
 def canonical(text: str) -> str:
     """The form that is the same for "Yes" and "yes", and for "1.0" and "1"."""
-    text = fold(text)
+    text = _plain(text)
     return text[:-2] if text.endswith("0") and _WHOLE_FLOAT.fullmatch(text) else text
 
 
 def unpadded(text: str) -> str:
     """What is left of a code that was read as a number: "+007.50" is "7.5"."""
-    text = fold(text)
+    text = _plain(text)
     if not (match := _NUMERAL.fullmatch(text)):
         return text
     sign, whole, fraction = match.groups("")
@@ -122,7 +128,10 @@ def places_of(texts: Sequence[str], names: Sequence[str], *, alone: bool = False
     """Each text's place among the names, or -1. If each is read `alone`, none affects another,
     and so T and F are flags with no regard to each other."""
     exact = {fold(name): place for place, name in enumerate(names)}
+    plain = {_plain(name): place for name, place in exact.items()}
     places = [exact.get(fold(text), -1) for text in texts]
+    pairs = zip(texts, places, strict=True)
+    places = [plain.get(_plain(text), -1) if place < 0 else place for text, place in pairs]
     if -1 not in places:
         return places
     numerals, has_flags = [name for name in exact if is_numeral(name)], are_flags(exact)

@@ -170,6 +170,14 @@ def test_keep_refuses_a_date_in_no_known_order(write, cell, listed):
     assert kept(column(write, cell), {}, none_of=[listed]) == []
 
 
+def test_an_expression_does_not_miss_a_day_for_its_times(write):
+    path = column(write, "2024-02-01T10:00 2024-02-02T00:00")
+    with pytest.raises(DataError, match="write a::DATE"):
+        chosen(path, "a IN ('2024-02-01')")
+    assert chosen(path, "a::DATE = '2024-02-01'") == chosen(path, "a < '2024-02-02'") == [0]
+    assert chosen(column(write, "2024-02-01 NA"), "a = '2024-02-01'") == [0]
+
+
 @MODES
 @pytest.mark.parametrize("more", ["", " V3000"])
 def test_a_code_keeps_its_zeros_in_an_expression(write, more, marks):

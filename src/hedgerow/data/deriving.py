@@ -184,6 +184,11 @@ class _Sources:
                     columns[its] = self._as_compared(its, column, expression)
                 elif its in conditions and column.kind == "number":
                     columns[its] = _as_condition(its, column)
+                elif its in expression.on_day and (column.values % 1 > 0).any():
+                    problem = f"Column {its!r} has times, so write {its}::DATE to find a day"
+                    if not self._by_cell:
+                        raise ValueError(problem)
+                    log.warning("%s.", problem)
         except DataError as error:
             raise ValueError(str(error).rstrip(".")) from None
         if key == "subsets" and kind_of(result) != "boolean":

@@ -71,6 +71,7 @@ class Expression:
     joined: frozenset[str]  # the columns that it writes into text, or compares with a padded code
     matched: frozenset[str]  # those that it compares with text, or takes as true or false
     dated: frozenset[str]  # those that it compares with a date
+    on_day: frozenset[str]  # those of them that it holds equal to a day with no time
     equated: Mapping[str, Sequence[str]]  # the texts with which it compares each for equality
     paired: frozenset[str]  # those that it so compares with each other
     counted: Mapping[str, Sequence[str]]  # those that it compares with a number; any equal ones
@@ -156,7 +157,7 @@ def parse(text: str) -> Expression:
     for node in nodes:
         _require_scalar(node)
     bound = {name for its in nodes if its["class"] == "LAMBDA" for name in _names(its["lhs"])}
-    hints: dict[str, set[str]] = {"joined": set(), "matched": set(), "dated": set()}
+    hints = {hint: set[str]() for hint in ("joined", "matched", "dated", "on_day")}
     equated: dict[str, list[str]] = {}
     counted: dict[str, list[str]] = {}
     conditions, paired = set[str](), set[str]()
@@ -174,7 +175,10 @@ def parse(text: str) -> Expression:
             for name in names:
                 equated.setdefault(name, []).extend(texts)
         if hint := _hint(node, operands):
-            hints[hint].update(n for its in operands if "column_names" in its for n in _names(its))
+            direct = _names([its for its in operands if "column_names" in its])
+            hints[hint].update(direct)
+            if hint == "dated" and is_equality and not any(":" in its for its in texts):
+                hints["on_day"].update(direct)
     return Expression(
         text,
         tuple(name for name in dict.fromkeys(_names(selected)) if name not in bound),

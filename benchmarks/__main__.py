@@ -63,6 +63,7 @@ TABLES = {
     "private-boosting": privacy.accuracy,
     "private-boosting-speed": privacy.speed,
     "classical-accuracy": classical.accuracy,
+    "classical-under-rules": classical.under_rules,
     "inertia": classical.inertia,
     "classical-speed": classical.speed,
     "dask": cluster.against_one_process,

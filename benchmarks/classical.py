@@ -38,6 +38,35 @@ def accuracy(setting):
     return table
 
 
+def under_rules(setting, n_rows=4000):
+    warnings.simplefilter("ignore")
+    table = pd.read_parquet(setting.shared / "data" / "adult.parquet")[: 3 * n_rows]
+    rows, labels = pd.get_dummies(table.drop(columns="income")).astype(float), table.income
+    numbers = table.drop(columns="income").select_dtypes("number").columns
+    rows[numbers] = scale(rows[numbers])
+    rare, balanced, results = labels.value_counts().idxmin(), {"class_weight": "balanced"}, []
+    for name, ours, theirs in [
+        ("RBF SVM", hr.SVC(), svm.SVC()),
+        ("Linear SVM", hr.LinearSVC(), svm.SVC(kernel="linear")),
+        ("Perceptron", hr.MLPClassifier(), neural_network.MLPClassifier(random_state=0)),
+        ("RBF SVM, balanced", hr.SVC(**balanced), svm.SVC(**balanced)),
+        ("Linear SVM, balanced", hr.LinearSVC(**balanced), svm.SVC(kernel="linear", **balanced)),
+    ]:
+        sites = hr.simulate([table[site:n_rows:3] for site in range(3)], policy=hr.Policy())
+        ours.fit(sites, "income")
+        theirs.fit(rows[:n_rows], labels[:n_rows])
+        wanted = labels[n_rows:].to_numpy()
+        right = [ours.predict(table[n_rows:]) == wanted, theirs.predict(rows[n_rows:]) == wanted]
+        results.append(
+            {
+                "Model": name,
+                "Accuracy": "{:.3f} ({:.3f})".format(*np.mean(right, axis=1)),
+                "Recall": "{:.3f} ({:.3f})".format(*np.mean(right, axis=1, where=wanted == rare)),
+            }
+        )
+    return results
+
+
 def inertia(setting):
     table = []
     for name, sites, rows, k in clusterings(setting):

@@ -171,6 +171,16 @@ def test_fits_with_and_without_some_rows_do_not_show_a_categorys_lone_member(way
         assert totals(1, **roles) == pytest.approx(whole, abs=1e-4)
 
 
+def test_another_label_does_not_permit_other_training_rows():
+    bank = pd.DataFrame({"y": Y, "z": Y[::-1], "held": np.arange(N) % 3 == 0})
+    by_site = {"bank": bank.assign(id=range(N)), "telco": CELLS.assign(id=range(N))}
+    sites = hr.simulate(by_site, id="id", policy=hr.Policy())
+    hr.LinearRegression().fit(sites, "y", drop=["z", "held"])
+    assert hr.LinearRegression().fit(sites, "z", drop=["y", "held"]).n_rows_ == N
+    with pytest.raises(hr.PolicyError, match="the same weight and validation columns"):
+        hr.LinearRegression().fit(sites, "z", drop="y", validation="held")
+
+
 @pytest.mark.parametrize("kind", [hr.LinearRegression, hr.LogisticRegression, hr.PoissonRegressor])
 def test_the_validation_loss_is_still_that_of_a_fit_without_the_blocks(kind):
     units = read_table(pd.DataFrame({"id": range(N)}))

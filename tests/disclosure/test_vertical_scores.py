@@ -170,11 +170,17 @@ def test_the_quota_is_for_the_person_whom_the_partners_study_declares(tmp_path):
         score(12)
 
 
-def test_a_sealed_forest_that_is_trained_again_is_another_model():
-    sites = hr.simulate(people(b=real, c=real), id="id", policy=policy())
-    forest(n_estimators=10).fit(sites, "y").predict(sites)
-    with pytest.raises(hr.PolicyError, match="2 different models"):
-        forest(n_estimators=10).fit(sites, "y").predict(sites)
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+@pytest.mark.slow
+def test_a_sealed_forest_that_is_trained_again_is_another_model(is_safe):
+    rules = policy(allow_few_columns=not is_safe)
+    sites = hr.simulate(people(b=real, c=real), id="id", policy=rules)
+    first, second = (forest(n_estimators=10).fit(sites, "y") for _ in range(2))
+    scores = first.predict_proba(sites)
+    if is_safe:
+        with pytest.raises(hr.PolicyError, match="2 different models"):
+            second.predict_proba(sites)
+    assert np.array_equal((first if is_safe else second).predict_proba(sites), scores) == is_safe
 
 
 def test_a_dropped_label_still_tells_models_apart():

@@ -79,7 +79,7 @@ def serve(
     if limits_size(floor):
         tokens = quota.count_columns(job, party, plan, table, basis.design, labels, vault)
         earlier.remember(vault, basis.design)
-    with quota.few_variants(job, plan, tokens, table.n_rows, vault):
+    with quota.few_variants(job, plan, party.names[holder], tokens, table.n_rows, vault):
         end = _follow(job, coordinator, contributor, basis, plan)
     if asked is not job:
         if judged:

@@ -28,9 +28,9 @@ from hedgerow.vertical.shares import Shareholder
 
 _ONE_TRAINING_SET = (
     "training rows",
-    "Vertical regressions on one label must have the same weight and validation columns, or their "
-    "difference would show single rows. Do as the earlier job did. A validation share, unlike a "
-    "column, may be given or left out",
+    "A label holder's vertical regressions must have the same weight and validation columns, or "
+    "their difference would show single rows. Do as the earlier job did. A validation share, "
+    "unlike a column, may be given or left out",
 )
 _ONE_WEIGHTING = (
     "class weights",
@@ -77,22 +77,24 @@ def count_columns(
 
 @contextmanager
 def few_variants(
-    job: VerticalLinearJob, plan: Plan, tokens: object, n_rows: int, vault: Vault
+    job: VerticalLinearJob, plan: Plan, holder: str, tokens: object, n_rows: int, vault: Vault
 ) -> Iterator[None]:
     """Around a fit, at every site. More variants would tell a site the number of positives, or of
     another site's category, in each combination of its own categories."""
-    limits: list[tuple[tuple[str, str], int, object]] = []
+    limits: list[tuple[tuple[str, str], str, int, object]] = []
+    label = fold(job.roles.label)
     if tokens:
         columns = [fold(str(its or "")) for its in (job.roles.validation, job.roles.weight)]
-        limits.append((_ONE_TRAINING_SET, 1, columns))
+        limits.append((_ONE_TRAINING_SET, holder, 1, columns))  # whatever the label
     if tokens and plan.task == "binary":
-        limits.append((_ONE_WEIGHTING, 1, (job, tokens) if job.settings.class_weight else None))
+        weighting = (job, tokens) if job.settings.class_weight else None
+        limits.append((_ONE_WEIGHTING, label, 1, weighting))
     if tokens and plan.task != "regression":
         penalty = (job.ridge, job.settings.penalty_per_row) if job.ridge else None
-        limits.append((_TWO_PENALTIES, 2, penalty))
+        limits.append((_TWO_PENALTIES, label, 2, penalty))
     counts = []
-    for (name, rule), most, variant in limits:
-        model = f"{name} of {fold(job.roles.label)}"
+    for (name, rule), whose, most, variant in limits:
+        model = f"{name} of {whose}"
         if -vault.releases.parameters_left(model, (model, variant), 0) >= most:  # the others
             raise PolicyError(
                 f"Its policy refuses the job. {rule}; min_rows_per_parameter = 0 would permit it."

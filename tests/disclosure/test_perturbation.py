@@ -77,6 +77,20 @@ def test_growing_a_boosted_tree_again_does_not_average_the_noise_away(is_noisy, 
     assert right < 0.72 if is_noisy else right > 0.95
 
 
+def test_class_weights_do_not_make_a_case_stand_out_of_the_hessians(is_noisy):
+    frame = rare_group(6000, inside=0.1, outside=0.005).astype({"y": int})
+    sites, rare = scatter(frame), frame[frame.rare]
+    with sites.observe() as view:
+        hr.BoostingClassifier(1, max_depth=2, class_weight={0: 1, 1: 1e4}).fit(sites, "y")
+    (seen,), plan = bags.boosted_rounds(view), view.messages(bags.Plan)[-1]
+    ((*_, hessians),) = (bag for bag in seen.bags if bag[0] == len(rare))
+    thresholds, of_a_case = plan.bins[1].thresholds, plan.case_changes() / seen.order.steps
+    cases = np.sort(np.rint(hessians / of_a_case[0, 1]).clip(0))[-len(thresholds) :]
+    has_case = np.diff(cases, prepend=0, append=rare.y.sum()) > 0
+    found = has_case[np.searchsorted(thresholds, rare.x[rare.y == 1], "right")].mean()
+    assert found < 0.4 if is_noisy else found > 0.9
+
+
 @pytest.mark.parametrize("model", [hr.BoostingClassifier, hr.BoostingRegressor])
 def test_a_rare_case_does_not_stand_out_of_the_noise(is_noisy, model):
     """Each sum rounds to a number of cases, and how many sums have each number places the cases."""
@@ -91,7 +105,6 @@ def test_a_rare_case_does_not_stand_out_of_the_noise(is_noisy, model):
     cases = np.sort(np.rint(expected - gradients * gradient_step).clip(0))[-len(thresholds) :]
     has_case = np.diff(cases, prepend=0, append=rare.y.sum()) > 0
     found = has_case[np.searchsorted(thresholds, rare.x[rare.y == 1], "right")].mean()
-    print(found, has_case.mean())
     assert found < 0.4 if is_noisy else found > 0.9
 
 
@@ -123,6 +136,47 @@ def test_the_rounds_losses_cannot_be_solved_for_the_validation_labels(is_noisy):
 
     best = max(map(share_right, (1e-6, 0.03, 0.2, 1)))
     assert best < 0.9 if is_noisy else best > 0.99
+
+
+def test_equal_rows_do_not_add_up_the_error_in_a_rounds_loss():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.random(8000) < 0.5, "b": rng.random(8000) < 0.3})
+    frame = frame.assign(y=rng.random(8000) < 0.2 + 0.3 * frame.a, late=np.arange(8000) < 4000)
+    model = hr.BoostingClassifier(10).fit(scatter(frame), "y", validation="late")
+    error = model.validation_losses_[model.n_iter_ - 1] / model.validation_metrics_["log_loss"] - 1
+    assert 0 < abs(error) * 4000 < 5
+
+
+def test_a_validation_column_with_a_few_cases_is_refused():
+    frame = patients(n=900).sort_values("y").reset_index(drop=True)
+    study = {"label": "y", "validation": "late"}
+
+    def fit(n_cases, **rules):
+        late = (frame.index < 100) | (frame.index >= 900 - n_cases)
+        sites = hr.simulate([frame.assign(late=late)[start::3] for start in range(3)], **rules)
+        return hr.BoostingClassifier(2).fit(sites, "y", validation="late")
+
+    with pytest.raises(hr.HedgerowError, match="classes of 'y' in the validation rows"):
+        fit(3, study=study)
+    assert fit(20, study=study).validation_metrics_["rows"] == 120
+    assert fit(3).validation_metrics_["rows"] == 103  # with no rules
+
+
+def test_inertias_cannot_be_solved_for_a_clusters_exact_sum(is_noisy):
+    """Fits of one partition have other jitter, so each inertia is a new equation in its sum."""
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(600, 2)) + 10 * (np.arange(600) < 200)[:, None]
+    frame = pd.DataFrame(points, columns=["a", "b"])
+    sites = hr.simulate([frame[start::3] for start in range(3)], study={})
+    terms, totals = [], []
+    for seed in range(6):
+        model = hr.KMeans(2, scale=False, random_state=seed).fit(sites)
+        near, far = sorted(model.cluster_centers_, key=sum)
+        terms.append(2 * (far - near))
+        known = (points**2).sum() + 200 * far @ far + 400 * near @ near - 2 * near @ points.sum(0)
+        totals.append(known - model.inertia_)
+    error = np.abs(np.linalg.lstsq(terms, totals)[0] - points[:200].sum(axis=0)).max()
+    assert error > 1 if is_noisy else error < 1e-3
 
 
 def test_the_noise_grows_with_the_floor_and_a_floor_of_one_has_none():

@@ -39,10 +39,11 @@ class Pooled(NamedTuple):
 
     digest: int
     has_cases: bool  # the labels are whole numbers, as classes, counts and flags are
+    n_equal_pairs: float  # about, among the validation rows; each row is also equal to itself
 
 
 def deviations(floor: Floor, case_steps: Any = 0.0) -> tuple[float, float, Floats]:
-    """Of the noise on a count, on a sum of weights or Hessians, and on a sum in which a label that
+    """Of the noise on a count, on a sum of weights, and on a sum in which a label that
     is larger by one adds `case_steps`."""
     scale = _scale(floor)
     return _ROWS * scale, _STEPS * scale, np.clip(_CASES * case_steps, _STEPS, _MOST_STEPS) * scale
@@ -53,23 +54,28 @@ def most(deviation: Any) -> Any:
     return np.rint(_NORMAL[-1] * deviation).astype(np.int64)
 
 
-def rounded_losses(floor: Floor, losses: Floats, hashes: Keys, digest: int, n_rows: int) -> Floats:
-    """Each with its mantissa rounded at random, so that the sum of `n_rows` is off by about one.
+def rounded_losses(floor: Floor, losses: Floats, keys: Keys, n_equal_pairs: float) -> Floats:
+    """Each with its mantissa rounded at random, so that their total is off by about one of them.
 
-    Exact losses of many rounds would be equations in the validation rows' labels. A row's draw is
-    the same in every round and job, so its error can be neither learnt apart nor averaged away.
+    Exact losses of many near models would be equations in the rows. A row's draw follows from its
+    secret key, so models that hardly change its loss share its error. Rows with equal keys add up
+    their errors, and so the rounding is finer for more pairs of those.
     """
     if not (scale := _scale(floor)):
         return losses
     mantissas, exponents = np.frexp(losses)
-    levels = 2 * math.ceil(math.sqrt(n_rows) / (4 * scale))
-    draws = uniform(hashes, salt("loss", digest))
-    return np.ldexp(np.floor(mantissas * levels + draws) / levels, exponents)
+    levels = 2 * math.ceil(math.sqrt(max(n_equal_pairs, 1)) / (4 * scale))
+    return np.ldexp(np.floor(mantissas * levels + uniform(keys, salt("loss"))) / levels, exponents)
+
+
+def rounded_distances(floor: Floor, distances: Floats, units: Keys, n_rows: int) -> Floats:
+    """An exact inertia is an equation in the clusters' exact sums, and would undo their jitter."""
+    return rounded_losses(floor, distances, units, n_rows) if floor.binds else distances
 
 
 def pair_noise(floor: Floor, draws: Keys, hessian_bits: int, case_steps: float = 0.0) -> Indices:
     """For packed gradients and Hessians, from a uniform word for each."""
-    gradients, hessians = _pair_values(floor, np.array([case_steps]))
+    gradients, hessians = _pair_values(floor, np.array([case_steps, 0]))
     return (gradients[draws >> 56] << hessian_bits) + hessians[draws & 255]
 
 
@@ -116,9 +122,8 @@ class Perturbation:
 
 
 def _pair_values(floor: Floor, case_steps: Floats) -> Indices:
-    """256 equally likely values for each of these gradients' noise, and last for a Hessian's."""
-    _, of_hessian, of_gradient = deviations(floor, case_steps)
-    return np.rint(_NORMAL * np.append(of_gradient, of_hessian)[:, None]).astype(np.int64)
+    """256 equally likely values for the noise on each of these gradients and Hessians."""
+    return np.rint(_NORMAL * deviations(floor, case_steps)[2][..., None]).astype(np.int64)
 
 
 def _scale(floor: Floor) -> float:
@@ -131,7 +136,7 @@ def _add_to_pairs(
     words: NDArray[Any], keys: Keys, orders: Orders, bits: Indices, values: Indices
 ) -> None:
     for node in range(len(orders)):
-        of_gradient, of_hessian = values[node], values[-1]
+        of_gradient, of_hessian = values[node, 0], values[node, 1]
         for line in range(orders.shape[1]):
             draw = mix(keys[node] + _NEXT * orders[node, line])
             noise = of_gradient[draw >> np.uint64(56)] << bits[node]

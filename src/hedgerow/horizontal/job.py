@@ -101,7 +101,7 @@ class SiteRows:
     n_trained: int = 0
     n_effective: float = 0.0
     mean_weight: float | None = None  # if there are weights, and the floor binds
-    n_validated: int = 0
+    has_validation_column: bool = False
 
     @classmethod
     def agree(cls, job: RowsJob, table: Table, coordinator: SiteChannel) -> "SiteRows":
@@ -131,7 +131,7 @@ class SiteRows:
         if counts[0] > MAX_ROWS:
             raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
         coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
-        rows = replace(rows, n_validated=int(counts[1]))._with_totals(job, counts[0], *weights[:2])
+        rows = rows._with_totals(job, counts[0], *weights[:2])
         if not job.has_relative_weights or not counts[0]:
             return rows
         return rows._rescaled(float(weights[4] / int(counts[0])))
@@ -164,7 +164,11 @@ class SiteRows:
         weights, held_back = job.roles.weights(table), job.roles.flagged(table) | split.validates
         counts = (weights > 0) & ~split.tests
         hashes = job.roles.row_hashes(table)
-        return cls(table, hashes, weights, counts & ~held_back, counts & held_back, floor)
+        sets, is_column = (
+            (counts & ~held_back, counts & held_back),
+            isinstance(job.roles.validation, str),
+        )
+        return cls(table, hashes, weights, *sets, floor, has_validation_column=is_column)
 
     def _with_totals(self, job: RowsJob, n_rows: Any, weight: Any, squares: Any) -> "SiteRows":
         is_weighted = bool(job.roles.weight and self.floor.binds and n_rows)
@@ -240,7 +244,11 @@ def pool_digest(coordinator: SiteChannel, rows: SiteRows, labels: NDArray[np.flo
     total. It keys what must be the same as in pooled training, yet unknown to the coordinator."""
     own = digest(with_labels(rows.hashes[rows.training], labels))
     has_fractions = labels.ndim == 1 and bool((labels != np.rint(labels)).any())
-    total, n_with_fractions = coordinator.hidden_total(
-        (Residues(()), np.uint64(own).view(np.int64)), (Integers(()), has_fractions)
+    # The square of a sum of random signs estimates the equal pairs (Alon, Matias and Szegedy).
+    bits = np.unpackbits(mix_each(rows.hashes[rows.validates]).astype(np.uint8)).reshape(-1, 8)
+    total, n_with_fractions, signs = coordinator.hidden_total(
+        (Residues(()), np.uint64(own).view(np.int64)),
+        (Integers(()), has_fractions),
+        (Integers((8,)), 2 * bits.sum(axis=0, dtype=np.int64) - len(bits)),
     )
-    return Pooled(int(total) % 2**64, not n_with_fractions)
+    return Pooled(int(total) % 2**64, not n_with_fractions, float(np.mean(signs**2.0)))

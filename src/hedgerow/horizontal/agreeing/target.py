@@ -1,5 +1,6 @@
 """The sites' agreement on the task and, for a classifier, on its classes, from hidden totals."""
 
+from dataclasses import replace
 from typing import Any, Final
 
 import numpy as np
@@ -88,10 +89,18 @@ def require_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> N
     the amounts that differ from the commonest."""
     if not coordinator.floor.binds:
         return
+    _require_outcomes(coordinator, target, rows, "")
+    if rows.has_validation_column:
+        # Everyone knows whose rows these are, so an exact loss would name a few odd ones out.
+        held = replace(rows, trains=rows.validates)
+        _require_outcomes(coordinator, target, held, " in the validation rows")
+
+
+def _require_outcomes(coordinator: SiteChannel, target: Target, rows: SiteRows, where: str) -> None:
     labels = target.labels(rows.table)[rows.training]
     if not target.classes and not target.event:
         n_rows = coordinator.floor.rows * varies(coordinator, [labels])[0]
-        what = f"The part of the label {target.name!r} that differs from its commonest value"
+        what = f"The part of the label {target.name!r}{where} that differs from its commonest value"
         require_rows(coordinator.floor, n_rows, what)
         return
     steps = np.ones(len(labels)) if rows.training_steps is None else rows.training_steps
@@ -100,14 +109,15 @@ def require_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> N
     own = [np.bincount(codes, steps[: len(codes)] ** power, size) for power in (1, 2)]
     sizes = effective_rows(*coordinator.hidden_total((Integers((2, size)), own))[0])
     if target.event:
-        require_rows(coordinator.floor, sizes[1], f"The event {target.event!r}")
+        require_rows(coordinator.floor, sizes[1], f"The event {target.event!r}{where}")
     else:
-        _require_classes(coordinator, target.name, sizes)
+        _require_classes(coordinator, target.name, sizes, where)
 
 
-def _require_classes(coordinator: SiteChannel, label: str, sizes: Any) -> None:
+def _require_classes(coordinator: SiteChannel, label: str, sizes: Any, where: str = "") -> None:
     remedy = "Merge rare classes in the study, give --task regression if they are amounts"
-    require_rows(coordinator.floor, sizes, f"Each of two or more classes of {label!r}", remedy)
+    what = f"Each of two or more classes of {label!r}{where}"
+    require_rows(coordinator.floor, sizes, what, "Flag more rows" if where else remedy)
 
 
 def checked_label(table: Table, name: str) -> Column:

@@ -51,12 +51,12 @@ class Close(Message):
 
 
 class BlindSource:
-    """The coordinator's side, for one batch of trees. A case adds `case_steps` to each's sums."""
+    """The coordinator's side, for a batch of trees. A case adds `case_steps` to a pair of sums."""
 
     def __init__(self, sites: CoordinatorChannel, thinning: Thinning, case_steps: Floats) -> None:
         self._sites, self._thinning = sites, thinning
-        _, *of_sums = deviations(sites.floor, case_steps.max())
-        self._hessian_noise, self._gradient_noise = map(most, of_sums)
+        of_sums = deviations(sites.floor, case_steps.max(axis=0))[2]
+        self._gradient_noise, self._hessian_noise = most(of_sums)
         self._rows_a_step = 0.0  # of the Hessian, at the roots
         self._unsent: list[Choice] = []  # choices ride with the next request
         self._gradient_bits: dict[int, int] = {}  # by node; enough for any subset of its rows

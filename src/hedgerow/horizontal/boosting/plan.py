@@ -52,17 +52,17 @@ class Plan(Message):
         require(isinstance(self.model.settings, BoostingSettings), "the plan is not for boosting")
         return cast(BoostingSettings, self.model.settings)
 
-    def case_gradients(self) -> NDArray[np.float64]:
-        """For each output: how much a label of 1 for 0, or an event, changes a first gradient."""
+    def case_changes(self) -> NDArray[np.float64]:
+        """(outputs, 2): how much a label of 1 for 0, or an event, changes a first gradient and
+        Hessian."""
         loss, base = self.model.loss, np.array(self.model.base)[:, None]
-        if loss.n_outputs > 1:
-            changes = np.ones(loss.n_outputs)
-        else:
-            labels = np.array([0.0, 1.0])
-            if self.model.target.event:
-                labels = np.column_stack([np.exp(-base[0]).repeat(2), labels])
-            changes = np.abs(np.diff(loss.derivatives(labels, base.repeat(2, axis=1))[0])[:, 0])
-        return changes * max(self.class_weights, default=1)
+        labels = np.array([0.0, 1.0])
+        if self.model.target.event:
+            labels = np.column_stack([np.exp(-base[0]).repeat(2), labels])
+        gradients, hessians = loss.derivatives(labels, base.repeat(2, axis=1))
+        weights = np.array([its(self.class_weights, default=1) for its in (min, max)])
+        changes = np.diff(gradients) if loss.n_outputs == 1 else np.ones((loss.n_outputs, 1))
+        return np.abs(np.hstack([changes * weights[1], np.diff(hessians * weights)]))
 
     def layout(self) -> Layout:
         names = [fold(feature.name) for feature in self.model.features]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.batches import is_large
-from hedgerow.data.fingerprint import salt
+from hedgerow.data.fingerprint import mix_each, salt
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
 from hedgerow.disclosure.perturbation import Perturbation, rounded_losses
@@ -112,7 +112,7 @@ class JointConductor(Conductor):
     def __init__(self, sites: CoordinatorChannel, plan: Plan, census: Census) -> None:
         super().__init__(sites, plan, census)
         self._favourites, self._unsent = Favourites(self._layout, plan.model.trees), _NO_LEAVES
-        self._case_gradients = plan.case_gradients()
+        self._case_changes = plan.case_changes()
         sites.carry_hidden_total()  # the digest of the rows
 
     def run(
@@ -130,7 +130,7 @@ class JointConductor(Conductor):
         if _counts_samples(self._settings, self._sites.floor, self._census.rows):
             self._sites.carry_hidden_total()
         thinning = round_candidates(self._layout, self._settings, number, order, spared)
-        case_steps = np.tile(self._case_gradients / steps[:, 0], self._settings.trees_per_round)
+        case_steps = self._case_changes / steps
         candidates, source = thinning.full, BlindSource(self._sites, thinning, case_steps)
         rules = Rules.of(self._settings, self._plan.model.loss, outlook.mean_weight)
         n_averaged = self._settings.trees_per_round
@@ -245,7 +245,7 @@ class JointPlayer(Player[Round]):
         self._pruner: Pruner | None = None  # of the trees whose leaf values are yet to come
         # A coordinator that could repeat the rounding would know each candidate by its Hessian.
         self._pooled = pool_digest(coordinator, rows, self._labels[rows.training])
-        self._case_gradients = plan.case_gradients()
+        self._case_changes = plan.case_changes()
 
     def run(self, order: Round) -> None:
         layout, settings, shards = self._layout, self._settings, self._growing
@@ -269,7 +269,7 @@ class JointPlayer(Player[Round]):
             layout, settings, order.number, order.category_order, order.spared
         )
         outputs = np.arange(len(coarse_sizes)) % self._n_outputs
-        case_steps = (self._case_gradients / rounding.steps[:, 0])[outputs]
+        case_steps = (self._case_changes / rounding.steps)[outputs]
         noise = Perturbation(self._coordinator, self._pooled, outputs)
         site = BlindSite(self._coordinator, shards, thinning, coarse_sizes, noise, case_steps)
         site.grow(settings.max_depth)
@@ -286,8 +286,8 @@ class JointPlayer(Player[Round]):
 
     def _validation_losses(self) -> Floats:
         rows, losses = self._rows, super()._validation_losses()
-        hashes = rows.hashes[rows.validates]
-        return rounded_losses(rows.floor, losses, hashes, self._pooled.digest, rows.n_validated)
+        hashes = mix_each(rows.hashes[rows.validates] ^ salt("loss", self._pooled.digest))
+        return rounded_losses(rows.floor, losses, hashes, self._pooled.n_equal_pairs)
 
     def _sizes(self, nodes: Indices) -> Indices:
         sums = np.sum([shard.weighed(nodes) for shard in self._growing], axis=0)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import mix_each, salt, uniform
 from hedgerow.disclosure.floor import effective_rows, in_steps
+from hedgerow.disclosure.perturbation import rounded_distances
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import expect, require
 from hedgerow.federation.secure_sum import Integers, Reals, Residues, exact_sum
@@ -109,7 +110,10 @@ class Pool:
         return Cells(kept, sizes[kept], means, weights / _TOTAL_WEIGHT, np.maximum(variances, 0))
 
     def inertia(self) -> float:
-        own = exact_sum(self._distances * self._sample.weights, "squared distances")
+        distances = rounded_distances(
+            self._coordinator.floor, self._distances, self._sample.units, self.rows.sum()
+        )
+        own = exact_sum(distances * self._sample.weights, "squared distances")
         return float(self._coordinator.hidden_total((Reals(1), [own]))[0][0])
 
     def jitter(self, cells: Cells) -> Floats:

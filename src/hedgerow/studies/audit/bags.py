@@ -81,10 +81,11 @@ def boosted_rounds(view: View) -> list[SeenRound]:
     """A bag is its node's rows, its level's halvings, and its lines' gradients and Hessians."""
     rounds: list[SeenRound] = []
     level: Look | Round | Close | None = None
-    lowest = most(deviations(_floor(view))[1])
+    changes, lowest = view.messages(Plan)[-1].case_changes(), 0
     for step, content, _ in view:
         if isinstance(content, Round) and content.grows:
             rounds.append(SeenRound(level := content))
+            lowest = most(deviations(_floor(view), changes / content.steps)[2][:, 1].max())
         elif isinstance(content, Look | Close):
             level, widths = content, iter(getattr(content, "widths", ()))
         elif step == "total" and isinstance(level, Close):
@@ -103,7 +104,7 @@ def read_boosted_bags(view: View, labels: Labels) -> Finding:
     plan, leaves = view.messages(Plan)[-1], cast(Leaves, labels.balances)
     layout, size, rounds = plan.layout(), labels.model.round_size, boosted_rounds(view)
 
-    cases = plan.case_gradients() * (not labels.are_amounts)
+    cases = plan.case_changes() * (not labels.are_amounts)
 
     @cache
     def candidates(number: int, halvings: int, tree: int) -> Splits:
@@ -119,8 +120,8 @@ def read_boosted_bags(view: View, labels: Labels) -> Finding:
         for tree, hessians, at_ends in _coarse_terms(labels, rounds[:_MOST_ROUNDS], None):
             number, place = divmod(tree, size)
             output = place % len(labels.model.base)
-            case_steps = cases[output] / rounds[number].order.steps[output, 0]
-            added = np.array(deviations(_floor(view), case_steps)[1:])
+            case_steps = cases[output] / rounds[number].order.steps[output]
+            added = deviations(_floor(view), case_steps)[2][::-1]
             for node, rows in enumerate(rows_by_node(leaves, tree)):
                 bags = [
                     Bag(keys, values, partial(candidates, number, halvings, place))

@@ -69,7 +69,7 @@ def settled_lattice(
         weights = labels.floor_weights / labels.floor_weights.max()
         unit = max(weights[weights > 0].mean(), np.sqrt(weights @ weights) / 2**11)  # squares fit
         steps = in_steps(weights, unit)
-    shares = words([steps, steps * steps]) << GUARD_BITS + _SPARE_BITS
+    shares = words([steps, steps * steps]) << np.uint64(GUARD_BITS + _SPARE_BITS)
     for attempt in range(_MOST_TRIES):
         lattice = Lattice(party, public, columns, layout)
         order = np.lexsort((Keystream(coordinator.common_key()).draw(len(owners)), owners))

@@ -37,12 +37,12 @@ def sort_bags(view: View, model: Any, cells: Floats, n_bins: int, floor: int) ->
         raise scoring.NothingToTryError("no bag held all the columns")
     n_sites = len(view.messages(Cast)[0].columns)
     (total,), (sums,) = (unpack(opened(its, n_sites), HESSIAN_BITS)[1] for its in roots[0])
-    right = []
+    right, apart = [], floor / 2 * total / cells.shape[1]  # bins have the floor's rows
     for site in np.unique(layout.owners):
         own = sums[layout.owners[every.listing.column] == site]
-        # A sum with an empty side says nothing, and rounding may have moved it by a step.
-        rungs = np.unique(own[(own > 1) & (own < total - 1)])
-        seen = np.sort(np.diff([0, *rungs[np.diff(rungs, prepend=0) > 2], total])) / total
+        # Closer sums differ by noise alone, and one with an empty side says nothing.
+        sides = np.unique(own[(own > apart) & (own < total - apart)])
+        seen = np.sort(np.diff([0, *sides[np.diff(sides, prepend=0) > apart], total])) / total
         columns = np.flatnonzero(layout.owners == site)
         true = (_sizes(model.features[c], cells[c], n_bins, floor) for c in columns)
         right.append(any(_are_alike(seen * cells.shape[1], its) for its in true))

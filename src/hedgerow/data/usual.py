@@ -411,7 +411,20 @@ def against_others(
         is_alike = np.abs(np.flatnonzero(others[_SPREADS]) - _spread(own)).min(initial=99) <= _ALIKE
         is_clear = is_alike and signs == (1,) and high <= 16 * low
         usual = Usual(sizes=(low, high), signs=signs)
-        yield from _out_of_range(name, own, usual, "at the other sites", 0.9 if is_clear else 1)
+        found = [*_out_of_range(name, own, usual, "at the other sites", 0.9 if is_clear else 1)]
+        if not found and is_alike and _is_far_smaller(own, others[:_SIZES], enough):
+            problem = "has far smaller numbers than at the other sites, as if in other units"
+            found = [Finding(name, problem)]
+        yield from found
+
+
+def _is_far_smaller(own: Counts, spans: Counts, enough: int) -> bool:
+    """Times and amounts come near to zero in any unit, so only their upper ends tell. `spans` has
+    the number of other sites that span each power of two."""
+    lowest_end = np.argmax(np.diff(spans, append=0) < 0) + 1
+    rows = own[:CELLS].reshape(2, _SIZES).sum(axis=0)
+    n_large = rows[max(lowest_end - 3, 0) :].sum()
+    return bool(rows.sum() >= 4 * enough and 100 * n_large < rows.sum())
 
 
 def against_study(

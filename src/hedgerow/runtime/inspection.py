@@ -24,7 +24,7 @@ from hedgerow.federation.job import Job
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing import columns
-from hedgerow.horizontal.agreeing.labels import OwnClasses, class_rows
+from hedgerow.horizontal.agreeing.labels import OwnClasses, class_rows, has_amounts
 from hedgerow.horizontal.forest.local import LocalForestJob
 from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
@@ -36,6 +36,7 @@ from hedgerow.vertical.job import VerticalJob
 
 log = logging.getLogger(__name__)
 _MOST_WORDS = 64  # in a column of flags
+_CLASSIFYING = ("classification", "binary", "multiclass")
 _CODED_APART = "lacks classes that other sites have, and has others, as if coded another way"
 
 
@@ -175,13 +176,15 @@ def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteCha
     assert isinstance(job, RowsJob)
     label = fold(job.roles.label)
     is_open = label in agreed.kinds and not admitted.study.domain(label)
-    has_classes = is_open and job.task in (None, "classification", "binary", "multiclass")
-    shards = each_shard(admitted.whole, _tallies, scope, list(kinds), label * has_classes)
+    has_classes = is_open and job.task in (None, *_CLASSIFYING)
+    may_be_amount = agreed.kinds.get(label) == "number" and job.task not in _CLASSIFYING
+    compared: dict[str, Kind] = {**kinds, label: "number"} if may_be_amount else kinds
+    shards = each_shard(admitted.whole, _tallies, scope, list(compared), label * has_classes)
     tallies = np.sum([its for its, _ in shards], axis=0)
     if len(coordinator.names) > 1:
         labels = OwnClasses([its for _, its in shards], coordinator.floor)
-        own_votes = np.zeros((len(kinds), usual.VOTES), np.int64)
-        for out, kind, tally in zip(own_votes, kinds.values(), tallies, strict=True):
+        own_votes = np.zeros((len(compared), usual.VOTES), np.int64)
+        for out, kind, tally in zip(own_votes, compared.values(), tallies, strict=True):
             out[:] = usual.votes_of(tally, kind, floor)
         votes, label_votes = coordinator.hidden_total(
             *((Integers(its.shape, 32), its) for its in (own_votes, labels.votes))
@@ -192,12 +195,14 @@ def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteCha
         coordinator.conclude(Compared())
         findings = [Finding(written[label], _CODED_APART, True)] if is_apart else []
         for (name, kind), tally, others in zip(
-            kinds.items(), tallies, votes - own_votes, strict=True
+            compared.items(), tallies, votes - own_votes, strict=True
         ):
-            is_listed = name in map(fold, scope.coded)
+            if name == label and job.task is None and not has_amounts(label_votes):
+                continue
+            is_listed = name == label or name in map(fold, scope.coded)
             findings += usual.against_others(written[name], kind, tally, others, floor, is_listed)
         _report(admitted, findings, floor)
-    return Inspected(kinds, tallies, agreed.read)
+    return Inspected(kinds, tallies[: len(kinds)], agreed.read)
 
 
 def flags_of(admitted: Admission, names: Iterable[str]) -> dict[str, tuple[str, str]]:

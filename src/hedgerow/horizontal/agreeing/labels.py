@@ -29,6 +29,11 @@ def class_rows(label: Column) -> Counter[str] | None:
     return Counter(dict(zip(text.levels, rows.tolist(), strict=True)))
 
 
+def has_amounts(votes: NDArray[np.int64]) -> bool:
+    """Given the total of the sites' votes: whether some site has too many values for classes."""
+    return bool(votes[2, -1])
+
+
 class OwnClasses:
     def __init__(self, shards: Sequence[Counter[str] | None], floor: Floor) -> None:
         """From each shard's `class_rows`."""
@@ -53,7 +58,7 @@ class OwnClasses:
         """Given the total of the `votes`: whether this site is one to refuse. Every site asks."""
         common, large, by_number = votes
         cells = np.flatnonzero(common)
-        if by_number[-1] or len(cells) > MOST_CLASSES:
+        if has_amounts(votes) or len(cells) > MOST_CLASSES:
             return False
         together = np.minimum.outer(common, common)  # at most so many sites have both classes
         if not by_number[len(cells)]:  # unless one site has them all, it takes a sum to tell

@@ -16,9 +16,10 @@ from typing import Any
 
 import msgspec
 
-from hedgerow.data.source import ReadOptions, declared
+from hedgerow.data.source import IdName, ReadOptions, declared, ids_among
 from hedgerow.data.spellings import Mark
 from hedgerow.data.study import Study
+from hedgerow.data.table import fold
 from hedgerow.errors import ConnectionLostError, HedgerowError
 from hedgerow.native import thread_count
 from hedgerow.runtime.agent import serve_forever
@@ -53,6 +54,7 @@ class Assignment(msgspec.Struct):
     dask: str | None = None
     read: ReadOptions = ReadOptions()
     key: str = ""
+    ids: Sequence[str] = ()  # those of `as_text` that are an `IdName`, which JSON cannot tell
 
     @property
     def obituary(self) -> Path:
@@ -89,6 +91,8 @@ class SiteProcesses(RemoteSites):
                 assignment.folder = str(Path(folder or Path(self._folder.name, "kept here"), name))
                 self.vaults[name] = FolderVault(assignment.folder)
                 assignment.key = str(key)
+                assignment.ids = sorted(ids_among(assignment.as_text))
+                assignment.as_text = list(map(str, assignment.as_text))
             groups = [assignments] if _CAN_FORK else [[its] for its in assignments]
             for number, group in enumerate(groups):
                 orders = Path(self._folder.name, f"orders {number}.json")
@@ -166,13 +170,14 @@ def _be_a_site(job: Assignment, roster_path: Path) -> None:
     roster, identity = Roster.load(roster_path), Identity.load(job.key)
     try:
         source = declared(job.file, job.read)
+        as_text = [IdName(name) if fold(name) in job.ids else name for name in job.as_text]
         if job.site_column:
-            source = named_sources(source, job.site_column, job.as_text)[job.site]
+            source = named_sources(source, job.site_column, as_text)[job.site]
         study = None if job.study is None else Study.of(job.study)
         party = identity.name, identity.key, roster.keys
         site = simulated_site(*party, source, job.policy, study, Path(job.folder), job.dask)
         site.models.keys.update(job.models)
-        site.read(job.as_text, job.marks)
+        site.read(as_text, job.marks)
         serve_forever(site, roster, identity)
     except HedgerowError as error:
         print(f"Site {job.site!r}: {error}", file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -17,8 +18,17 @@ from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.reading.dates import LIKE_A_DATE, dates_alone, parse_dates
 from hedgerow.data.reading.infer import WHICH_ORDER, retyped
 from hedgerow.data.schema import dates_of
-from hedgerow.data.source import IdName, Source, options_of
-from hedgerow.data.spellings import MISSING, PLACEHOLDERS, Mark, Marks, number_alone
+from hedgerow.data.source import IdName, ReadOptions, Source, options_of
+from hedgerow.data.spellings import (
+    MISSING,
+    PLACEHOLDERS,
+    PLAIN_NUMBER,
+    Mark,
+    Marks,
+    decimal_mark,
+    number_alone,
+    parse_number,
+)
 from hedgerow.data.table import Column, Table, Unreadable, fold, spelt
 from hedgerow.data.text import text_column
 from hedgerow.data.values import (
@@ -37,6 +47,7 @@ log = logging.getLogger(__name__)
 Value = str | int | float | bool
 _BOOLEANS = ("true", "false")
 _BLANKS = MISSING | {"."}  # the last as SAS and Stata write it
+_LONG_CODE = re.compile(r"[0-9](?:[ ./-]?[0-9]){6,39}")
 _ROUNDED_ID = re.compile(
     r"[1-9]([.,][0-9]{1,5})?E\+1[1-9]"
 )  # as a spreadsheet saves 12 digits or more
@@ -80,7 +91,9 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 raise typed.error(f"Column {name!r}")
             typed = text
         if self.day_first is None and typed.day_first is not None:
-            return self.in_order(typed.day_first).holds(name, text, typed, id_kind)
+            return self.under(ReadOptions(day_first=typed.day_first)).holds(
+                name, text, typed, id_kind
+            )
         if dates and typed.kind == "date" and np.isnan(dates_alone(dates, self.day_first)).any():
             raise DataError(f"`keep` for column {name!r} {WHICH_ORDER}")
         for listed in (self.one_of, self.none_of) if id_kind is None else ():
@@ -100,10 +113,10 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         known = text.as_text().levels
         return self._is_listed(text, typed, known, id_kind) & self._is_within(name, typed)
 
-    def in_order(self, day_first: bool | None) -> "Condition":
-        """With the table's order of day and month, if it has none of its own."""
-        own = self.day_first
-        return msgspec.structs.replace(self, day_first=day_first if own is None else own)
+    def under(self, read: ReadOptions) -> "Condition":
+        """With the table's order of day and month and its decimal mark, unless it has its own."""
+        read = ReadOptions(decimal=self.decimal, day_first=self.day_first).over(read)
+        return msgspec.structs.replace(self, decimal=read.decimal, day_first=read.day_first)
 
     def _is_listed(
         self, text: Column, typed: Column, known: Sequence[str] | None, id_kind: IdKind | None
@@ -121,12 +134,11 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 meant = (_number(its, excludes) for its in values)
                 numbers = [its for its in meant if abs(its) < 2**53]
                 found |= np.isin(typed.values, np.array(numbers, typed.values.dtype))
-            if dates := list(filter(LIKE_A_DATE.match, names)):
-                is_dated = typed.kind == "date"
-                for cells in [typed.values] if is_dated else self._days(written, excludes):
-                    for days in self._days(text_column(dates), excludes):
-                        is_whole = [":" not in its for its in dates]
-                        found |= np.isin(cells, days) | np.isin(np.floor(cells), days[is_whole])
+            cells = typed.as_text() if typed.kind == "date" else written
+            mark = self.decimal or decimal_mark(known or ())
+            found |= (
+                _by_value(cells.levels, names, mark, self.day_first, excludes)[cells.values] >= 0
+            )
             if not _BLANKS.isdisjoint(names):
                 found |= np.array([*(its in _BLANKS for its in levels), True])[written.values]
                 found |= typed.missing() & (known is not None)  # such as a dash among numbers
@@ -135,12 +147,6 @@ class Condition(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         # Someone who has opted out is left out under any spelling of their id or of yes.
         passes = ~is_among(self.none_of, True) if self.none_of else np.ones(text.n_rows, bool)
         return passes if self.one_of is None else passes & is_among(self.one_of, False)
-
-    def _days(self, text: Column, excludes: bool) -> list[NDArray[np.float64]]:
-        """A date in no known order is left out in either."""
-        if excludes and self.day_first is None:
-            return [np.append(its, np.nan)[text.values] for its in parse_dates(text.levels)[:2]]
-        return [dates_of(text, self.day_first)]
 
     def _is_within(self, name: str, column: Column) -> NDArray[np.bool_]:
         passes = np.ones(len(column.values), bool)
@@ -194,7 +200,7 @@ class Preparation:
         return [IdName(name) for name in (*self.recode, *self.keep) if fold(name) in self.ids]
 
     def _conditions(self, source: object) -> list[tuple[str, Condition]]:
-        return [(n, its.in_order(options_of(source).day_first)) for n, its in self.keep.items()]
+        return [(n, its.under(options_of(source))) for n, its in self.keep.items()]
 
     def _old_names(self, names: Iterable[str]) -> list[str]:
         old = {fold(new): old for old, new in self.rename.items()}
@@ -213,10 +219,12 @@ class Preparation:
 
         def recoded(table: Table, written: Table, texts: Collection[str], numbers: Marks) -> Table:
             for name, mapping in self.recode.items():
-                column = new = _recoded_text(written[name], mapping, None)
+                text = written[name].as_text()
+                read = options_of(source).over(ReadOptions(decimal=numbers.get(fold(name))))
+                places = _recode_places(name, text, mapping, None, read)
+                column = new = _recoded(text, mapping, places)
                 if fold(name) in numbers and fold(name) not in map(fold, texts):
-                    text = written[name].as_text()
-                    is_listed = _recode_places(text, mapping, None)[text.values] >= 0
+                    is_listed = places[text.values] >= 0
                     values = np.where(is_listed, numbers_of(new, None), table[name].values)
                     column = Column("number", values)
                 table = table.with_column(name, column)
@@ -247,9 +255,13 @@ class Preparation:
     def _prepared(self, source: object, as_text: Collection[str]) -> Table:
         table = self._renamed(read_table(source, as_text=self._old_names([*as_text, *self.recode])))
         for name, mapping in self.recode.items():
-            _check_recode(name, mapping, table[name])
-            stays_text = fold(name) in map(fold, as_text)
-            table = table.with_column(name, _recoded(table[name], mapping, stays_text))
+            column, text = table[name], table[name].as_text()
+            read = options_of(source).over(_shown_by(text.levels))
+            places = _recode_places(name, text, mapping, text.levels, read)
+            _check_recode(name, mapping, column, is_matched=bool(places.max() >= 0))
+            new, stays_text = _recoded(text, mapping, places), fold(name) in map(fold, as_text)
+            values = [*map(spelt, mapping.values())]
+            table = table.with_column(name, new if stays_text else retyped(new, column, values))
         return table
 
     def _renamed(self, table: Table) -> Table:
@@ -292,6 +304,51 @@ def _places(
     return np.array([*rule_places(levels, names, known, excludes=excludes), -1], np.intp)
 
 
+def _by_value(
+    levels: Sequence[str],
+    names: Sequence[str],
+    mark: Mark | None,
+    day_first: bool | None,
+    excludes: bool = False,
+) -> NDArray[np.intp]:
+    """Like `_places`, for dates and numbers that are written in other ways, as $1,500 is for 1500.
+    A day stands for any time on it. A rule that `excludes` takes a date in either order, unless
+    one is known, and a long code whatever its separators."""
+
+    def days(texts: Sequence[str]) -> list[NDArray[np.float64]]:
+        is_open = excludes and day_first is None
+        return parse_dates(texts)[:2] if is_open else [dates_alone(texts, day_first)]
+
+    def number(text: str, mark: Mark | None) -> float | None:
+        found = None if text.isdecimal() or "e" in text.lower() else parse_number(text, mark or ".")
+        is_whole = text.isdecimal() or (excludes and _LONG_CODE.fullmatch(text))
+        return int(re.sub(r"\D", "", text)[:99]) if found is None and is_whole else found
+
+    places = np.full(len(levels) + 1, -1, np.intp)
+    numbers = {
+        number(its, "." if PLAIN_NUMBER.fullmatch(its) else mark): at
+        for at, its in enumerate(names)
+    }
+    numbers.pop(None, None)
+    for at, level in enumerate(levels if numbers else ()):
+        place = numbers.get(number(level, mark), -1)
+        if place >= 0 and unpadded(level) != unpadded(names[place]):  # or `_places` has decided
+            places[at] = place
+    if any(map(LIKE_A_DATE.match, names)):
+        for cells, listed in product(days(levels), days(names)):
+            for place in np.flatnonzero(~np.isnan(listed)).tolist():
+                places[:-1][(cells if ":" in names[place] else cells // 1) == listed[place]] = place
+    return places
+
+
+def _shown_by(levels: Sequence[str]) -> ReadOptions:
+    """The decimal mark and the order of day and month that a column's own cells call for."""
+    dates = list(filter(LIKE_A_DATE.match, levels))
+    misfits = [np.isnan(its).sum() for its in parse_dates(dates)[:2]] if dates else [0, 0]
+    day_first = None if misfits[0] == misfits[1] else bool(misfits[1] < misfits[0])
+    return ReadOptions(decimal=decimal_mark(levels), day_first=day_first)
+
+
 def _require_fit(
     rule: str, name: str, listed: Sequence[str], text: Column, typed: Column, excludes: bool = False
 ) -> None:
@@ -300,7 +357,8 @@ def _require_fit(
     levels = text.as_text().levels
     if not listed or not levels:
         return
-    if _places(levels, listed, levels).max() < 0 and (holds := _misfit(listed, levels, typed)):
+    holds = _places(levels, listed, levels).max() < 0 and _misfit(listed, levels, typed)
+    if holds and _by_value(levels, listed, decimal_mark(levels), None, excludes).max() < 0:
         raise DataError(
             f"Column {name!r} holds {holds}, so nothing that `{rule}` lists for it can match. "
             "Write the rule's values as the table has them.",
@@ -339,38 +397,37 @@ def _gives_flags(mapping: Mapping[str, Value]) -> bool:
     return names_flags(filter(None, map(spelt, mapping.values()))) and all(map(is_numeral, olds))
 
 
-def _check_recode(name: str, mapping: Mapping[str, Value], column: Column) -> None:
+def _check_recode(
+    name: str, mapping: Mapping[str, Value], column: Column, *, is_matched: bool
+) -> None:
     text = column.as_text()
     if _gives_flags(mapping) and any(names_flags([its]) for its in text.levels):
         return
-    is_matched = _recode_places(text, mapping, text.levels).max() >= 0
     listed = [old for old in mapping if old not in MISSING and fold(old) not in PLACEHOLDERS]
     typed = text if is_matched else retyped(text, column, ())
     if isinstance(typed, Column):
         _require_fit("recode", name, list(mapping) if is_matched else listed, text, typed)
-    if not is_matched:
-        log.warning("`recode` matches no value of column %r.", name)
 
 
 def _recode_places(
-    text: Column, mapping: Mapping[str, Value], known: Sequence[str] | None
+    name: str,
+    text: Column,
+    mapping: Mapping[str, Value],
+    known: Sequence[str] | None,
+    read: ReadOptions,
 ) -> NDArray[np.intp]:
     places = _places(text.levels, list(mapping), known)
-    if _gives_flags(mapping):
-        places[:-1][[names_flags([its]) for its in text.levels]] = -1
+    by_value = _by_value(text.levels, list(mapping), read.decimal, read.day_first)
+    places = np.where(places < 0, by_value, places)
+    if _gives_flags(mapping) and any(are_flags := [names_flags([its]) for its in text.levels]):
+        places[:-1][are_flags] = -1
+    elif places.max() < 0:
+        log.warning("`recode` matches no value of column %r.", name)
     return places
 
 
-def _recoded(column: Column, mapping: Mapping[str, Value], stays_text: bool) -> Column | Unreadable:
-    """The column as it would be read if the file held the new values; "" is missing."""
-    recoded = _recoded_text(column, mapping, column.as_text().levels)
-    return recoded if stays_text else retyped(recoded, column, [*map(spelt, mapping.values())])
-
-
-def _recoded_text(
-    column: Column, mapping: Mapping[str, Value], known: Sequence[str] | None
-) -> Column:
-    text, new = column.as_text(), list(map(spelt, mapping.values()))
-    pairs = zip(text.levels, _recode_places(text, mapping, known).tolist(), strict=False)
+def _recoded(text: Column, mapping: Mapping[str, Value], places: NDArray[np.intp]) -> Column:
+    """The text that the file would have if it held the new values; "" is missing."""
+    new, pairs = list(map(spelt, mapping.values())), zip(text.levels, places.tolist(), strict=False)
     levels = text_column([*(level if place < 0 else new[place] for level, place in pairs), ""])
     return levels.take(text.values).as_text()  # a missing value's -1 takes the blank at the end

@@ -29,8 +29,10 @@ _LIKE_FLAGS = {
     True: {"ja", "j", "oui", "si", "sí", "sì", "sim", "tak", "wahr", "vrai", "checked", "x"},
 }
 _TWINS = {"u": "unknown", "unknown": "u"}  # among flags
-# No-break and wide spaces, and full-width letters and digits.
-_LOOK_ALIKES = dict.fromkeys([0xA0, 0x202F, 0x3000], 32) | {0xFEE0 + n: n for n in range(33, 127)}
+# No-break and wide spaces, full-width letters and digits, and unseen marks that come with pasting.
+_LOOK_ALIKES = dict.fromkeys([0xA0, 0x202F, 0x3000], " ")
+_LOOK_ALIKES |= {0xFEE0 + n: chr(n) for n in range(33, 127)}
+_LOOK_ALIKES |= dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0xFEFF], "")
 USUAL_SHARE = 0.9  # of a class's rows, for their letter case to be the class's
 
 

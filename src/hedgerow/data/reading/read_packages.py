@@ -42,6 +42,8 @@ def read_statistical(path: Path, asked: Asked) -> Table:
 
 def _labelled(cells: list[Any], labels: dict[Any, str], how: How) -> Column | Unreadable:
     """A column whose values all have labels holds categories. A scale may label only a few."""
+    if blanks := how.missing_among(list(labels.values())):
+        cells = [None if labels.get(its) in blanks else its for its in cells]
     if labels and not how.as_number and not how.is_typed:
         cells = [None if its != its or its in how.missing_numbers else its for its in cells]
         if how.as_text or how.alone or labels.keys() >= set(cells) - {None}:

@@ -1,0 +1,85 @@
+"""`keep`, `recode` and `--missing` find a number or a date however the table formats it."""
+
+import pandas as pd
+import pyreadstat
+import pytest
+
+import hedgerow as hr
+from hedgerow.data.preparation import Preparation
+from hedgerow.data.read import read_table
+
+from .test_spellings import MODES, kept
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(*cells, **options):
+        pd.DataFrame({"a": cells}).to_csv(tmp_path / "t.csv", index_label="row")
+        return hr.Source(tmp_path / "t.csv", **options)
+
+    return file
+
+
+def blanked(source, old, marks):
+    column = Preparation(recode={"a": {old: ""}}).read(source, (), marks)["a"]
+    return column.missing().nonzero()[0].tolist()
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("listed", "cells", "options"),
+    [
+        ("1900-01-01", ["1900-01-01 00:00:00", "2024-02-13 00:00:00"], {}),
+        ("9999-12-31", ["9999-12-31 23:59:59", "2024-02-13 10:00:00"], {}),
+        ("1900-01-01", ["01/01/1900", "13/02/2024"], {}),
+        ("31/12/9999", ["9999-12-31", "2024-02-13"], {}),
+        ("1900-02-01", ["01/02/1900", "02/01/1900"], {"day_first": True}),
+        ("99999", ["99,999", "1,500.5"], {}),
+        ("-1", ["($1.00)", "$1.00"], {}),
+        ("1,500", ["1500", "1.5"], {}),
+        ("1500", ["1.500", "1,5"], {"decimal": ","}),
+        ("5%", ["0.05", "5"], {}),
+        ("12e3", ["12e3", "12000"], {}),
+        ("yes", ["yes\u200b", "no"], {}),
+    ],
+)
+def test_a_rule_finds_its_value_and_no_other(file, listed, cells, options, marks):
+    source = file(*cells, **options)
+    assert blanked(source, listed, marks) == [0]
+    assert kept(source, marks, none_of=[listed]) == [1]
+    assert kept(source, marks, one_of=[listed]) == [0]
+
+
+def test_recode_goes_by_what_the_column_shows(file):
+    assert blanked(file("01/02/1900", "02/01/1900", "13/01/2024"), "1900-02-01", None) == [0]
+    assert blanked(file("9.999", "1.234,5"), "9999", None) == [0]
+
+
+def test_under_an_epsilon_no_cell_changes_what_recode_makes_of_another(file, caplog):
+    assert blanked(file("01/02/1900", "13/01/2024"), "1900-02-01", {}) == []
+    assert blanked(file("9.999", "1.234,5"), "9999", {}) == []
+    assert "matches no value" in caplog.text
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("listed", "cells"),
+    [
+        ("9434765919", ["943 476 5919", "9434765870"]),
+        ("943 476 5919", ["9434765919", "9434765870"]),
+        ("012-34-5678", ["12345678", "12345679"]),
+        ("4111 1111 1111 1111 111", ["4111111111111111111", "4111111111111111112"]),
+        ("\u202a0042", ["0042", "0043"]),
+        ("12", ["12", "1-2"]),
+    ],
+)
+def test_an_opt_out_is_found_whatever_its_separators(file, listed, cells, marks):
+    assert kept(file(*cells), marks, none_of=[listed]) == [1]
+
+
+@pytest.mark.parametrize("marks", [None, {"age": None}])
+def test_missing_may_name_the_label_of_a_code(tmp_path, marks):
+    frame, path = pd.DataFrame({"age": [30, 999]}), tmp_path / "t.sav"
+    pyreadstat.write_sav(frame, path, variable_value_labels={"age": {999: "Unknown"}})
+    age = read_table(hr.Source(path, missing="unknown"), marks=marks)["age"]
+    assert (age.kind, age.missing().tolist()) == ("number", [False, True])

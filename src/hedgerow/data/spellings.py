@@ -30,7 +30,9 @@ GROUPED = {
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\u2019]\d{3})+(,\d*)?"),
 }
 CURRENCY = re.compile(r" ?[$€£¥₹] ?")
-CLOCK = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
+CLOCK = re.compile(
+    r"(?:(-?\d+) days?,? \+?)?(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([AaPp])[Mm])?"
+)
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")
 
 
@@ -90,7 +92,9 @@ def parse_clock(text: str) -> float | None:
     """A time of day or a duration, such as 18:30 or "2 days 06:00:00", in days."""
     if not (match := CLOCK.fullmatch(text)):
         return None
-    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups()[:4])
+    if match[5]:
+        hours = hours % 12 + 12 * (match[5] in "Pp")
     try:
         return timedelta(days, hours=hours, minutes=minutes, seconds=seconds) / DAY
     except OverflowError:

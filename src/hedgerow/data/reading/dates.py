@@ -14,10 +14,16 @@ _WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d[\d:.]+( ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?)?"
 _JOINED = r"^(\d\d?)([a-z]{3})(\d{4})"  # SAS writes 17FEB2023
 _PARTS = (
-    rf"^{_WEEKDAY}(\d{{1,4}}|{_MONTH})(?:st|nd|rd|th)?([-/. ]) ?(\d\d?|{_MONTH})(?:st|nd|rd|th)?"
-    r"[-/., ] ?(\d{1,4})(?:,?[ :t](\d\d?:[\d:.]+ ?(?:[ap]m)?))?$"
+    rf"^{_WEEKDAY}(\d{{1,4}}|{_MONTH})(?:st|nd|rd|th)?([-/. ]) *(\d\d?|{_MONTH})(?:st|nd|rd|th)?"
+    r"[-/., ] *(\d{1,4})(?:,?(?: +|[:t])(\d\d?:[\d:.]+ ?(?:[ap]m)?))?$"
 )
 LIKE_A_DATE = re.compile(rf"(?=.*\d{{4}})(?:{_ISO}$|{_JOINED}|{_PARTS})", re.I)
+OTHER_DATE = re.compile(  # the start of one, in whatever form it goes on
+    rf"{_WEEKDAY}(?:\d{{4}}[-/.年]\d\d?[-/.月]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?"
+    rf"|\d\d?[-/. ]*{_MONTH}[-/., ]*\d\d(?:\d\d)?|{_MONTH}\.? +\d\d?,? +\d\d(?:\d\d)?"
+    r"|\d\d?\.? [^\W\d]{3,9}\.? \d{4}|\d{8}[T ]\d\d:?\d\d(?:\d\d)?)(?![-/.]?\d{3}|\d|\.\d+$)",
+    re.I,
+)
 _QUERY = f"""
 WITH cells AS (SELECT unnest(string_split($cells, $break)) AS cell),
 forms AS (SELECT cell, regexp_full_match(cell, '{_ISO}') AS is_iso FROM cells),

@@ -5,7 +5,8 @@ Only a column's own cells, and what was declared, decide its values.
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data import spellings
 from hedgerow.data.reading.asked import How
-from hedgerow.data.reading.dates import LIKE_A_DATE, parse_dates
+from hedgerow.data.reading.dates import LIKE_A_DATE, OTHER_DATE, parse_dates
 from hedgerow.data.table import Column, Kind, Unreadable, spell
 from hedgerow.data.text import text_column
 
@@ -22,7 +23,12 @@ Values = NDArray[np.float64]
 
 BAND = re.compile(r"\d+(\+|-\d+)")  # the last of "1", "2", "3+" makes them all categories
 DIGITS = re.compile(r"\d[\d.,]*")
-MEASURE = re.compile(r"0 ?[^\W\d_][^\d]{0,9}")  # "72 kg", once its digits are replaced
+# "72 kg" or "EUR 72", once its digits are replaced
+MEASURE = re.compile(
+    r"-?0(?: ?(?:[^\W\d_]|°)\D{0,9}| [^\W\d_]\S{0,11})|-?(?:[A-Z]{0,3}[$€£¥₹₩₽₺₪₦]"
+    r"|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|BRL|ZAR|KES|NGN|R[sp]\.?|kr\.?) ?-?0"
+)
+MANY = 20  # different values, beyond which such text is unlikely to be meant as categories
 SHORT_YEAR = re.compile(
     r"(\d\d?([/-])(\d\d?|[A-Za-z]{3})\2\d\d|\d\d\.[01]\d\.\d\d"
     r"|\d\d(JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)\d\d)( \d\d?:\d\d.*)?"
@@ -60,7 +66,14 @@ def from_strings(text: Column, how: How) -> Column | Unreadable:
     text = without_missing(text, how)
     if how.mark or how.is_typed or how.alone or not text.levels:
         return from_written(text, how)
-    return text if how.as_text else infer_dates(text, how)
+    if how.as_text:
+        return text
+    sample = text.levels[:: len(text.levels) // 200 + 1]
+    amounts = [its for its in sample if not its.isdecimal() and spellings.is_number(its)]
+    if len(text.levels) > max(MANY, text.n_rows / MANY) and 2 * len(amounts) > len(sample):
+        problem = f"has numbers that are stored as text. Convert them. {_IF_CATEGORIES}"
+        return Unreadable(problem, f"One is {amounts[0][:60]!r}.")
+    return infer_dates(text, how)
 
 
 def read_alone(column: Column, how: How) -> Column:
@@ -117,9 +130,10 @@ def infer(
     if any(map(spellings.CLOCK.fullmatch, sample)):
         times = np.array(list(map(spellings.parse_clock, levels)), np.float64)
         return _chosen("times", text, [times], None) or text
-    shapes = {DIGITS.sub("0", level) for level in sample if level not in spellings.STROKES}
-    if len(levels) > 20 and len(shapes) == 1 and MEASURE.fullmatch(min(shapes)):
-        problem = f"has numbers with a unit. Remove the unit. {_IF_CATEGORIES}"
+    shapes = Counter(DIGITS.sub("0", level).replace("-0", "0", 1) for level in sample)
+    ((shape, n_alike),) = shapes.most_common(1)
+    if len(levels) > MANY and n_alike >= 0.8 * len(sample) and MEASURE.fullmatch(shape):
+        problem = f"has numbers with a unit or a currency. Remove that. {_IF_CATEGORIES}"
         return Unreadable(problem, f"One is {levels[0][:60]!r}.")
     return text
 
@@ -127,12 +141,13 @@ def infer(
 def infer_dates(text: Column, how: How) -> Column | Unreadable:
     """All that is inferred for strings from a source that has types of its own."""
     levels = text.levels
-    if not any(map(LIKE_A_DATE.match, levels[:: len(levels) // 200 + 1])):
+    sample = levels[:: len(levels) // 200 + 1]
+    if not any(map(LIKE_A_DATE.match, sample)):
         dated = (level for level in levels if not _is_placeholder(level))
         if any(map(SHORT_YEAR.fullmatch, levels[:9])) and all(map(SHORT_YEAR.fullmatch, dated)):
             problem = "has dates with two-digit years, which are ambiguous. Write all four digits."
             return Unreadable(problem, f"One is {levels[0]!r}.")
-        return text
+        return _unless_dates(text, sample)
     order, stored = how.day_first, how.settled.day_first if how.settled else None
     *readings, needs_order = parse_dates(levels, order is False or (order, stored) == (None, False))
     fits = [not np.isnan(its[needs_order]).any() for its in readings]
@@ -143,7 +158,15 @@ def infer_dates(text: Column, how: How) -> Column | Unreadable:
     if isinstance(column, Column):
         order = order if all(fits) else fits[1]
         return replace(column, day_first=order if needs_order.any() else None)
-    return column or text
+    return column or _unless_dates(text, sample)
+
+
+def _unless_dates(text: Column, sample: Sequence[str]) -> Column | Unreadable:
+    dated = list(filter(OTHER_DATE.match, sample))
+    if len(text.levels) <= MANY or len(dated) < 0.8 * len(sample):
+        return text
+    problem = "has dates in a form that is not read. Write them as 2024-01-31 or 2024-01-31 18:30."
+    return Unreadable(f"{problem} {_IF_CATEGORIES}", f"One is {dated[0][:60]!r}.")
 
 
 def _numbers(text: Column, how: How, typed: Mapping[str, float]) -> Column | Unreadable | None:

@@ -14,7 +14,10 @@ from sklearn.metrics import adjusted_rand_score
 import hedgerow as hr
 from benchmarks.accuracy import datasets
 from benchmarks.privacy import schema_of, three_sites
+from hedgerow.data.encoding import Feature
 from hedgerow.errors import HedgerowError, SettingError
+from hedgerow.models.private.bulk import draft_design
+from hedgerow.models.private.survey import Survey
 from tests.helpers import REAL_DATA, needs_real_data, outputs, patients, scatter
 from tests.privacy.common import LABELS, schema, seeded_noise
 
@@ -252,3 +255,11 @@ def test_logistic_regression_on_adult_beats_diffprivlib_by_far():
         model = hr.LogisticRegression(epsilon=epsilon, schema=public).fit(sites, spec["label"])
         theirs = spec["dp_scores"]["diffprivlib_logistic_regression"][str(float(epsilon))]
         assert model.evaluate(test)["auc"] > floor > theirs["mean_auc"]
+
+
+def test_noise_gives_a_full_column_no_level_for_blanks():
+    features = tuple(Feature(f"c{n}", "text", ("a", "b")) for n in range(1000))
+    counts = np.random.default_rng(0).normal([0, 5000, 5000], 30, (1000, 3))
+    counts[0, 0] += 200
+    design, _ = draft_design(features, Survey([], list(counts), 30), {}, least=45)
+    assert [at for at, term in enumerate(design.terms) if 2 in term.levels] == [0]

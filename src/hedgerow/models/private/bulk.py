@@ -13,6 +13,7 @@ from hedgerow.models.private.axes import Axis, Floats
 from hedgerow.models.private.survey import CLEAR, Survey
 
 MOMENTS = 3  # sums for each column: of 1, of its values, and of their squares
+_CLEAR_BLANKS = 4.0  # deviations, which noise reaches in one column of 30,000
 _TAIL = 0.01  # of the rows outside the fullest cell, at each end
 _LONGEST_TAIL = 0.1
 _FINEST = 2.0**-19  # of the range: a cell no wider than this stands for one value
@@ -118,7 +119,7 @@ def draft_design(
     terms, shares = [], []
     for column, (feature, counts) in enumerate(zip(features, found.counts, strict=True)):
         # Most columns have no blanks at all, so it takes more to believe in them.
-        counts = np.append(counts[0] * (counts[0] > CLEAR * found.deviation), counts[1:])
+        counts = np.append(counts[0] * (counts[0] > _CLEAR_BLANKS * found.deviation), counts[1:])
         if feature.kind == "text":
             counts = np.roll(counts, -1)  # a blank is the first cell, but the last level
             levels = np.flatnonzero(counts >= least) if least else np.arange(len(counts) - 1)

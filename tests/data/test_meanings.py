@@ -271,3 +271,11 @@ def test_a_count_of_mostly_ones_and_twos_is_not_refused(other):
         assert len(model.predict(counts)) == 200
     with pytest.warns(UserWarning, match="unless it is a count"):
         model.fit(hr.simulate([people(0), counts]), "y")
+
+
+@pytest.mark.parametrize("cells", [("F", "F"), ("F", "T")])
+def test_a_private_job_tells_its_site_of_a_lone_f(cells, caplog):
+    columns = {"x": {"range": [0, 9]}, "smoker": {"categories": [0, 1]}}
+    schema = {"columns": columns | {"y": {"categories": [0, 1]}}}
+    hr.BoostingClassifier(1, epsilon=1, schema=schema).fit(people(0, cells), "y")
+    assert ("only one of T and F" in caplog.text) == ("T" not in cells)

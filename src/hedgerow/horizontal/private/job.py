@@ -16,6 +16,7 @@ from hedgerow.data.source import IdName
 from hedgerow.data.spellings import Marks
 from hedgerow.data.table import Column, Table, fold, spelt
 from hedgerow.data.usual import ENOUGH
+from hedgerow.data.values import places_of
 from hedgerow.errors import SettingError
 from hedgerow.federation.job import Action, Demands, Job
 from hedgerow.models.target import Class, Target, WantedTask, in_declared_order
@@ -146,6 +147,9 @@ class PrivateJob(Job, kw_only=True):
             fitted = domain.fit_label(column) if name == self.label else domain.fit(column)
             if (n_lost := (fitted.missing() & ~column.missing()).sum()) > _FEW * table.n_rows:
                 log.warning(_MISFIT, f"{n_lost / table.n_rows:.0%}", name, _REMEDIES[domain.kind])
+            words = column.levels, domain.names
+            if domain.categories and places_of(*words) != places_of(*words, alone=True):
+                log.warning("Column %r has only one of T and F, which is taken as a flag.", name)
             if table.n_rows >= ENOUGH and column.missing().mean() > 0.9:
                 log.warning("Column %r is mostly blank.", name)
             elif domain.kind == "number" and _is_mostly_outside(column, *domain.bounds):

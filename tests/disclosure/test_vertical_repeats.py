@@ -1,5 +1,8 @@
 """What a party gains by repeating a vertical job with other settings, and what stops it."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -63,7 +66,7 @@ def test_class_weights_do_not_show_the_positives_of_each_cell(jobs, is_safe):
             C=1 / ridge, class_weight={1: weight} if weight != 1 else None
         )
         if is_safe and fits:
-            with pytest.raises(hr.PolicyError, match="must be the only one on its label"):
+            with pytest.raises(hr.PolicyError, match="must be the only one"):
                 model.fit(sites, "y")
         else:
             fits.append((weight, ridge, model.fit(sites, "y").model_.parts["telco"]))
@@ -169,6 +172,70 @@ def test_fits_with_and_without_some_rows_do_not_show_a_categorys_lone_member(way
     assert (abs(np.corrcoef(read[is_alone], truth[is_alone])[0, 1]) > 0.9999) != is_safe
     if is_safe:
         assert totals(1, **roles) == pytest.approx(whole, abs=1e-4)
+
+
+TOWN = np.minimum(np.arange(2000) // 25, 40)
+AGE = np.random.default_rng(3).normal(size=len(TOWN))
+REFUSED = {True: partial(pytest.raises, hr.PolicyError, match="the rows alike"), False: nullcontext}
+
+
+def towns(is_safe, **columns):
+    """Forty towns of 25 people and a large one, and a partner with one column."""
+    own = pd.DataFrame({"id": range(len(TOWN)), "town": [f"t{k:02}" for k in TOWN], **columns})
+    by_site = {"bank": own, "telco": own[["id"]].assign(age=AGE)}
+    policy = hr.Policy(min_rows_per_parameter=10 * is_safe)
+    return hr.simulate(by_site, id="id", policy=policy), read_table(own)
+
+
+def lone_members_read(first, second, marked):
+    """Each has a figure for every town, and they agree but for the `marked` rows' terms."""
+    sizes = np.bincount(TOWN, marked)
+    line = np.polyfit(second[sizes == 0], first[sizes == 0], 1)
+    read, truth = first - np.polyval(line, second), np.bincount(TOWN, marked * AGE)
+    return abs(np.corrcoef(read[sizes == 1], truth[sizes == 1])[0, 1])
+
+
+@pytest.mark.parametrize("label", ["y", "z"], ids=["the same label", "another"])
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_least_squares_after_class_weights_does_not_show_a_towns_lone_positive(label, is_safe):
+    y = (np.random.default_rng(4).random(len(TOWN)) < expit(0.3 * AGE - 3)) * 1
+    (sites, own), ridge = towns(is_safe, y=y, z=y), 3000
+    model = hr.LogisticRegression(C=1 / ridge, class_weight={1: 2}).fit(sites, "y", drop="z")
+    with REFUSED[is_safe]():
+        plain = hr.LinearRegression().fit(sites, label, drop=list({"y", "z"} - {label}))
+    if is_safe:
+        return
+    part = model.model_.parts["bank"]
+    p, columns = expit(part.scores(own)[0]), np.c_[np.ones(len(y)), part.design.matrix(own)]
+    penalties = np.linalg.solve(columns[::25][:41].T, ridge * np.r_[0, part.head.coefficients[0]])
+    weighted = (np.bincount(TOWN, (1 + y) * (y - p)) - penalties) / (p * (1 - p))[::25][:41]
+    sums = np.bincount(TOWN, y - plain.model_.parts["bank"].scores(own)[0])
+    assert lone_members_read(weighted, sums, y) > 0.99
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_fits_with_and_without_an_offset_do_not_show_a_towns_lone_short_stay(is_safe):
+    rng = np.random.default_rng(5)
+    is_short = rng.random(len(TOWN)) < 0.04
+    offsets = np.log(0.5) * is_short
+    y = rng.poisson(np.exp(1 + 0.15 * AGE + offsets))
+    sites, own = towns(is_safe, y=y, stay=offsets)
+
+    def ratios(taken_off, **roles):
+        part = hr.PoissonRegressor().fit(sites, "y", **roles).model_.parts["bank"]
+        return np.bincount(TOWN, y) / np.bincount(TOWN, np.exp(part.scores(own)[0] - taken_off))
+
+    first = ratios(offsets, offset="stay")
+    with REFUSED[is_safe]():
+        assert lone_members_read(first, ratios(0, drop="stay"), is_short) > 0.95
+    with REFUSED[is_safe]():
+        hr.LinearRegression().fit(sites, "y", offset="stay")
+
+
+def test_an_offset_under_squared_loss_weighs_no_rows():
+    sites, _ = towns(True, y=AGE + AGE[::-1], before=np.sin(TOWN + AGE))
+    for roles in ({"offset": "before"}, {"drop": "before"}):
+        assert hr.LinearRegression().fit(sites, "y", **roles).n_rows_ == len(TOWN)
 
 
 def test_another_label_does_not_permit_other_training_rows():

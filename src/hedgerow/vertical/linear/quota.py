@@ -4,9 +4,9 @@ Each coefficient gives its site one equation on the other sites' rows, and the s
 same weights gives the same one again. So a site counts the others' distinct columns, by tokens that
 show it only whether it has met them before.
 
-Two fits on different training rows differ by equations on the rows between them, among which a
-category may have one member. Under a link the equations also depend on the penalty. With class
-weights, those on the labels depend on all the fit's scores, so any two fits give different ones.
+Two fits that weigh the rows differently differ by equations on the rows between them, among which
+a category may have one member. Validation flags, weights, class weights and, under a link, offsets
+all weigh rows. Under a link the equations also depend on the penalty.
 """
 
 from collections.abc import Iterator
@@ -26,16 +26,12 @@ from hedgerow.vertical.linear.labels import Labels
 from hedgerow.vertical.linear.messages import Plan
 from hedgerow.vertical.shares import Shareholder
 
-_ONE_TRAINING_SET = (
-    "training rows",
-    "A label holder's vertical regressions must have the same weight and validation columns, or "
-    "their difference would show single rows. Do as the earlier job did. A validation share, "
-    "unlike a column, may be given or left out",
-)
 _ONE_WEIGHTING = (
-    "class weights",
-    "A vertical regression with class weights must be the only one on its label, or together they "
-    "would show a partner the labels. Do as the earlier job did, and move the threshold instead",
+    "training rows",
+    "A label holder's vertical regressions must weigh the rows alike, or their difference would "
+    "show single rows. They need the same weight and validation columns and, under a link, the "
+    "same offset, and one with class weights must be the only one. Do as the earlier job did. A "
+    "validation share, unlike a column, may be given or left out",
 )
 _TWO_PENALTIES = (
     "penalties",
@@ -82,16 +78,11 @@ def few_variants(
     """Around a fit, at every site. More variants would tell a site the number of positives, or of
     another site's category, in each combination of its own categories."""
     limits: list[tuple[tuple[str, str], str, int, object]] = []
-    label = fold(job.roles.label)
     if tokens:
-        columns = [fold(str(its or "")) for its in (job.roles.validation, job.roles.weight)]
-        limits.append((_ONE_TRAINING_SET, holder, 1, columns))  # whatever the label
-    if tokens and plan.task == "binary":
-        weighting = (job, tokens) if job.settings.class_weight else None
-        limits.append((_ONE_WEIGHTING, label, 1, weighting))
+        limits.append((_ONE_WEIGHTING, holder, 1, _weighting(job, plan, tokens)))  # on any label
     if tokens and plan.task != "regression":
         penalty = (job.ridge, job.settings.penalty_per_row) if job.ridge else None
-        limits.append((_TWO_PENALTIES, label, 2, penalty))
+        limits.append((_TWO_PENALTIES, fold(job.roles.label), 2, penalty))
     counts = []
     for (name, rule), whose, most, variant in limits:
         model = f"{name} of {whose}"
@@ -103,6 +94,15 @@ def few_variants(
     yield  # a fit that is refused releases no coefficient
     for model, identity in counts:
         vault.releases.count_parameters(model, identity, 1, n_rows)
+
+
+def _weighting(job: VerticalLinearJob, plan: Plan, tokens: object) -> object:
+    """With class weights, a row's label counts by a function of its score, so any other fit weighs
+    the labels differently."""
+    if job.settings.class_weight:
+        return job, tokens
+    offset = job.has_offset_column(plan.task) and job.roles.offset
+    return [fold(str(its or "")) for its in (job.roles.validation, job.roles.weight, offset)]
 
 
 def _token(table: Table, values: Floats) -> int:

@@ -9,11 +9,13 @@ import pytest
 from scipy.linalg import eigh
 
 import hedgerow as hr
+from hedgerow.crypto import wide
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.read import read_table
 from hedgerow.runtime.sources import LoadedTable
-from hedgerow.vertical.linear import expansion, scoring
+from hedgerow.vertical.linear import expansion, scoring, validation
 from hedgerow.vertical.linear.messages import Solution
+from hedgerow.vertical.linear.products import ColumnMasks
 from tests.vertical.parties import looks_uniform
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -286,6 +288,45 @@ def test_the_coordinator_cannot_find_people_among_the_scores(is_safe):
     truth = flags[people] == 1
     auc = (evidence[truth][:, None] > evidence[~truth]).mean()
     assert auc < 0.8 if is_safe else auc > 0.75
+
+
+@with_control
+@pytest.mark.parametrize("kind", [hr.LinearRegression, hr.LogisticRegression])
+def test_the_coordinator_cannot_read_the_label_of_a_lone_validation_row(kind, is_safe):
+    """It knows that one person with the hospital's flag is held back, and fits the flag to any
+    moments that it is sent. In the control, those rows' moments are among them."""
+    flags, held = (ROWS < 30) | (ROWS == N - 1), ROWS >= N - 400
+    moments, mean_loss, share_loss = (
+        ColumnMasks.moments,
+        validation.mean_loss,
+        validation.share_loss,
+    )
+    seen = []
+
+    def noted(columns):
+        seen.append(moments(columns))
+        return seen[-1]
+
+    def hear_moments(dealer, columns, *others):
+        columns.moments()
+        return mean_loss(dealer, columns, *others)
+
+    def send_moments(party, columns, plan, labels):
+        own = [labels.weights[1], labels.weights[1] * labels.values] if labels else np.zeros((2, N))
+        columns.moments(wide.widen(own))
+        share_loss(party, columns, plan, labels)
+
+    def readings(label):
+        own = {"y": np.where(ROWS == N - 1, label, NOISE > 0), "v": held}
+        sites = federation(own, hr.Policy(), {"flag": flags * 1})
+        opened = patch.multiple(validation, mean_loss=hear_moments, share_loss=send_moments)
+        seen.clear()
+        with patch.object(ColumnMasks, "moments", noted), nullcontext() if is_safe else opened:
+            kind().fit(sites, "y", validation="v")
+        slopes = np.abs([np.linalg.solve(gram, sums)[0] for gram, sums in seen])
+        return slopes / flags.std()  # each is a gap between the mean labels with and without it
+
+    assert (np.abs(readings(1) - readings(0)).max() > 1e-3) != is_safe
 
 
 class TestCellsFromSeveralModels:

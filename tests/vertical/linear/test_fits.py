@@ -6,6 +6,7 @@ import pytest
 from sklearn import linear_model, metrics
 
 import hedgerow as hr
+from hedgerow.models.vertical.linear import LOSSES
 from hedgerow.vertical.linear import hidden_weights, products
 from tests.helpers import REAL_DATA, needs_real_data, outputs, patients
 from tests.vertical.linear.cases import KINDS, assert_agrees, customers, pooled, sites_of
@@ -120,6 +121,32 @@ def test_validation_rows_are_judged_and_not_fitted(task):
         "poisson": lambda *its: metrics.mean_poisson_deviance(*its) / 2,
     }[task](held.y, outputs(model.open(), held))
     assert model.validation_metrics_ == pytest.approx({"rows": 200, "loss": loss}, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "level", "outlier"),
+    [("regression", 0, 0), ("regression", 0, 1e7), ("binary", 0, 1e5), ("poisson", 9, 0)],
+)
+def test_the_validation_loss_under_weights_and_offsets(task, level, outlier, monkeypatch):
+    monkeypatch.setattr(products, "_BLOCK_CELLS", 2500)
+    rng = np.random.default_rng(2)
+    frame = pd.DataFrame(rng.normal(size=(800, 4)) / 2, columns=["a", "b", "c", "shift"])
+    scores = frame.sum(axis=1) + level
+    frame["y"] = {
+        "regression": scores + rng.normal(size=800),
+        "binary": (rng.logistic(size=800) < scores) * 1,
+        "poisson": rng.poisson(np.exp(scores)),
+    }[task]
+    frame = frame.assign(id=range(800), held=np.arange(800) % 4 == 0, w=rng.lognormal(size=800))
+    frame.loc[0, "a"] += outlier * (1 - 2 * (frame.y[0] > 0))
+    by_site = {"bank": frame.drop(columns=["b", "c"]), **{k: frame[["id", k]] for k in "bc"}}
+    sites = hr.simulate(by_site, id="id")
+    model = KINDS[task]().fit(sites, "y", "w", offset="shift", validation="held")
+    held, opened = frame[frame.held], model.open()
+    scores = held[opened.terms_] @ np.ravel(opened.coef_) + opened.intercept_ + held["shift"]
+    losses = LOSSES[task].value(held.y.to_numpy(float), scores.to_numpy()[None])
+    expected = np.average(losses, weights=held.w)
+    assert model.validation_metrics_["loss"] == pytest.approx(expected, rel=2e-3)
 
 
 def test_a_share_held_back():

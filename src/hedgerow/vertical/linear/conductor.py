@@ -14,7 +14,7 @@ from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.model import Record
 from hedgerow.models.vertical.linear import LinearOverview
 from hedgerow.vertical.cast import cast_sites
-from hedgerow.vertical.linear import hidden_weights, newton, variances
+from hedgerow.vertical.linear import hidden_weights, newton, validation, variances
 from hedgerow.vertical.linear.expansion import LARGEST_FINE_SCORE, Expander, Quadratic
 from hedgerow.vertical.linear.job import (
     ADD_RIDGE,
@@ -65,7 +65,7 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     check_size(overlap.common, sum(plan.widths) - 1)
     sites.broadcast(plan)
     columns = ColumnMasks(dealer, plan.widths, overlap.common, job.bits(overlap.common))
-    expander = Expander(dealer, columns, told, 0, plan.weighed(job))
+    expander = Expander(dealer, columns, told, plan.weighed(job))
     if job.hides_rows and limits_size(sites.floor):
         hidden_weights.check_leverages(dealer, columns, plan, expander.squared.curvatures)
     if limits_size(sites.floor):
@@ -85,14 +85,12 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
         its_told = sites.hear(sites.names[holder], Summary)
         require(len(its_told.portions) == 2, "the label holder's summary does not fit the job")
         columns = ColumnMasks(dealer, plan.widths, overlap.common, asked.bits(overlap.common))
-        expander = Expander(dealer, columns, its_told, 0, plan.weighed(asked))
+        expander = Expander(dealer, columns, its_told, plan.weighed(asked))
         judged = _Fit(asked, sites, hooks, plan, expander, its_told)
         sites.broadcast(end)
         sites.notes.append(_ALL_ROWS)
     if asked.roles.validation is not None:
-        judge = Expander(dealer, columns, its_told, 1, plan.weighed(asked))
-        loss = judge.squared if told.task == "regression" else judge.expand(judged.point)
-        mean = loss.value(judged.point) / fit.total_weight(judge)
+        mean = validation.mean_loss(dealer, columns, plan, its_told, judged.point)
         metrics = {"rows": its_told.portions[1].rows, "loss": mean}
     errors, intercept_error = np.empty(0), None
     if covariance is not None:
@@ -144,7 +142,7 @@ class _Fit:
         told: Summary,
     ) -> None:
         self._sites, self._hooks, self._plan, self._expander = sites, hooks, plan, expander
-        self._job, self._rows = job, told.portions[0].rows
+        self._job, self._rows, self._weight = job, told.portions[0].rows, told.portions[0].weight
         self._holders = plan.span(plan.label_holder)
         self._start, self._free = np.zeros(sum(plan.widths)), np.ones(sum(plan.widths), bool)
         self._start[self._holders.start] = told.start
@@ -153,7 +151,7 @@ class _Fit:
             self._start[last], self._free[last] = told.offset_unit, False
         self.steps, self.endless = 0, np.empty((len(self._start), 0))
         self.separation: Separation | None = None
-        per_row = self.total_weight(expander) if job.settings.penalty_per_row else 1
+        per_row = self._weight if job.settings.penalty_per_row else 1
         try:
             self._solve(job.ridge * per_row)
         except newton.SeparationError:
@@ -171,15 +169,12 @@ class _Fit:
                 f"than {sites.floor.rows} rows. Drop columns, or {ADD_RIDGE}."
             )
 
-    def total_weight(self, expander: Expander) -> float:
-        return float(expander.squared.curvatures[self._holders.start, self._holders.start])
-
     @property
     def _unsaturated(self) -> float:
         """About the effective rows of a logistic fit. Where scores are spread widely, their
         curvatures average a sixth under their own weights."""
         curvature = self._loss.curvatures[self._holders.start, self._holders.start]
-        return float(6 * curvature / self.total_weight(self._expander) * self._rows)
+        return float(6 * curvature / self._weight * self._rows)
 
     @property
     def degrees_of_freedom(self) -> int | None:
@@ -211,7 +206,7 @@ class _Fit:
         if self._plan.task == "regression":
             self.point, self._loss, self.steps = space.step(squared, self._start), squared, 1
             return
-        mean_weight = self.total_weight(self._expander) / self._rows
+        mean_weight = self._weight / self._rows
         self.point, self._loss, self.endless = newton.minimise(
             space, self._expand, self._start, squared.curvatures, mean_weight, self._job.most_steps
         )

@@ -34,7 +34,7 @@ from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns, WideRe
 from hedgerow.vertical.shares import Dealer, Shareholder, words
 
 _COARSE_BITS = 6
-_COEFFICIENT_BITS = {False: 14, True: 20}  # by fineness; they only choose where to expand
+COEFFICIENT_BITS = {False: 14, True: 20}  # by fineness; they only choose where to expand
 _REMAINDER_BITS = 13
 _DECOY_CELLS = 32 << _COARSE_BITS
 LARGEST_FINE_SCORE = 2.0**17
@@ -57,23 +57,18 @@ class Quadratic(NamedTuple):
 
 
 class Expander:
-    """The coordinator's side, for the training rows (portion 0) or those held back (1)."""
+    """The coordinator's side."""
 
     def __init__(
-        self,
-        dealer: Dealer,
-        columns: ColumnMasks,
-        told: Summary,
-        portion: int,
-        weighed: Sequence[int] | None,
+        self, dealer: Dealer, columns: ColumnMasks, told: Summary, weighed: Sequence[int] | None
     ) -> None:
         """`weighed` has a 1 for the label holder and 0 for other sites, if there are weights."""
         self._dealer, self._columns, self._told = dealer, columns, told
-        self._unit = told.portions[portion].weight_unit / 2**columns.bits
+        self._unit = told.portions[0].weight_unit / 2**columns.bits
         self.largest_score = 0.0  # in the last expansion
         gram, sums = columns.moments()
         self.squared = Quadratic(
-            told.portions[portion].constant,
+            told.portions[0].constant,
             -sums * self._unit * told.unit / 4**columns.bits,
             gram * self._unit / 4**columns.bits,
         )
@@ -82,35 +77,27 @@ class Expander:
             self._unit = 1.0
 
     def expand(self, point: Floats, is_fine: bool = False) -> Quadratic:
-        sites, told = self._dealer.sites, self._told
-        n_rows = self._columns.n_rows + _n_decoys(sites.floor)
-        self._columns.scores(words(np.rint(point * 2 ** _COEFFICIENT_BITS[is_fine])))
-        (coarse,) = sites.total(Residues((n_rows,), 32))
-        scores = coarse * 2.0 ** (32 - FEWEST_BITS - _COEFFICIENT_BITS[is_fine])
+        dealer, told, point_bits = self._dealer, self._told, COEFFICIENT_BITS[is_fine]
+        scores, padded = hear_scores(dealer, self._columns, point, point_bits, is_fine)
         self.largest_score = float(np.abs(scores).max())
-        if told.task == "poisson":  # no fitted count exceeds the sum of the labels by much
-            scores = np.minimum(scores, np.log(self._columns.n_rows * told.unit) + 2)
-        padded = sites.total(WideResidues(n_rows))[0] if is_fine else None
-        loss, zeros = LOSSES[told.task], np.zeros(1)
-        means, curvatures = (its[0] for its in loss.derivatives(zeros, scores[None]))
-        thirds = fourths = curvatures
-        if told.task == "binary":
-            thirds, fourths = thirds * (1 - 2 * means), fourths * (1 - 6 * curvatures)
-        dealt, curvature_unit = self._deal(
-            [curvatures, thirds, fourths / 2], _CURVATURE_BITS, padded
-        )
+        scores = capped(scores, told, self._columns.n_rows)
+        values, means, curvatures, thirds, fourths = derivatives(scores, told)
+        polynomial = [curvatures, thirds, fourths / 2]
+        curvature_unit = unit_for(polynomial, _CURVATURE_BITS)
+        dealt = deal_polynomial(dealer, polynomial, curvature_unit, padded)
         # The mean less the curvature times the score, in which the curvature's rounding cancels.
-        taylor = [means, curvatures, thirds / 2, fourths / 6]
+        taylor, zeros = [means, curvatures, thirds / 2, fourths / 6], np.zeros(1)
         terms = zip(taylor, [*dealt, zeros], [zeros, *dealt], strict=True)
-        (slopes, *_), slope_unit = self._deal(
-            [mean - same * scores - lower for mean, same, lower in terms], _OTHER_BITS, padded
-        )
-        levels = loss.value(zeros, scores[None]) - (slopes + dealt[0] * scores / 2) * scores
-        _, level_unit = self._deal([levels], _OTHER_BITS, padded)
+        polynomial = [mean - same * scores - lower for mean, same, lower in terms]
+        slope_unit = unit_for(polynomial, _OTHER_BITS)
+        slopes, *_ = deal_polynomial(dealer, polynomial, slope_unit, padded)
+        polynomial = [values - (slopes + dealt[0] * scores / 2) * scores]
+        level_unit = unit_for(polynomial, _OTHER_BITS)
+        deal_polynomial(dealer, polynomial, level_unit, padded)
         if self._weights:
             self._weights.scale(3)
         gram, sums = self._columns.moments()
-        level = float(wide.as_floats(sites.total(WideResidues(1, 1))[0])[0, 0])
+        level = float(wide.as_floats(dealer.sites.total(WideResidues(1, 1))[0])[0, 0])
         return Quadratic(
             self.squared.level + level * self._unit * level_unit,
             self.squared.slopes + sums * self._unit * slope_unit / 2**self._columns.bits,
@@ -128,27 +115,6 @@ class Expander:
             constant + level * gram[place, place], slopes + slope * gram[place], curvature * gram
         )
 
-    def _deal(
-        self, polynomial: list[Floats], n_bits: int, padded: Wide | None
-    ) -> tuple[list[Floats], float]:
-        """Each row's polynomial in its remainder, from the constant up. Given the remainders plus
-        the sites' pads, it is dealt as a polynomial in minus the pads; otherwise only its constant.
-
-        Returns the coefficients as they were rounded, and the constant's unit.
-        """
-        largest = max(1e-100, *(np.abs(its).max() for its in polynomial))
-        unit = power_of_two_above(largest) / 2**n_bits
-        units = [unit * 2.0 ** (_REMAINDER_BITS * power) for power in range(len(polynomial))]
-        steps = [np.rint(its / own) for its, own in zip(polynomial, units, strict=True)]
-        dealt = [wide.widen(its)[None] for its in (steps[:1] if padded is None else steps)]
-        if padded is not None:
-            for lowest in range(len(dealt) - 1):  # a Taylor shift
-                for power in reversed(range(lowest, len(dealt) - 1)):
-                    wide.add(dealt[power], wide.times(dealt[power + 1], padded))
-        for coefficients in reversed(dealt):
-            deal(self._dealer, coefficients)
-        return [its * own for its, own in zip(steps, units, strict=True)], unit
-
 
 class Contributor:
     """A site's side. `labels` is None except at the label holder."""
@@ -158,11 +124,10 @@ class Contributor:
         party: Shareholder,
         columns: MaskedColumns,
         labels: Labels | None,
-        portion: int,
         weighed: Sequence[int] | None,
     ) -> None:
         self._party, self._columns, self._labels = party, columns, labels
-        own = labels.weights[portion][None] if labels else np.zeros((0, columns.n_rows), np.int64)
+        own = labels.weights[0][None] if labels else np.zeros((0, columns.n_rows), np.int64)
         shared = np.zeros((2, columns.n_rows, 2), np.uint64)
         if labels:
             shared[:] = wide.widen(own)
@@ -171,38 +136,99 @@ class Contributor:
         self._weights = MaskedColumns(party, weighed, own) if weighed else None
 
     def expand(self, is_fine: bool = False) -> None:
-        party, coordinator, n_real = self._party, self._party.coordinator, self._columns.n_rows
-        decoys = np.zeros(_n_decoys(coordinator.floor), np.uint64)
-        if self._labels and len(decoys):
-            cells = _decoy_cells(self._labels.summary, len(decoys))
-            decoys = words(cells) << np.uint64(
-                FEWEST_BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS
-            )
-        stream, n_rows = Keystream(coordinator.common_key()), n_real + len(decoys)
-        order = stream.permutations(1, n_rows)[0]
-        # From the shares that it dealt and a guess at a row, the dealer could tell how it rounds.
-        scores = np.append(self._columns.scores(), decoys) + party.zeros(stream, (n_rows,))
-        dropped = FEWEST_BITS + _COEFFICIENT_BITS[is_fine] - _COARSE_BITS  # 32 or more
-        coarse = party.truncate(scores, dropped)
-        coordinator.contribute((Residues((n_rows,), 32), coarse[order] >> np.uint64(32)))
-        if is_fine:
-            step = 2.0 ** (dropped + _COARSE_BITS - _REMAINDER_BITS)
-            remainders = wide.widen(np.rint((scores - coarse).view(np.int64)[order] / step))
-            minus_pads = stream.draw((n_rows, 2))
-            wide.subtract(remainders, party.constant(minus_pads))
-            coordinator.contribute((WideResidues(n_rows), remainders))
-        dealt = np.empty((3, n_rows, 2), np.uint64)
-        for out, degree in zip(dealt, (2, 3, 0), strict=True):
-            value = party.deal((1, n_rows, 2))
-            for _ in range(degree * is_fine):
-                value = wide.add(wide.times(value, minus_pads), party.deal(value.shape))
-            out[order] = value[0]
-        dealt = np.ascontiguousarray(dealt[:, :n_real])
+        party, columns, point_bits = self._party, self._columns, COEFFICIENT_BITS[is_fine]
+        dealt = look_up(party, columns, self._labels, point_bits, is_fine, degrees=[2, 3, 0])
         if self._weights:
             self._weights.scale(dealt)
-        self._columns.moments(dealt[:2])
-        level = wide.inner(dealt[2:], wide.widen(np.ones((1, n_real))))
-        coordinator.contribute((WideResidues(1, 1), level))
+        columns.moments(dealt[:2])
+        level = wide.inner(dealt[2:], wide.widen(np.ones((1, columns.n_rows))))
+        party.coordinator.contribute((WideResidues(1, 1), level))
+
+
+def hear_scores(
+    dealer: Dealer, columns: ColumnMasks, point: Floats, point_bits: int, is_fine: bool
+) -> tuple[Floats, Wide | None]:
+    """The shuffled, rounded scores and, if it is fine, their remainders plus the sites' pads."""
+    sites, n_rows = dealer.sites, columns.n_rows + _n_decoys(dealer.sites.floor)
+    columns.scores(words(np.rint(point * 2**point_bits)))
+    (coarse,) = sites.total(Residues((n_rows,), 32))
+    padded = sites.total(WideResidues(n_rows))[0] if is_fine else None
+    return coarse * 2.0 ** (32 - FEWEST_BITS - point_bits), padded
+
+
+def capped(scores: Floats, told: Summary, n_rows: int) -> Floats:
+    """No fitted count exceeds the sum of the labels by much."""
+    return np.minimum(scores, np.log(n_rows * told.unit) + 2) if told.task == "poisson" else scores
+
+
+def derivatives(scores: Floats, told: Summary) -> list[Floats]:
+    """The loss of a label of 0, and its first four."""
+    loss, zeros = LOSSES[told.task], np.zeros(1)
+    means, curvatures = (its[0] for its in loss.derivatives(zeros, scores[None]))
+    thirds = fourths = curvatures
+    if told.task == "binary":
+        thirds, fourths = thirds * (1 - 2 * means), fourths * (1 - 6 * curvatures)
+    return [loss.value(zeros, scores[None]), means, curvatures, thirds, fourths]
+
+
+def unit_for(polynomial: list[Floats], n_bits: int) -> float:
+    return power_of_two_above(max(1e-100, *(np.abs(its).max() for its in polynomial))) / 2**n_bits
+
+
+def deal_polynomial(
+    dealer: Dealer, polynomial: list[Floats], unit: float, padded: Wide | None
+) -> list[Floats]:
+    """Each row's polynomial in its remainder, from the constant up. Given the remainders plus
+    the sites' pads, it is dealt as a polynomial in minus the pads; otherwise only its constant.
+
+    `unit` is the constant's. Returns the coefficients as they were rounded.
+    """
+    units = [unit * 2.0 ** (_REMAINDER_BITS * power) for power in range(len(polynomial))]
+    steps = [np.rint(its / own) for its, own in zip(polynomial, units, strict=True)]
+    dealt = [wide.widen(its)[None] for its in (steps[:1] if padded is None else steps)]
+    if padded is not None:
+        for lowest in range(len(dealt) - 1):  # a Taylor shift
+            for power in reversed(range(lowest, len(dealt) - 1)):
+                wide.add(dealt[power], wide.times(dealt[power + 1], padded))
+    for coefficients in reversed(dealt):
+        deal(dealer, coefficients)
+    return [its * own for its, own in zip(steps, units, strict=True)]
+
+
+def look_up(
+    party: Shareholder,
+    columns: MaskedColumns,
+    labels: Labels | None,
+    point_bits: int,
+    is_fine: bool,
+    degrees: Sequence[int],
+) -> Wide:
+    """Shares of (polynomials, rows). Goes with `hear_scores`, and a `deal_polynomial` for each."""
+    coordinator, n_real = party.coordinator, columns.n_rows
+    decoys = np.zeros(_n_decoys(coordinator.floor), np.uint64)
+    if labels and len(decoys):
+        cells = _decoy_cells(labels.summary, len(decoys))
+        decoys = words(cells) << np.uint64(FEWEST_BITS + point_bits - _COARSE_BITS)
+    stream, n_rows = Keystream(coordinator.common_key()), n_real + len(decoys)
+    order = stream.permutations(1, n_rows)[0]
+    # From the shares that it dealt and a guess at a row, the dealer could tell how it rounds.
+    scores = np.append(columns.scores(), decoys) + party.zeros(stream, (n_rows,))
+    dropped = FEWEST_BITS + point_bits - _COARSE_BITS  # 32 or more
+    coarse = party.truncate(scores, dropped)
+    coordinator.contribute((Residues((n_rows,), 32), coarse[order] >> np.uint64(32)))
+    if is_fine:
+        step = 2.0 ** (dropped + _COARSE_BITS - _REMAINDER_BITS)
+        remainders = wide.widen(np.rint((scores - coarse).view(np.int64)[order] / step))
+        minus_pads = stream.draw((n_rows, 2))
+        wide.subtract(remainders, party.constant(minus_pads))
+        coordinator.contribute((WideResidues(n_rows), remainders))
+    dealt = np.empty((len(degrees), n_rows, 2), np.uint64)
+    for out, degree in zip(dealt, degrees, strict=True):
+        value = party.deal((1, n_rows, 2))
+        for _ in range(degree * is_fine):
+            value = wide.add(wide.times(value, minus_pads), party.deal(value.shape))
+        out[order] = value[0]
+    return np.ascontiguousarray(dealt[:, :n_real])
 
 
 def _n_decoys(floor: Floor) -> int:

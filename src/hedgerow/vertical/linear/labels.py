@@ -26,6 +26,7 @@ class Portion(Message):
     """What the coordinator learns of the rows that train, or of those held back."""
 
     rows: Annotated[int, msgspec.Meta(ge=1)]
+    weight: Positive  # of them all
     weight_unit: Positive  # a power of two that no weight exceeds
     constant: Finite  # the part of the weighted loss that depends on the labels alone
 
@@ -82,7 +83,9 @@ class Labels:
             weight_unit = power_of_two_above(its.max())
             self.weights.append(whole(its / weight_unit, bits))
             constant = float(self.weights[-1] @ alone) * weight_unit / 2**bits
-            told.append(Portion(int(np.count_nonzero(its)), weight_unit, constant))
+            told.append(
+                Portion(int(np.count_nonzero(its)), float(its.sum()), weight_unit, constant)
+            )
         self.summary = Summary(target.task, unit, offset_unit, start, told)
 
     def own_fit(self, values: Floats) -> tuple[Floats, Floats]:

@@ -19,7 +19,15 @@ from hedgerow.models.classical.screening import listed
 from hedgerow.models.vertical.linear import LinearLabel, LinearOutline, LinearPart
 from hedgerow.models.vertical.sealed import part_name
 from hedgerow.vertical import cast as casting
-from hedgerow.vertical.linear import earlier, guards, hidden_weights, quota, scoring, variances
+from hedgerow.vertical.linear import (
+    earlier,
+    guards,
+    hidden_weights,
+    quota,
+    scoring,
+    validation,
+    variances,
+)
 from hedgerow.vertical.linear.columns import Basis, own_basis
 from hedgerow.vertical.linear.expansion import Contributor
 from hedgerow.vertical.linear.job import MOST_FINE_STEPS, VerticalLinearJob, check_size, limits_size
@@ -72,7 +80,7 @@ def serve(
 
     bits = job.bits(table.n_rows)
     columns = MaskedColumns(party, plan.widths, whole(basis.columns, bits), bits)
-    contributor = Contributor(party, columns, labels, 0, plan.weighed(job))
+    contributor = Contributor(party, columns, labels, plan.weighed(job))
     if job.hides_rows and limits_size(floor):
         hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
     tokens = None
@@ -86,12 +94,10 @@ def serve(
             coordinator.send(judged.summary)
         bits = asked.bits(table.n_rows)
         columns = MaskedColumns(party, plan.widths, whole(basis.columns, bits), bits)
-        contributor = Contributor(party, columns, judged, 0, plan.weighed(asked))
+        contributor = Contributor(party, columns, judged, plan.weighed(asked))
         _follow(asked, coordinator, contributor, basis, plan)
     if asked.roles.validation is not None:
-        judge = Contributor(party, columns, judged, 1, plan.weighed(asked))
-        if plan.task != "regression":
-            judge.expand()
+        validation.share_loss(party, columns, plan, judged)
 
     require(vault.get(part_name(end.name), LinearPart) is None, "another model has that name")
     if end.has_errors:

@@ -28,6 +28,7 @@ from hedgerow.vertical.shares import Dealer, Shareholder, Words, batches
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 _BLOCK_CELLS = 1 << 20  # 16 MB in a message
+_DROPPED_BITS = 32  # of a coefficient, after its point
 
 
 class Padded(Message):
@@ -80,6 +81,14 @@ class ColumnMasks:
         self._dealer.deal(coefficients.copy())
         blocks = (coefficients @ _shortened(masks, self.bits) for masks in self._blocks)
         self._dealer.deal(np.concatenate(list(blocks)))
+
+    def powers(self, coefficients: Floats) -> None:
+        whole = wide.widen(np.rint(coefficients * 2.0**_DROPPED_BITS))[None]
+        deal(self._dealer, whole.copy())
+        for masks in self._blocks:
+            own = wide.inner(whole, masks.swapaxes(0, 1))
+            rest = _floored(wide.subtract(self._pads(1, masks.shape[1]), own))
+            deal(self._dealer, np.concatenate([rest, wide.times(rest, rest[0])]))
 
     def scale(self, n_vectors: int) -> None:
         for masks in self._blocks:
@@ -157,6 +166,19 @@ class MaskedColumns:
         scores = np.concatenate(list(blocks))
         return scores + self._party.deal(scores.shape)
 
+    def powers(self) -> Wide:
+        """Shares of the rows' sums `c Z` and of their squares, as (2, rows), for coefficients that
+        only the dealer knows. The sites open `c D + a`, and the dealer deals the rest, `a - c R`,
+        and its square. Both sides round down first, so the sums have the columns' bits."""
+        coefficients, powers = self._party.deal((1, self.width, 2)), []
+        for _, masked in self._blocks:
+            opened = _floored(self._open(wide.inner(coefficients, masked.swapaxes(0, 1)))[0])
+            rest, square = np.split(self._party.deal((2, *opened.shape[1:])), 2)
+            sums = wide.subtract(self._party.constant(opened).copy(), rest)
+            cross = wide.times(wide.subtract(sums.copy(), rest), opened[0])
+            powers.append(np.concatenate([sums, wide.add(cross, square)]))
+        return np.concatenate(powers, axis=1)
+
     def scale(self, vectors: Wide) -> Wide:
         """Shares of each shared vector times the only column. The vectors are overwritten."""
         for rows, masked in self._blocks:
@@ -225,6 +247,14 @@ def _shortened(values: Wide, bits: int) -> Words:
     """With `FEWEST_BITS` after the point. `D` and `R` then add up to `Z` within a step."""
     dropped = np.uint64(bits - FEWEST_BITS)
     return values[..., 0] >> dropped | values[..., 1] << np.uint64(64) - dropped
+
+
+def _floored(values: Wide) -> Wide:
+    """Without `_DROPPED_BITS`. Two uniform values that are close keep their difference, unless
+    they lie on either side of zero, which has a chance of about 2**-68."""
+    floored = values >> np.uint64(_DROPPED_BITS)
+    floored[..., 0] |= values[..., 1] << np.uint64(64 - _DROPPED_BITS)
+    return floored
 
 
 def _summed_products(left: Wide, right: Wide) -> Wide:

@@ -1,5 +1,6 @@
 """`keep`, `recode` and `--missing` find a number or a date however the table formats it."""
 
+import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
@@ -7,8 +8,9 @@ import pytest
 import hedgerow as hr
 from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import read_table
+from hedgerow.errors import DataError
 
-from .test_spellings import MODES, kept
+from .test_spellings import MODES, command, kept, people
 
 
 @pytest.fixture
@@ -83,3 +85,65 @@ def test_missing_may_name_the_label_of_a_code(tmp_path, marks):
     pyreadstat.write_sav(frame, path, variable_value_labels={"age": {999: "Unknown"}})
     age = read_table(hr.Source(path, missing="unknown"), marks=marks)["age"]
     assert (age.kind, age.missing().tolist()) == ("number", [False, True])
+
+
+@MODES
+def test_recode_fills_blanks(file, marks):
+    source, mapping = file("Y", None, "NA", "N"), {"": "N"}
+    text = Preparation(recode={"a": mapping}).read(source, ["a"], marks)["a"]
+    assert [text.levels[code] for code in text.values] == ["Y", "N", "N", "N"]
+    marks = None if marks is None else {"a": None}
+    numbers = Preparation(recode={"a": {"": 0}}).read(file("2.5", None), (), marks)["a"]
+    assert numbers.values.tolist() == [2.5, 0]
+
+
+def test_recode_cannot_tell_na_from_a_blank_in_a_file(file):
+    preparation = Preparation(recode={"a": {"NA": "Namibia", "ZA": "South Africa"}})
+    with pytest.raises(DataError, match="is read as missing"):
+        preparation.read(file("NA", "ZA"), ())
+    text = preparation.read({"a": ["NA", "ZA", None]}, ())["a"]
+    assert (text.levels, text.values.tolist()) == (("Namibia", "South Africa"), [0, 1, -1])
+    assert preparation.read(file("ZA"), ())["a"].levels == ("South Africa",)
+
+
+def hospitals(path, **columns):
+    frame = pd.concat([people(n).assign(h=n) for n in range(3)], ignore_index=True)
+    frame.assign(**{n: np.resize(its, 600) for n, its in columns.items()}).to_csv(
+        path / "all.csv", index=False
+    )
+    return path / "all.csv"
+
+
+def test_one_file_of_all_sites_is_read_as_written(tmp_path):
+    path = hospitals(
+        tmp_path, x=range(7), dx=["0389", "389"], crp=["<1", "1.500", "2.000", "3.500"]
+    )
+    policy = hr.Policy(recode={"crp": {"<1": 0.5}}, actions=("train", "stats"))
+    sites = hr.simulate(hr.Source(path, decimal=","), site_column="h", policy=policy)
+    model = hr.LogisticRegression(categorical_features=["dx"]).fit(sites, "y").model_
+    assert model.features[2].categories == ("0389", "389")
+    assert model.design.terms[3].centre == pytest.approx(7000.5 / 4, rel=0.01)
+
+
+def test_predict_applies_a_policy_to_every_row(tmp_path):
+    rows, model, out = people(0), tmp_path / "m.json", tmp_path / "p.csv"
+    rows.loc[:9, "x"] = np.nan
+    expected = hr.BoostingClassifier(3).fit(rows, "y")
+    expected.save(model)
+    raw = rows.drop(columns="y").fillna(999).rename(columns={"x": "Größe"})
+    raw.to_csv(tmp_path / "new.csv", index=False, encoding="cp1252")
+    (tmp_path / "policy.toml").write_text(
+        'read.encoding = "cp1252"\nrename = { "Größe" = "x", krank = "y" }\n'
+        'recode = { x = { "999" = "" }, y = { ja = 1 }, smoker.k = "" }\nkeep.x.min = 5\n',
+        "utf-8",
+    )
+    words = [model, tmp_path / "new.csv", "--policy", tmp_path / "policy.toml", "--out", out]
+    assert command("predict", *words).exit_code == 0
+    found = pd.read_csv(out)["probability_1"]
+    np.testing.assert_allclose(found, expected.predict_proba(rows)[:, 1])
+
+
+def test_missing_takes_one_code_at_a_time(file):
+    path = file("1.5", "-9").table
+    assert "--missing=-9 --missing=-8" in str(command("stats", path, "--missing=-9,-8").exception)
+    assert "--missing=" not in str(command("stats", path, "--missing=-9,5").exception)

@@ -14,7 +14,6 @@ from hedgerow.errors import DataError, SettingError
 from hedgerow.outputs import EXPORT, PREDICTIONS
 
 if TYPE_CHECKING:
-    from hedgerow.data.study import Study
     from hedgerow.data.table import Table
     from hedgerow.models.fitted import AnyModel
 
@@ -39,14 +38,12 @@ def predict(
         options.refuse_unless("a Cox model", horizon=horizon)
         joint.predict(VerticalModel.load(model_file), where, out)
         return
-    replace(where, dask=None, study=None).refuse_unless("a vertical model")
+    replace(where, dask=None, study=None, policy=None).refuse_unless("a vertical model")
     if not where.files or not out:
         needed = {"the file of rows to predict for": where.files, "--out": out}
         raise SettingError(f"Give {', and '.join(n for n, its in needed.items() if not its)}.")
     options.check_output(out, [model_file, *where.inputs], PREDICTIONS)
-    _predict_here(
-        model_file, where.files, out, horizon or [], where.dask, where.load_study(), where.read
-    )
+    _predict_here(model_file, where, out, horizon or [])
 
 
 def _checked_predictions(model: "AnyModel", unchecked: list[str], table: "Table") -> Any:
@@ -55,37 +52,35 @@ def _checked_predictions(model: "AnyModel", unchecked: list[str], table: "Table"
     return model.predict(checked(model.features, table, unchecked))
 
 
-def _predict_here(
-    model_file: Path,
-    files: list[Path],
-    out: Path,
-    horizons: list[float],
-    dask: str | None,
-    study: "Study | None",
-    read: options.Read,
-) -> None:
+def _predict_here(model_file: Path, where: options.Sites, out: Path, horizons: list[float]) -> None:
     import numpy as np
 
     from hedgerow.data.deriving import read_for_prediction
+    from hedgerow.data.source import declared
     from hedgerow.data.usual import as_trained
     from hedgerow.data.write import write_table
     from hedgerow.models.classical.regression import horizon_columns
     from hedgerow.models.fitted import load_model
     from hedgerow.runtime.cluster.connection import Cluster
     from hedgerow.runtime.cluster.prediction import predict_on
+    from hedgerow.runtime.policy import Policy
 
-    model, cluster = load_model(model_file), None if dask is None else Cluster(dask)
-    if cluster and study:
-        raise SettingError("Predicting with --study does not go with --dask. Leave one out.")
-    parts = []
+    study, policy = where.load_study(), Policy.load(where.policy) if where.policy else Policy()
+    model, cluster = load_model(model_file), None if where.dask is None else Cluster(where.dask)
+    if cluster and (study or where.policy):
+        option = "--study" if study else "--policy"
+        raise SettingError(f"Predicting with {option} does not go with --dask. Leave one out.")
+    parts, preparation = [], policy.preparation
     predict = partial(_checked_predictions, model, study.names("unchecked") if study else [])
-    for file in files:
-        source = as_trained(read.of(file), model.features)
+    for file in where.files or ():
+        source = declared(where.read.of(file), policy.read)
+        source = as_trained(source, preparation.unrenamed(model.features))
         if cluster:
             parts.append(predict_on(cluster, source, predict, model.text_columns))
             continue
         try:
-            parts.append(predict(read_for_prediction(study, source, model.text_columns)))
+            table = read_for_prediction(study, source, model.text_columns, preparation)
+            parts.append(predict(table))
         except DataError as error:
             is_absent = not study and error.public.startswith("There is no column")
             hint = " If a study derives it, give --study." * is_absent

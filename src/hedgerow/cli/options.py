@@ -113,8 +113,13 @@ class Read:
     @property
     def options(self) -> "ReadOptions":
         from hedgerow.data.source import ReadOptions
+        from hedgerow.data.spellings import is_number
 
         missing = tuple(self.missing or ())
+        for codes in (its.split(",") for its in missing if not is_number(its)):
+            if all(is_number(its.strip()) for its in codes) and codes[1:]:
+                apart = " ".join(f"--missing={its.strip()}" for its in codes)
+                raise SettingError(f"Give each code for missing on its own: {apart}.")
         day_first = self.day_first if self.day_first or self.month_first else None
         return ReadOptions(self.encoding, self.decimal, day_first, self.sheet, missing)
 

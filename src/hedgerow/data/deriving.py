@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import look_up, truths
 from hedgerow.data.expressions import TYPES, Expression, kind_of, parse
+from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.roles import without
@@ -69,12 +70,14 @@ def read_study(
     return table.with_columns({name: as_asked.stored(name) for name in derived})
 
 
-def read_for_prediction(study: Study | None, source: object, as_text: Collection[str]) -> Table:
+def read_for_prediction(
+    study: Study | None,
+    source: object,
+    as_text: Collection[str],
+    preparation: Preparation | None = None,
+) -> Table:
     """New rows, as the study's sites would read them. They need not have a label or its sources."""
-
-    def read(as_text: Collection[str], marks: Marks | None = None) -> Table:
-        return read_table(source, as_text=as_text, marks=marks)
-
+    read = partial((preparation or Preparation()).for_prediction(source).read, source)
     table = read(as_text)
     if study is None:
         return table

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import product
 
@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.encoding import KIND_WORDS
+from hedgerow.data.encoding import KIND_WORDS, Feature
 from hedgerow.data.ids import IdKind
 from hedgerow.data.read import read_table
 from hedgerow.data.reading.arrays import numbers_of
 from hedgerow.data.reading.dates import LIKE_A_DATE, dates_alone, parse_dates
-from hedgerow.data.reading.infer import WHICH_ORDER, retyped
+from hedgerow.data.reading.infer import WHICH_ORDER, Written, retyped
 from hedgerow.data.schema import dates_of
 from hedgerow.data.source import IdName, ReadOptions, Source, options_of
 from hedgerow.data.spellings import (
@@ -47,6 +47,7 @@ log = logging.getLogger(__name__)
 Value = str | int | float | bool
 _BOOLEANS = ("true", "false")
 _BLANKS = MISSING | {"."}  # the last as SAS and Stata write it
+_NO_MATCH = "`recode` matches no value of column %r."
 _LONG_CODE = re.compile(r"[0-9](?:[ ./-]?[0-9]){6,39}")
 _ROUNDED_ID = re.compile(
     r"[1-9]([.,][0-9]{1,5})?E\+1[1-9]"
@@ -168,6 +169,7 @@ class Preparation:
     recode: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
     keep: Mapping[str, Condition] = field(default_factory=dict)
     ids: Mapping[str, IdKind | None] = field(default_factory=dict)  # the study's, by folded name
+    is_checked: bool = True  # whether each `recode` must fit its column
 
     def read(self, source: object, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """As `read_table`. `as_text`, `marks`, `recode` and `keep` all go by the new names."""
@@ -195,6 +197,19 @@ class Preparation:
         ]
         return table.take(np.all(passes, axis=0))
 
+    def for_prediction(self, source: object) -> "Preparation":
+        """Every row is kept. What the rules name may be absent, as the label is."""
+        if not self.rename and not self.recode:
+            return Preparation()
+        table = read_table(source)
+        own = Preparation({old: new for old, new in self.rename.items() if old in table})
+        recode = {name: its for name, its in self.recode.items() if name in own._renamed(table)}
+        return replace(own, recode=recode, is_checked=False)
+
+    def unrenamed(self, features: Sequence[Feature]) -> list[Feature]:
+        pairs = zip(features, self._old_names(its.name for its in features), strict=True)
+        return [msgspec.structs.replace(feature, name=old) for feature, old in pairs]
+
     @property
     def _ruled_ids(self) -> list[str]:
         return [IdName(name) for name in (*self.recode, *self.keep) if fold(name) in self.ids]
@@ -221,7 +236,9 @@ class Preparation:
             for name, mapping in self.recode.items():
                 text = written[name].as_text()
                 read = options_of(source).over(ReadOptions(decimal=numbers.get(fold(name))))
-                places = _recode_places(name, text, mapping, None, read)
+                places = _recode_places(text, mapping, None, read)
+                if numbers is marks and places.max() < 0:
+                    log.warning(_NO_MATCH, name)
                 column = new = _recoded(text, mapping, places)
                 if fold(name) in numbers and fold(name) not in map(fold, texts):
                     is_listed = places[text.values] >= 0
@@ -257,8 +274,9 @@ class Preparation:
         for name, mapping in self.recode.items():
             column, text = table[name], table[name].as_text()
             read = options_of(source).over(_shown_by(text.levels))
-            places = _recode_places(name, text, mapping, text.levels, read)
-            _check_recode(name, mapping, column, is_matched=bool(places.max() >= 0))
+            places = _recode_places(text, mapping, text.levels, read)
+            if self.is_checked:
+                _check_recode(name, mapping, column, is_matched=bool(places.max() >= 0))
             new, stays_text = _recoded(text, mapping, places), fold(name) in map(fold, as_text)
             values = [*map(spelt, mapping.values())]
             table = table.with_column(name, new if stays_text else retyped(new, column, values))
@@ -401,16 +419,23 @@ def _check_recode(
     name: str, mapping: Mapping[str, Value], column: Column, *, is_matched: bool
 ) -> None:
     text = column.as_text()
+    lost = [old for old, new in mapping.items() if old and old in MISSING and new != ""]
+    if lost and "" not in mapping and text.missing().any() and isinstance(column, Written):
+        raise DataError(
+            f"`recode` gives a new value to {lost[0]!r} in column {name!r}, but in a file that is "
+            'read as missing. List "" to fill every missing cell, or use Parquet or a data frame.'
+        )
     if _gives_flags(mapping) and any(names_flags([its]) for its in text.levels):
         return
     listed = [old for old in mapping if old not in MISSING and fold(old) not in PLACEHOLDERS]
     typed = text if is_matched else retyped(text, column, ())
     if isinstance(typed, Column):
         _require_fit("recode", name, list(mapping) if is_matched else listed, text, typed)
+    if not is_matched:
+        log.warning(_NO_MATCH, name)
 
 
 def _recode_places(
-    name: str,
     text: Column,
     mapping: Mapping[str, Value],
     known: Sequence[str] | None,
@@ -419,15 +444,15 @@ def _recode_places(
     places = _places(text.levels, list(mapping), known)
     by_value = _by_value(text.levels, list(mapping), read.decimal, read.day_first)
     places = np.where(places < 0, by_value, places)
-    if _gives_flags(mapping) and any(are_flags := [names_flags([its]) for its in text.levels]):
-        places[:-1][are_flags] = -1
-    elif places.max() < 0:
-        log.warning("`recode` matches no value of column %r.", name)
+    places[-1] = list(mapping).index("") if "" in mapping else -1
+    if _gives_flags(mapping):
+        places[:-1][[names_flags([its]) for its in text.levels]] = -1
     return places
 
 
 def _recoded(text: Column, mapping: Mapping[str, Value], places: NDArray[np.intp]) -> Column:
     """The text that the file would have if it held the new values; "" is missing."""
-    new, pairs = list(map(spelt, mapping.values())), zip(text.levels, places.tolist(), strict=False)
-    levels = text_column([*(level if place < 0 else new[place] for level, place in pairs), ""])
+    new = list(map(spelt, mapping.values()))
+    pairs = zip([*text.levels, ""], places.tolist(), strict=True)
+    levels = text_column([level if place < 0 else new[place] for level, place in pairs])
     return levels.take(text.values).as_text()  # a missing value's -1 takes the blank at the end

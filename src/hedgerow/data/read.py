@@ -32,7 +32,8 @@ OTHER_FORMATS = re.compile(
 
 class Rereadable(Table):
     """A table that was made from a source before any job was known. `again` makes it anew, with
-    the arguments of a read that is cell by cell, or that has ids in which a code was blanked."""
+    the arguments of a read that is cell by cell, that wants as text what it has typed, or that has
+    ids in which a code was blanked."""
 
     def __init__(self, table: Table, again: Read) -> None:
         vars(self).update(vars(table))
@@ -54,7 +55,9 @@ def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | Non
     texts, ids = frozenset(map(fold, as_text)), ids_among(as_text)
     asked, source = Asked(texts, marks, options_of(source), settled_of(source), ids), bare(source)
     if isinstance(source, Rereadable) and (
-        marks is not None or (ids and declared_of(source).missing)
+        marks is not None
+        or (ids and declared_of(source).missing)
+        or any(getattr(source.stored(n), "kind", "") != "text" for n in texts if n in source)
     ):
         source = source.again(as_text, marks)
     if isinstance(source, Table):

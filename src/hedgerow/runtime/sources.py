@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import structs
 
 from hedgerow.data.batches import in_memory
 from hedgerow.data.deriving import check_derived, read_study, text_columns
@@ -92,12 +91,7 @@ class LoadedTable:
         return read_study(self.study, read, as_text, marks) if self.study else read(as_text, marks)
 
     def _settled_source(self) -> object:
-        old_names = {fold(new): old for old, new in self._preparation.rename.items()}
-        renamed = [
-            structs.replace(its, name=old_names.get(fold(its.name), its.name))
-            for its in self.trained
-        ]
-        return as_trained(self._source, renamed)
+        return as_trained(self._source, self._preparation.unrenamed(self.trained))
 
     def _suits(self, table: Table, as_text: Collection[str]) -> bool:
         more = [name for name in set(as_text) - self._texts if name in table]
@@ -135,13 +129,13 @@ def _parts(source: Any, column: str, as_text: Sequence[str]) -> dict[str, Reread
         table.known = replace(table.known, read=options_of(source))
         return split_by_column(table, column)
 
-    last: list[Any] = []  # every site asks alike
+    recent: list[Any] = []  # every site asks alike, and with `keep` in up to four ways
 
     def again(name: str, as_text: Collection[str], marks: Marks | None = None) -> Table:
-        asked, known = (set(as_text), ids_among(as_text), marks), last[:]
-        if known[:1] != [asked]:
-            last[:] = known = [asked, split(as_text, marks)]
-        return known[1][name]
+        asked = set(as_text), ids_among(as_text), marks
+        if not (parts := next((its for key, its in recent[:] if key == asked), None)):
+            recent[:] = [(asked, parts := split(as_text, marks)), *recent[:3]]
+        return parts[name]
 
     parts = split(as_text, None)
     return {name: Rereadable(part, partial(again, name)) for name, part in parts.items()}

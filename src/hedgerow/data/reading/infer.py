@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hedgerow.data import spellings
 from hedgerow.data.reading.asked import How
 from hedgerow.data.reading.dates import LIKE_A_DATE, OTHER_DATE, parse_dates
-from hedgerow.data.table import Column, Kind, Unreadable, spell
+from hedgerow.data.table import Column, Kind, Rows, Unreadable, spell
 from hedgerow.data.text import text_column
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,10 @@ class Written(Column):
 
     how: How = field(default_factory=How)
     typed: Mapping[str, float] = field(default_factory=dict)
+
+    def take(self, rows: Rows) -> Column:
+        taken = super().take(rows)
+        return replace(self, **vars(taken)) if taken.kind == "text" else taken
 
 
 def from_written(text: Column, how: How, typed: Mapping[str, float] = {}) -> Column | Unreadable:

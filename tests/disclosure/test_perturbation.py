@@ -147,21 +147,6 @@ def test_equal_rows_do_not_add_up_the_error_in_a_rounds_loss():
     assert 0 < abs(error) * 4000 < 5
 
 
-def test_a_validation_column_with_a_few_cases_is_refused():
-    frame = patients(n=900).sort_values("y").reset_index(drop=True)
-    study = {"label": "y", "validation": "late"}
-
-    def fit(n_cases, **rules):
-        late = (frame.index < 100) | (frame.index >= 900 - n_cases)
-        sites = hr.simulate([frame.assign(late=late)[start::3] for start in range(3)], **rules)
-        return hr.BoostingClassifier(2).fit(sites, "y", validation="late")
-
-    with pytest.raises(hr.HedgerowError, match="classes of 'y' in the validation rows"):
-        fit(3, study=study)
-    assert fit(20, study=study).validation_metrics_["rows"] == 120
-    assert fit(3).validation_metrics_["rows"] == 103  # with no rules
-
-
 def test_inertias_cannot_be_solved_for_a_clusters_exact_sum(is_noisy):
     """Fits of one partition have other jitter, so each inertia is a new equation in its sum."""
     rng = np.random.default_rng(0)

@@ -43,6 +43,15 @@ def refusal(model, sites, *roles, **named):
     return caught.value.public
 
 
+def test_a_validation_column_with_a_few_cases_is_refused():
+    late = (FRAME.y == "yes").cumsum().le(3) | ((FRAME.y == "no") & (FRAME.index < 200))
+    frame = FRAME.assign(late=late)
+    assert "in the validation rows" in refusal(
+        stump(), divide(frame, policy=POLICY), validation="late"
+    )
+    assert stump().fit(divide(frame), "y", validation="late").validation_metrics_["rows"] > 20
+
+
 def test_one_person_cannot_be_held_back():
     """The validation loss of a model that has hardly moved tells a lone row's class."""
     frame = FRAME.assign(y=np.random.default_rng(0).random(600) < 0.3)

@@ -178,24 +178,30 @@ def set_weights(
     if floor.binds:
         require_apart(job.roles.named, table, floor)
         _require_variety(floor, target, labels, training / training.max())
+        if isinstance(job.roles.validation, str):  # whose rows everyone may know
+            where = " in the validation rows"
+            _require_variety(floor, target, labels, validation / validation.max(), where)
     return training, validation
 
 
-def _require_variety(floor: Floor, target: Target, labels: Floats, weights: Floats) -> None:
+def _require_variety(
+    floor: Floor, target: Target, labels: Floats, weights: Floats, where: str = ""
+) -> None:
     """Each class must reach the floor, or the amounts that differ from the commonest."""
     if target.classes:
         codes = labels.astype(int)
         sums = (np.bincount(codes, its, len(target.classes)) for its in (weights, weights**2))
-        _require_classes(floor, target.name, effective_rows(*sums))
+        _require_classes(floor, target.name, effective_rows(*sums), where)
         return
     values, counts = np.unique(labels[weights > 0], return_counts=True)
-    what = f"The part of the label {target.name!r} that differs from its commonest value"
+    what = f"The part of the label {target.name!r}{where} that differs from its commonest value"
     require_rows(floor, effective(weights[labels != values[counts.argmax()]]), what)
 
 
-def _require_classes(floor: Floor, label: str, sizes: Any) -> None:
+def _require_classes(floor: Floor, label: str, sizes: Any, where: str = "") -> None:
     remedy = "Merge rare classes in the study, give --task regression if they are amounts"
-    require_rows(floor, sizes, f"Each of two or more classes of {label!r}", remedy)
+    what = f"Each of two or more classes of {label!r}{where}"
+    require_rows(floor, sizes, what, "Flag more rows" if where else remedy)
 
 
 def effective(weights: Floats) -> float:

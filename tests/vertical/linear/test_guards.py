@@ -100,7 +100,12 @@ WEIGHT, HELD = {"sample_weight": "weight"}, {"validation": "held"}
         (hr.LogisticRegression(), {"y": ROWS < 7}, {}, "classes of 'y' must have at least 20"),
         (hr.LinearRegression(), {"y": 3.5 + (ROWS < 7)}, {}, "commonest value must have"),
         (hr.LinearRegression(), {"held": ROWS < 7}, HELD, "20 rows"),
-        (hr.LinearRegression(), {"held": ROWS < 20}, HELD, "3 rows for each encoded column"),
+        (
+            hr.LinearRegression(),
+            {"held": ROWS < 21, "x": np.sin(ROWS)},
+            HELD,
+            "3 rows for each encoded column",
+        ),
         (hr.LinearRegression(), {"weight": 1 + 1e6 * (ROWS < 7)}, WEIGHT, "training set must"),
         (hr.LinearRegression(), {"weight": 1 + 99 * (ROWS == 7)}, WEIGHT, "weights and offsets"),
         (hr.LinearRegression(), {"y": FRAME.y + 1e6 * (ROWS == 7)}, {}, "labels make the fit"),

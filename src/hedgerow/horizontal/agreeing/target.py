@@ -87,11 +87,14 @@ def agree_on_target(
 def require_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> None:
     """Where the floor binds, each class must reach it in the training rows. So must the events, or
     the amounts that differ from the commonest."""
-    if not coordinator.floor.binds:
-        return
-    _require_outcomes(coordinator, target, rows, "")
-    if rows.has_validation_column:
-        # Everyone knows whose rows these are, so an exact loss would name a few odd ones out.
+    if coordinator.floor.binds:
+        _require_outcomes(coordinator, target, rows, "")
+    require_validation_floor(coordinator, target, rows)
+
+
+def require_validation_floor(coordinator: SiteChannel, target: Target, rows: SiteRows) -> None:
+    """Everyone knows whose rows a column flags, so their loss would name a few odd ones out."""
+    if coordinator.floor.binds and rows.has_validation_column:
         held = replace(rows, trains=rows.validates)
         _require_outcomes(coordinator, target, held, " in the validation rows")
 

@@ -11,7 +11,7 @@ from hedgerow.data.table import Table
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.errors import DataError
 from hedgerow.federation.secure_sum import Reals
-from hedgerow.horizontal.agreeing.target import require_floor
+from hedgerow.horizontal.agreeing.target import require_floor, require_validation_floor
 from hedgerow.horizontal.classical.counting import Counting, sizes_part
 from hedgerow.horizontal.classical.job import ClassicalJob
 from hedgerow.models.classical.drafting import Moments
@@ -73,6 +73,8 @@ def _require_labels(target: Target, counting: Counting, fewest: float) -> None:
         what = f"The part of the label {target.name!r} that is not 0"
     if counting.floor.binds or target.task != "regression":
         require_rows(counting.floor, fewest, what)
+    if target.classes or target.event:
+        require_validation_floor(counting.coordinator, target, counting.rows)
 
 
 def _require_even_offsets(

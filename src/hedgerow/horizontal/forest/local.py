@@ -21,7 +21,7 @@ from hedgerow.federation.pipe import MAX_MESSAGE_BYTES
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.horizontal.agreeing.coding import check_model
 from hedgerow.horizontal.agreeing.columns import Columns, agreed_kinds, describe
-from hedgerow.horizontal.agreeing.target import is_target_of
+from hedgerow.horizontal.agreeing.target import is_target_of, require_validation_floor
 from hedgerow.horizontal.evaluation import measure, share_measures
 from hedgerow.horizontal.forest.local_growing import grow_grove
 from hedgerow.horizontal.job import RowsJob, SiteRows, take_census
@@ -97,6 +97,7 @@ def serve(job: LocalForestJob, table: Table, coordinator: SiteChannel, vault: Va
     finish = coordinator.receive(Combined, limit=MAX_MESSAGE_BYTES)
     check_model(job, table, finish.model)
     if finish.measures:
+        require_validation_floor(coordinator, finish.model.target, rows)
         share_measures(coordinator, finish.model, table.take(rows.validates))
     return finish.model
 

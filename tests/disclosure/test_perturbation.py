@@ -147,6 +147,22 @@ def test_equal_rows_do_not_add_up_the_error_in_a_rounds_loss():
     assert 0 < abs(error) * 4000 < 5
 
 
+@pytest.mark.parametrize("strategy", ["joint", "cyclic"])
+def test_equal_rows_leave_the_other_rows_losses_coarse(strategy):
+    """Fine losses, less the one error that equal rows share, are equations in the labels."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=3000) * (np.arange(3000) % 1000 < 80)})
+    frame = frame.assign(y=rng.random(3000) < expit(frame.x - 1), late=np.arange(3000) < 1000)
+
+    def is_coarse(**rules):
+        sites = hr.simulate([frame[start::3] for start in range(3)], **rules)
+        model = hr.BoostingClassifier(6, strategy=strategy).fit(sites, "y", validation="late")
+        sixteenths = model.validation_losses_ * 1000 * 16 * 32  # of the least loss's power of two
+        return np.allclose(sixteenths, np.rint(sixteenths), rtol=0, atol=1e-6)
+
+    assert is_coarse(policy=hr.Policy(strategies=(strategy,))) and not is_coarse()
+
+
 def test_inertias_cannot_be_solved_for_a_clusters_exact_sum(is_noisy):
     """Fits of one partition have other jitter, so each inertia is a new equation in its sum."""
     rng = np.random.default_rng(0)

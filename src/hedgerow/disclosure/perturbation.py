@@ -68,9 +68,10 @@ def rounded_losses(floor: Floor, losses: Floats, keys: Keys, n_equal_pairs: floa
     return np.ldexp(np.floor(mantissas * levels + uniform(keys, salt("loss"))) / levels, exponents)
 
 
-def rounded_distances(floor: Floor, distances: Floats, units: Keys, n_rows: int) -> Floats:
-    """An exact inertia is an equation in the clusters' exact sums, and would undo their jitter."""
-    return rounded_losses(floor, distances, units, n_rows) if floor.binds else distances
+def rounded_by_unit(floor: Floor, losses: Floats, units: Keys, n_rows: int) -> Floats:
+    """Where the floor binds. Keyed on content, many equal rows would make the rounding finer, and
+    their one draw could be solved for."""
+    return rounded_losses(floor, losses, units, n_rows) if floor.binds else losses
 
 
 def pair_noise(floor: Floor, draws: Keys, hessian_bits: int, case_steps: float = 0.0) -> Indices:

@@ -14,7 +14,7 @@ from hedgerow.data.table import Table
 from hedgerow.disclosure.cells import KEY_BITS, counted_values, counter, search
 from hedgerow.disclosure.draws import split_jointly
 from hedgerow.disclosure.floor import counted, merge_neighbours, require_rows
-from hedgerow.disclosure.perturbation import rounded_distances
+from hedgerow.disclosure.perturbation import rounded_by_unit
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, require
@@ -136,7 +136,8 @@ def share_measures(coordinator: SiteChannel, model: Model | ClassicalModel, tabl
     (n_rows,) = coordinator.hidden_total(counted(coordinator, table.n_rows))
     require_rows(coordinator.floor, n_rows, "The evaluated set")
     if not model.target:  # k-means scores a cluster, and the squared distance from its centre
-        scores[1] = rounded_distances(coordinator.floor, scores[1], table.units, int(n_rows))
+        # An exact inertia is an equation in the clusters' exact sums, and would undo their jitter.
+        scores[1] = rounded_by_unit(coordinator.floor, scores[1], table.units, int(n_rows))
     is_binary, by_row = isinstance(model.loss, Logistic), metrics.row_metrics(model.loss)
     counts, within = _bands(coordinator, scores[0], labels) if is_binary else (np.empty(0), 0)
     coordinator.conclude(Ranked(len(counts)))

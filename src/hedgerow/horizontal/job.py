@@ -102,6 +102,7 @@ class SiteRows:
     n_effective: float = 0.0
     mean_weight: float | None = None  # if there are weights, and the floor binds
     has_validation_column: bool = False
+    n_validated: int = 0  # over all the sites
 
     @classmethod
     def agree(cls, job: RowsJob, table: Table, coordinator: SiteChannel) -> "SiteRows":
@@ -131,7 +132,7 @@ class SiteRows:
         if counts[0] > MAX_ROWS:
             raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
         coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
-        rows = rows._with_totals(job, counts[0], *weights[:2])
+        rows = replace(rows._with_totals(job, counts[0], *weights[:2]), n_validated=int(counts[1]))
         if not job.has_relative_weights or not counts[0]:
             return rows
         return rows._rescaled(float(weights[4] / int(counts[0])))

@@ -19,7 +19,7 @@ from hedgerow.data.batches import is_large
 from hedgerow.data.fingerprint import mix_each, salt
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
-from hedgerow.disclosure.perturbation import Perturbation, rounded_losses
+from hedgerow.disclosure.perturbation import Perturbation, rounded_by_unit, rounded_losses
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
@@ -233,7 +233,9 @@ class Player(Generic[Order]):
         return [exact_sum(losses * weights, "the loss"), exact_sum(weights, "weights")]
 
     def _validation_losses(self) -> Floats:
-        return self._losses(self._rows.validates)
+        rows = self._rows
+        losses, units = self._losses(rows.validates), rows.table.units[rows.validates]
+        return rounded_by_unit(rows.floor, losses, units, rows.n_validated)
 
 
 class JointPlayer(Player[Round]):
@@ -286,6 +288,9 @@ class JointPlayer(Player[Round]):
 
     def _validation_losses(self) -> Floats:
         rows, losses = self._rows, super()._validation_losses()
+        if rows.floor.binds:
+            return losses
+        # Keyed on content, so that the job stops where pooled training does.
         hashes = mix_each(rows.hashes[rows.validates] ^ salt("loss", self._pooled.digest))
         return rounded_losses(rows.floor, losses, hashes, self._pooled.n_equal_pairs)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import mix_each, salt, uniform
 from hedgerow.disclosure.floor import effective_rows, in_steps
-from hedgerow.disclosure.perturbation import rounded_distances
+from hedgerow.disclosure.perturbation import rounded_by_unit
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import expect, require
 from hedgerow.federation.secure_sum import Integers, Reals, Residues, exact_sum
@@ -110,7 +110,7 @@ class Pool:
         return Cells(kept, sizes[kept], means, weights / _TOTAL_WEIGHT, np.maximum(variances, 0))
 
     def inertia(self) -> float:
-        distances = rounded_distances(
+        distances = rounded_by_unit(
             self._coordinator.floor, self._distances, self._sample.units, self.rows.sum()
         )
         own = exact_sum(distances * self._sample.weights, "squared distances")

@@ -337,7 +337,8 @@ class TestCellsFromSeveralModels:
     PROXIES = ((CELLS - CELLS.mean()) / CELLS.std()).to_numpy() + NOISES
 
     def read(self, attempts, is_safe):
-        policy, scores = hr.Policy(actions=SCORING.actions, allow_few_columns=not is_safe), []
+        policy = SCORING if is_safe else hr.Policy(actions=SCORING.actions, max_models_per_person=5)
+        scores = []
         sites = federation({"y": NOISE}, policy)
         holder = sites.sites["insurer"]
         with suppress(hr.PolicyError):
@@ -345,7 +346,7 @@ class TestCellsFromSeveralModels:
                 table = read_table(pd.DataFrame({"id": ROWS, "y": label}))
                 holder.read = LoadedTable(table, policy)
                 scores.append(model.fit(sites, "y").predict(sites))
-        assert len(scores) == (2 if is_safe else 5)
+        assert len(scores) == (1 if is_safe else 5)
         scores = np.transpose(scores)
         estimates = calibrated((scores - scores.mean(axis=0)) / scores.std(), ROWS[:40])[40:]
         return np.mean([explained(estimates[:, j], CELLS[c][40:]) for j, c in enumerate(CELLS)])
@@ -354,19 +355,19 @@ class TestCellsFromSeveralModels:
     @pytest.mark.parametrize("offset", [0, 1e12])
     def test_random_labels(self, offset, is_safe):
         read = self.read([(hr.LinearRegression(), offset + its) for its in self.NOISES.T], is_safe)
-        assert read < 0.42 if is_safe else read > 0.9
+        assert read < 0.22 if is_safe else read > 0.9
 
     @with_control
     def test_one_label_that_is_changed_a_little(self, is_safe):
         labels = TERM[:, None] + 0.05 * self.PROXIES
         read = self.read([(hr.LinearRegression(), its) for its in labels.T], is_safe)
-        assert read < 0.42 if is_safe else read > 0.9
+        assert read < 0.22 if is_safe else read > 0.9
 
     @with_control
     def test_trees(self, is_safe):
         model = hr.BoostingRegressor(10, max_depth=3, max_bins=8, learning_rate=0.5)
         read = self.read([(model, its + TERM / 2) for its in self.PROXIES.T], is_safe)
-        assert read < 0.42 if is_safe else read > 0.7
+        assert read < 0.22 if is_safe else read > 0.7
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e9])

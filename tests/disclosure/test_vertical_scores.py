@@ -1,10 +1,13 @@
 """What a label holder can read from the scores of vertical trees."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import hedgerow as hr
+from hedgerow.data.read import read_table
 from tests.helpers import outputs, patients
 from tests.vertical.parties import divide, forest, small, tables
 
@@ -118,7 +121,7 @@ def test_training_again_on_the_same_tables_makes_no_new_model(model, tmp_path):
         model.fit(shuffled, "y").predict(sites(bank=own["bank"][:100]))
     model.fit(sites(bank=own["bank"].assign(y=own["bank"].y ^ (own["bank"].id < 50))), "y")
     for score in (model.predict, model.evaluate):
-        with pytest.raises(hr.PolicyError, match=r"2 different models.*allow_few_columns"):
+        with pytest.raises(hr.PolicyError, match=r"2 different models.*max_models_per_person = 2"):
             score(sites())
     assert len(model.predict(sites(bank=own["bank"][100:]))) == 1400
 
@@ -126,7 +129,7 @@ def test_training_again_on_the_same_tables_makes_no_new_model(model, tmp_path):
 def test_a_person_is_scored_five_times_over_all_models_and_restarts(tmp_path):
     models = [small(**its).fit(divide(FRAME), "y") for its in ({}, BUCKETS)]
     models.append(hr.LogisticRegression().fit(divide(FRAME), "y"))
-    rules = policy(allow_few_trees=True, allow_few_columns=True)
+    rules = policy(allow_few_trees=True, allow_few_columns=True, max_models_per_person=3)
 
     def asking(*ids):
         own = tables(FRAME)
@@ -173,7 +176,7 @@ def test_the_quota_is_for_the_person_whom_the_partners_study_declares(tmp_path):
 @pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
 @pytest.mark.slow
 def test_a_sealed_forest_that_is_trained_again_is_another_model(is_safe):
-    rules = policy(allow_few_columns=not is_safe)
+    rules = policy(max_models_per_person=1 if is_safe else 2)
     sites = hr.simulate(people(b=real, c=real), id="id", policy=rules)
     first, second = (forest(n_estimators=10).fit(sites, "y") for _ in range(2))
     scores = first.predict_proba(sites)
@@ -198,18 +201,45 @@ def test_a_dropped_label_still_tells_models_apart():
 
 
 @pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
-def test_models_with_and_without_a_column_do_not_show_it(is_safe):
-    own = people(b=real, c=real, d=real, e=real)
-    own["bank"]["y"] = own["bank"].y + np.random.default_rng(1).normal(size=1500) / 9
-    sites = hr.simulate(own, id="id", policy=policy(allow_few_columns=not is_safe))
-    whole, less = (hr.LinearRegression().fit(sites, "y", drop=its) for its in ((), "b"))
-    scores = whole.predict(sites)
+@pytest.mark.parametrize(
+    "second",
+    [{"drop": "b"}, {"drop": "proxy"}, {"categorical": ["b"]}],
+    ids=["the partner's column", "the label holder's column", "read as categories"],
+)
+def test_two_models_do_not_show_the_column_in_which_they_differ(second, is_safe):
+    own, rng = people(**dict.fromkeys("cdefg", real)), np.random.default_rng(1)
+    own["telco"]["b"] = b = rng.integers(2 + ("categorical" in second), size=1500)
+    proxy = b + rng.normal(size=1500)
+    y = own["telco"][list("cdefg")].sum(axis=1) + (b == 1) + proxy + rng.normal(size=1500) / 9
+    own["bank"] = own["bank"].assign(y=y, proxy=proxy)
+    sites = hr.simulate(
+        own, id="id", policy=policy(**{} if is_safe else {"max_models_per_person": 2})
+    )
+
+    def term(drop=(), categorical=()):
+        model = hr.LinearRegression(categorical_features=categorical).fit(sites, "y", drop=drop)
+        return model.predict(sites) - model.model_.parts["bank"].scores(read_table(own["bank"]))[0]
+
+    scores = term()
     if is_safe:
-        with pytest.raises(hr.PolicyError, match="different columns"):
-            less.predict(sites)
+        with pytest.raises(hr.PolicyError, match="max_models_per_person = 2"):
+            term(**second)
     else:
-        scores = scores - less.predict(sites)
-    assert (np.corrcoef(scores, own["telco"].b)[0, 1] ** 2 < 0.5) == is_safe
+        scores -= term(**second)
+    read = np.corrcoef(scores, b == 1)[0, 1] ** 2
+    assert read < 0.2 if is_safe else read > 0.9
+
+
+@pytest.mark.parametrize("n_columns", [5, 6])
+def test_three_classes_need_six_columns(n_columns):
+    own = people(**dict.fromkeys("bcdef"[: n_columns - 1], real))
+    own["bank"]["y"] = pd.qcut(own["telco"].drop(columns="id").sum(axis=1), 3, list("xyz"))
+    sites = hr.simulate(own, id="id", policy=policy())
+    model = small(n_estimators=10, max_features=0.5).fit(sites, "y")
+    with (
+        pytest.raises(hr.PolicyError, match="allow_few_columns") if n_columns < 6 else nullcontext()
+    ):
+        assert model.predict_proba(sites).shape == (1500, 3)
 
 
 def test_rescaled_copies_make_no_room_for_more_models():

@@ -90,18 +90,19 @@ def test_a_persons_scores_are_counted_for_30_days(tmp_path, monkeypatch):
 
 
 def test_a_persons_models_are_counted_for_30_days(tmp_path, monkeypatch):
-    releases = Releases(tmp_path / "site.releases", QUOTAS._replace(max_scores_per_person=9))
+    quotas = QUOTAS._replace(max_scores_per_person=9, max_models_per_person=2)
+    releases = Releases(tmp_path / "site.releases", quotas)
     ids = [f"customer{number}" for number in range(3000)]
-    for model in "abab":
-        releases.count_scores(ids[1:], model, 5)
-    with pytest.raises(PolicyError, match="3 different models"):
-        releases.count_scores(ids[:2], "c", 5)
-    assert releases.scores() == {4: 2999}
-    releases.count_scores(ids[:1], "d", 3)
-    releases.count_scores(ids[1:], "c", 6)
+    for model in ["a", "b", None, "a", "b"]:
+        releases.count_scores(ids[1:], model)
+    with pytest.raises(PolicyError, match="max_models_per_person = 3 would permit"):
+        releases.count_scores(ids[:2], "c")
+    assert releases.scores() == {5: 2999}
+    for model in "de":  # the refused batch did not count for this person
+        releases.count_scores(ids[:1], model)
     later = time.time() + 31 * 86_400
     monkeypatch.setattr(time, "time", lambda: later)
-    releases.count_scores(ids, "e", 3)
+    releases.count_scores(ids, "f")
 
 
 def people(n_rows=1000, seed=0):
@@ -182,12 +183,3 @@ def test_shards_sketches_add_up():
         return sketch_rows(read_table(frame), b"key", [tuple(sorted(frame))])
 
     assert (sketch(people()[:3]) + sketch(people()[3:])).to_bytes() == sketch(people()).to_bytes()
-
-
-def test_a_model_that_has_scored_a_person_can_again_and_each_class_is_an_equation():
-    releases = Releases(None, QUOTAS._replace(max_scores_per_person=9))
-    for model, n_columns in [("a", 3), ("b", 6), ("a", 3)]:
-        releases.count_scores(["ann"], model, n_columns)
-    with pytest.raises(PolicyError, match="a model of 3 classes"):
-        releases.count_scores(["bob"], "c", 5, n_scores=3)
-    releases.count_scores(["bob"], "c", 6, n_scores=3)

@@ -44,7 +44,7 @@ class Quotas(NamedTuple):
     max_scores_per_person: int
     min_leaf: int
     min_rows_per_parameter: float = 10
-    allow_few_columns: bool = False
+    max_models_per_person: int = 1
     max_column_epsilon: float = math.inf
     max_row_epsilon: float | None = None
 
@@ -133,19 +133,11 @@ class Releases(Database):
             with self._transaction() as database:
                 self._count(database, *retry)
 
-    def count_scores(
-        self,
-        ids: Iterable[str],
-        model: str = "",
-        n_columns: int | None = None,
-        columns: object = (),
-        n_scores: int = 1,
-    ) -> None:
+    def count_scores(self, ids: Iterable[str], model: str | None = None) -> None:
         """One score for each of these canonical ids, or a refusal and none.
 
-        Each of a model's `n_scores` is one more equation in the `n_columns` of a person that it
-        rests on, so a person's recent equations may be at most half as many. Their models must all
-        have the same `columns` of this site, or two would differ by one column's term.
+        A `model` that uses this site's columns is counted too, since two models' scores may differ
+        by one column's term.
         """
         if not self.quotas:
             return
@@ -168,29 +160,20 @@ class Releases(Database):
                     f"{_REFUSAL} Somebody would be scored too often in {SCORING_DAYS} days; "
                     f"max_scores_per_person = {most} would permit it."
                 )
-            if n_columns is None:
+            if model is None:
                 return
             database.execute(
                 "CREATE TABLE IF NOT EXISTS models (page INTEGER PRIMARY KEY, entries BLOB)"
             )
-            key = int(_hashed((columns, n_scores))[:8] + _hashed(model)[:8], 16)
+            key = int(_hashed(model)[:16], 16)
             by_page = zip(pages.tolist(), by_pages, strict=False)
-            added_to = [(0, False), *(_add_model(database, *its, key) for its in by_page)]
-            most, is_mixed = np.max(added_to, axis=0).tolist()
-            if self.quotas.allow_few_columns:
-                return
-            if most * n_scores > max(n_columns // 2, 1):
-                what = f"{most} different models" if most > 1 else "a model"
-                what += f" of {n_scores} classes, on too few columns," if n_scores > 1 else ""
-            elif is_mixed:
-                what = "models with different columns, constraints or classes"
-            else:
-                return
-            raise PolicyError(
-                f"{_REFUSAL} Somebody would be scored by {what} within {SCORING_DAYS} days, which "
-                "would show the label holder this site's values. Use the earlier model or more "
-                "columns, or wait; allow_few_columns = true would permit it."
-            )
+            most = max((_add_model(database, *its, key) for its in by_page), default=0)
+            if most > self.quotas.max_models_per_person:
+                raise PolicyError(
+                    f"{_REFUSAL} Somebody would be scored by {most} different models in "
+                    f"{SCORING_DAYS} days, which can show the label holder this site's values. Use "
+                    f"the earlier model, or wait; max_models_per_person = {most} would permit it."
+                )
 
     def parameters_left(self, model: str, identity: object, n_rows: float) -> float:
         """How many random features a job may have on so many rows, after the others of that kind
@@ -354,21 +337,16 @@ def _n_jobs(database: sqlite3.Connection, kind: JobKind) -> int:
     return database.execute("SELECT count(*) FROM jobs WHERE kind = ?", [kind]).fetchone()[0]
 
 
-def _add_model(
-    database: sqlite3.Connection, page: int, scores: np.ndarray, model: int
-) -> tuple[int, bool]:
-    """Of the people who are new to this model: the most models that any has now been scored by, and
-    whether any of those has other columns, which the high half of its key stands for."""
+def _add_model(database: sqlite3.Connection, page: int, scores: np.ndarray, model: int) -> int:
+    """The most models that any of these people has now been scored by."""
     found = database.execute("SELECT entries FROM models WHERE page = ?", [page]).fetchone()
     earlier, new = _recent(found[0] if found else b"", _MODEL), np.empty(len(scores), _MODEL)
     new["person"], new["second"], new["model"] = scores["person"], scores["second"], model
     is_asked, is_other = np.isin(earlier["person"], new["person"]), earlier["model"] != model
     entries = np.concatenate([earlier[is_other | ~is_asked], new])
     database.execute("REPLACE INTO models VALUES (?, ?)", (page, entries.tobytes()))
-    known = earlier["person"][~is_other]
-    others = earlier[is_asked & ~np.isin(earlier["person"], known)]
-    counts = np.unique(others["person"], return_counts=True)[1]
-    return int(counts.max(initial=0)) + 1, bool((others["model"] >> 32 != model >> 32).any())
+    counts = np.unique(earlier["person"][is_asked & is_other], return_counts=True)[1]
+    return int(counts.max(initial=0)) + 1
 
 
 def _recent(page: bytes, kind: np.dtype = _SCORE) -> np.ndarray:

@@ -35,6 +35,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_fits: Quota = 200  # exact horizontal releases, in the site's lifetime
     max_vertical_jobs: Quota = 20
     max_scores_per_person: Quota = 5  # in 30 days
+    max_models_per_person: Count = 1  # that give those scores
     # For random features and hidden units, over all jobs. 0 lifts the limit.
     min_rows_per_parameter: Annotated[float, msgspec.Meta(ge=0)] = 10.0
     allow_coordinating_site: bool = False
@@ -145,8 +146,9 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             )
         if demands.shows_columns and not self.allow_few_columns:
             yield (
-                "Scores from so few columns show the label holder this site's values; "
-                "allow_few_columns = true permits them."
+                "Scores from so few columns show the label holder this site's values. They "
+                "need three, or two for each of three or more classes; allow_few_columns = true "
+                "permits fewer."
             )
         if absent := [name for name in roster if name not in invited]:
             if len(invited) < MIN_SURVIVORS:

@@ -109,7 +109,7 @@ def quotas_of(policy: Policy) -> Quotas:
         policy.max_scores_per_person,
         policy.min_leaf,
         policy.min_rows_per_parameter,
-        policy.allow_few_columns,
+        policy.max_models_per_person,
         policy.max_column_epsilon,
         policy.max_row_epsilon,
     )

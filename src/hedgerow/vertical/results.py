@@ -89,7 +89,9 @@ class JointScoringJob(Job, kw_only=True):
 
     @property
     def shows_columns(self) -> bool:
-        return self.partners_columns is not None and self.partners_columns < FEW_COLUMNS
+        """Each of a row's scores is an equation in its columns, so there must be twice as many."""
+        fewest = max(FEW_COLUMNS, 2 * getattr(self.part.outline, "n_outputs", 1))
+        return self.partners_columns is not None and self.partners_columns < fewest
 
     def text_columns(self) -> Sequence[str]:
         return [*map(IdName, self.id_columns), *(self.part.text_columns if self.part else ())]
@@ -162,13 +164,8 @@ def admit(job: JointScoringJob, table: Table, common: NDArray[np.int64], vault: 
     """Count the common rows against the policy's quotas. A request is admitted whole or not at
     all, so that no row goes without a score in silence."""
     if not job.part.label:
-        model = job.part.lineage or job.model
-        outline, people = job.part.outline, _people(job, table, common)
-        signs = {fold(k): v for k, v in getattr(outline.settings, "monotonic_cst", {}).items()}
-        names = sorted(fold(feature.name) for feature in job.part.features)
-        columns = [(name, signs.get(name, 0)) for name in names]
-        n_scores = getattr(outline, "n_outputs", 1)
-        vault.releases.count_scores(people, model, job.partners_columns, columns, n_scores)
+        model = None if job.partners_columns is None else job.part.lineage or job.model
+        vault.releases.count_scores(_people(job, table, common), model)
     elif job.form == "metrics" and len(common):  # bad labels must stop the job before any score
         job.part.label.target.labels(table.take(common))
     vault.charge_scoring(job.model, len(common))

@@ -22,9 +22,9 @@ AT_THE_SOURCE = (
 )
 SMALLER_EPSILON = "The epsilon bounds that, and a smaller one bounds it more tightly."
 _INVENTING = (
-    "No protocol can tell such a table from a real one. A partner's quotas (max_vertical_jobs and "
-    "max_scores_per_person) limit this, its audit log records each job, and [randomise] in its "
-    "policy bounds what any job can show."
+    "No protocol can tell such a table from a real one. A partner's quotas (max_vertical_jobs, "
+    "max_scores_per_person and max_models_per_person) limit this, its audit log records each job, "
+    "and [randomise] in its policy bounds what any job can show."
 )
 
 

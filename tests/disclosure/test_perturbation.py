@@ -77,18 +77,35 @@ def test_growing_a_boosted_tree_again_does_not_average_the_noise_away(is_noisy, 
     assert right < 0.72 if is_noisy else right > 0.95
 
 
-def test_class_weights_do_not_make_a_case_stand_out_of_the_hessians(is_noisy):
+@pytest.mark.parametrize("n_before", [0, 12], ids=["cold", "warm"])
+def test_class_weights_do_not_make_a_case_stand_out_of_the_hessians(is_noisy, n_before):
+    """A warm start has raised the rare group's curvature well above that of the base score."""
     frame = rare_group(6000, inside=0.1, outside=0.005).astype({"y": int})
     sites, rare = scatter(frame), frame[frame.rare]
+    model = hr.BoostingClassifier(n_before, max_depth=1, learning_rate=0.2, warm_start=True)
+    before = model.fit(sites, "y").predict_proba(rare)[:, 1].mean() if n_before else None
+    model.set_params(n_estimators=n_before + 1, max_depth=2, class_weight={0: 1, 1: 1e4})
     with sites.observe() as view:
-        hr.BoostingClassifier(1, max_depth=2, class_weight={0: 1, 1: 1e4}).fit(sites, "y")
+        model.fit(sites, "y")
     (seen,), plan = bags.boosted_rounds(view), view.messages(bags.Plan)[-1]
     ((*_, hessians),) = (bag for bag in seen.bags if bag[0] == len(rare))
-    thresholds, of_a_case = plan.bins[1].thresholds, plan.case_changes() / seen.order.steps
-    cases = np.sort(np.rint(hessians / of_a_case[0, 1]).clip(0))[-len(thresholds) :]
+    chance, thresholds = before or expit(plan.model.base[0]), plan.bins[1].thresholds
+    of_a_case = 1e4 * chance * (1 - chance) / seen.order.steps[0, 1]
+    cases = np.sort(np.rint(hessians / of_a_case).clip(0))[-len(thresholds) :]
     has_case = np.diff(cases, prepend=0, append=rare.y.sum()) > 0
     found = has_case[np.searchsorted(thresholds, rare.x[rare.y == 1], "right")].mean()
     assert found < 0.4 if is_noisy else found > 0.9
+
+
+def test_the_noise_on_gradients_follows_what_a_weighted_case_changes():
+    """The weights raise the base score, so a case's gradient is far smaller than its weight."""
+    frame = rare_group(2000).astype({"y": int})
+    sites = scatter(frame)
+    with sites.observe() as view:
+        hr.BoostingClassifier(1, class_weight={0: 1, 1: 1000}).fit(sites, "y")
+    plan = view.messages(bags.Plan)[-1]
+    chance = expit(plan.model.base[0])
+    assert plan.case_changes()[0, 0] == pytest.approx(1000 * (1 - chance) + chance)
 
 
 @pytest.mark.parametrize("model", [hr.BoostingClassifier, hr.BoostingRegressor])

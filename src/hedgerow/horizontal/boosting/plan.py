@@ -54,15 +54,16 @@ class Plan(Message):
 
     def case_changes(self) -> NDArray[np.float64]:
         """(outputs, 2): how much a label of 1 for 0, or an event, changes a first gradient and
-        Hessian."""
+        a Hessian. Class weights count at the largest curvature, which later scores may reach."""
         loss, base = self.model.loss, np.array(self.model.base)[:, None]
         labels = np.array([0.0, 1.0])
         if self.model.target.event:
             labels = np.column_stack([np.exp(-base[0]).repeat(2), labels])
         gradients, hessians = loss.derivatives(labels, base.repeat(2, axis=1))
-        weights = np.array([its(self.class_weights, default=1) for its in (min, max)])
-        changes = np.diff(gradients) if loss.n_outputs == 1 else np.ones((loss.n_outputs, 1))
-        return np.abs(np.hstack([changes * weights[1], np.diff(hessians * weights)]))
+        weights = np.array(self.class_weights or [1.0])
+        first = np.diff(gradients * weights)[0, 0] if loss.n_outputs == 1 else weights.max()
+        second = np.ptp(weights) * loss.max_hessian if loss.max_hessian else np.ptp(hessians)
+        return np.tile([abs(first), second], (loss.n_outputs, 1))
 
     def layout(self) -> Layout:
         names = [fold(feature.name) for feature in self.model.features]

@@ -44,11 +44,11 @@ BASE = [
 PREPARATIONS = [
     Preparation(),
     Preparation(
-        recode={"grade": {"high": 3}},
+        recode={"grade": {"high": 3, "1,500": 1, "1900-01-01": ""}},
         keep={
             "cost": Condition(min=1),
             "plain": Condition(min=3),
-            "ward": Condition(none_of=["02"]),
+            "ward": Condition(none_of=["02", "01/02/1900"]),
         },
     ),
 ]

@@ -24,7 +24,9 @@ _FLAGS = BOOLEANS | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0}
 DAY = timedelta(days=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
-PLAIN_NUMBER = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?)", re.I)
+PLAIN_NUMBER = re.compile(
+    r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?)", re.I | re.A
+)
 GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(([, '\u2019]\d{3})+|(,\d\d)+,\d{3})(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\u2019]\d{3})+(,\d*)?"),

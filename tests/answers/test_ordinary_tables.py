@@ -185,3 +185,14 @@ def test_noisy_buckets_leave_the_mean_risk_right():
     model.fit(by_columns(frame, ["late0", "late1", "late2"]), "y")
     # Uncorrected it is 0.8. Corrected, it varies with the noise, which no seed fixes.
     assert 0.88 < model.open().predict_proba(frame)[:, 1].mean() / frame.y.mean() < 1.25
+
+
+@pytest.mark.slow
+def test_noisy_buckets_leave_the_mean_of_a_skewed_amount_right():
+    rng, n = np.random.default_rng(0), 20_000
+    frame = pd.DataFrame(rng.normal(size=(n, 9))).add_prefix("x")
+    frame["y"] = np.exp(frame.iloc[:, :8].sum(axis=1) / 8**0.5)
+    model = hr.BoostingRegressor(50, learning_rate=0.2, protocol="buckets", epsilon=4)
+    model.fit(by_columns(frame, list(frame.columns[:8])), "y")
+    ratio = model.open().predict(frame).mean() / frame.y.mean()
+    assert ratio == pytest.approx(1, abs=0.05)

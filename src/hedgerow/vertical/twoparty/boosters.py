@@ -128,14 +128,14 @@ class BucketBooster(Booster):
         n_draws = min(_CALIBRATING_ROWS // len(rows), _MOST_DRAWS)
         totals = self._totals(self._plain.bins, n_trees)
         drawn = denoising.draw_true_buckets(
-            np.vstack([objective.label_bins(self._n_bins)[rows], self._plain.bins[:-1, rows]]),
+            self._plain.bins[:-1, rows],
             self._chances,
             np.array(self._shares),
             totals[0, rows],
             n_draws,
             rng,
         )
-        objective.calibrate(totals, np.tile(rows, n_draws), self._totals(drawn[1:], n_trees))
+        objective.calibrate(totals, np.tile(rows, n_draws), self._totals(drawn, n_trees))
 
     def _allowed(self, tree: int) -> dict[str, Flags]:
         allowed = super()._allowed(tree)

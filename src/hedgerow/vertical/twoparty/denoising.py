@@ -1,7 +1,8 @@
 """What the label holder can infer of true buckets, so as to calibrate a model of noisy ones.
 
 Rows are taken to come from a few latent classes, in each of which the columns are independent.
-The classes are fitted by expectation-maximisation, through the known noise.
+The classes are fitted by expectation-maximisation, through the known noise. They are not given the
+label, since columns that add up to it are not independent at any one value of it.
 """
 
 from collections.abc import Sequence

@@ -121,10 +121,6 @@ class Objective:
     def trains(self) -> Flags:
         return self._weights > 0
 
-    def label_bins(self, n_bins: int) -> NDArray[np.uint8]:
-        ranks = np.sort(self._labels).searchsorted(self._labels)
-        return (ranks * n_bins // len(ranks)).astype(np.uint8)
-
     def calibrate(self, noisy: Indices, rows: Indices, true: Indices) -> None:
         """Move the base until the mean prediction from true buckets is the mean label. `noisy` has
         all rows' totals, and `true` has those of a sample of `rows`."""

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import hedgerow as hr
+from hedgerow.disclosure.perturbation import pair_noise
 from hedgerow.vertical.columns import BinnedColumns
 from hedgerow.vertical.sealed.gradients import HESSIAN_BITS
 from hedgerow.vertical.sealed.levels import Level
@@ -120,3 +121,37 @@ def test_a_sorted_bag_does_not_show_a_rows_class(loss, prevalence, is_safe, monk
     read, truth = np.mean(steps, axis=0), y[1:239]
     right = max(((read < cut)[truth].mean() + (read >= cut)[~truth].mean()) / 2 for cut in read)
     assert right < 0.87 if is_safe else right > 0.97
+
+
+def test_other_bins_give_a_split_the_same_noise(monkeypatch):
+    """Or jobs with several numbers of bins would average it away."""
+    seen = []
+
+    def noting(floor, draws, *rest):
+        seen[-1].update(draws.ravel().tolist())
+        return pair_noise(floor, draws, *rest)
+
+    monkeypatch.setattr("hedgerow.vertical.sealed.noise.pair_noise", noting)
+    row = np.arange(600)
+    sites = federation({"y": row % 7 < 3, "a": row % 3}, {"x": row % 10})
+    for n_bins in (12, 16):
+        seen.append(set())
+        small("logistic", 1, max_depth=1, max_bins=n_bins).fit(sites, "y")
+    assert seen[0] == seen[1] and len(seen[0]) > 10
+
+
+@with_control
+def test_pruned_rows_still_count_in_the_leaves(is_safe, monkeypatch):
+    """Five heavy rows have the highest labels, so every tree tries to set them apart."""
+    if not is_safe:
+        monkeypatch.setattr("hedgerow.vertical.sealed.rounds.pass_down_pruned", lambda *_: None)
+    row = np.arange(1000)
+    a, b = row % 2, row // 2 % 2
+    is_heavy = (row >= 980) & (a + b == 2)
+    bank = {"y": 1.0 * (row % 5 == 0) + 20 * is_heavy, "w": 1 + 7 * is_heavy, "a": a}
+    bank["y"] += 3 * (row >= 900) * (1 - a)
+    partner = {"b": b, "x": row // 100, "z": row % 5}
+    model = small("squared_error", 25, max_depth=4).fit(federation(bank, partner), "y", "w")
+    errors = model.open().predict(pd.DataFrame(bank | partner)) - bank["y"]
+    assert (abs(np.average(errors, weights=bank["w"])) < 0.025) == is_safe
+    assert any("effective rows on a side were pruned" in note for note in model.notes_)

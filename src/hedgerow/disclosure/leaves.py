@@ -13,6 +13,10 @@ from hedgerow.models.grower import Shape
 from hedgerow.models.pruning import Pruner
 
 Indices = NDArray[np.int64]
+UNEVEN_WEIGHTS = (
+    "Splits that left under {} effective rows on a side were pruned. Rows count for less under "
+    "uneven weights, and not at all at a site that also coordinates."
+)
 
 
 class Pruned(Message):
@@ -29,17 +33,20 @@ def prune_small_leaves(
     min_leaf: int,
     floor: int,
     total: Callable[[Indices], Indices] = lambda sums: sums,
-) -> None:
+) -> bool:
     """`sizes` gives some nodes' rows and, as two more columns if there are weights, the sums of
-    those in steps and of their squares. `total` adds such sums over the sites."""
+    those in steps and of their squares. `total` adds such sums over the sites. Returns whether
+    the weights alone made a node too small."""
+    is_uneven = False
     while True:
         rows, *weights = pruner.shape.add_up(total(pruner.by_leaf(sizes(pruner.parts)))).T
         is_large = rows >= min_leaf
         if weights:
-            is_large &= effective_rows(*weights) >= floor
+            is_light = is_large & (effective_rows(*weights) < floor)
+            is_large, is_uneven = is_large & ~is_light, is_uneven or bool(is_light.any())
         # Rows that join a leaf can only add to its rows, but a heavy one lowers its effective rows.
         if not pruner.prune(is_large) or not weights:
-            return
+            return is_uneven
 
 
 def prune_jointly(
@@ -51,7 +58,8 @@ def prune_jointly(
         sums[:, 1:] = counted(coordinator, sums[:, 1:])[1]  # min_leaf counts every site's rows
         return coordinator.hidden_total((Integers(sums.shape), sums))[0]
 
-    prune_small_leaves(pruner, sizes, min_leaf, coordinator.floor.rows, total)
+    if prune_small_leaves(pruner, sizes, min_leaf, coordinator.floor.rows, total):
+        coordinator.notes.append(UNEVEN_WEIGHTS.format(coordinator.floor.rows))
 
 
 def conclude_pruning(coordinator: SiteChannel, pruner: Pruner) -> None:

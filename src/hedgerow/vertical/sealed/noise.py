@@ -1,35 +1,40 @@
 """Noise on a site's own candidates in one tree, since below the root two may differ by one row.
 
-It follows from the path to the node and a candidate's set of filled bins. So neither the copies of
-a sum that empty bins make, nor later trees, average it away. The site gives up the noise on its
-chosen splits once the tree is complete, since the leaves' values come from their sums.
+It follows from the path to the node and from the rows of the table that a candidate sends left. So
+neither the copies of a sum that empty bins make, nor later trees, nor jobs with other bins average
+it away. The site gives up the noise on its chosen splits once the tree is complete, since the
+leaves' values come from their sums.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.fingerprint import mix_each, salt
 from hedgerow.disclosure.perturbation import pair_noise
+from hedgerow.federation.floor import Floor
 from hedgerow.models.candidates import Candidates, Layout
 from hedgerow.vertical.columns import BinnedColumns
 from hedgerow.vertical.sealed.gradients import HESSIAN_BITS
-from hedgerow.vertical.shares import Shareholder
+from hedgerow.vertical.shares import Shareholder, Words
 
 Indices = NDArray[np.int64]
+
+
+def bin_tags(party: Shareholder, columns: BinnedColumns, layout: Layout, units: Words) -> Indices:
+    """For each slot of this site's, the sum of its rows' secret words. Other slots have 0."""
+    own, row_tags = np.zeros(columns.root_reach.shape, np.uint64), mix_each(units ^ salt("noise"))
+    for sums, bins in zip(own, columns.binned.T, strict=True):
+        np.add.at(sums, bins, row_tags)
+    tags = np.zeros((1, layout.n_slots), np.int64)
+    tags[0, layout.owners[layout.slot_columns] == party.number] = own.ravel().view(np.int64)
+    return tags
 
 
 class Noise:
     """A label that is larger by one moves a gradient by `case` steps: many, if it is rare."""
 
-    def __init__(
-        self, party: Shareholder, columns: BinnedColumns, layout: Layout, key: bytes, case: int
-    ) -> None:
-        self._floor, self._case = party.coordinator.floor, case
-        filled = columns.root_reach.ravel()
-        self._tags = np.zeros((1, layout.n_slots), np.int64)  # secret, for this site's filled bins
-        is_own = layout.owners[layout.slot_columns] == party.number
-        self._tags[0, is_own] = Keystream(key).draw(len(filled)).view(np.int64) * filled
+    def __init__(self, floor: Floor, tags: Indices, case: int) -> None:
+        self._floor, self._tags, self._case = floor, tags, case
         self._paths = [0]  # by node, a hash of all that this site knows of the splits above it
         self._chosen_sets: dict[int, int] = {}
         self.chosen: dict[int, int] = {}  # the noise on this site's splits, by node

@@ -9,7 +9,6 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from hedgerow.crypto.agreement import derive
 from hedgerow.crypto.keystream import KEY_BYTES, fresh_key
 from hedgerow.crypto.lattice import Public
 from hedgerow.data.ids import canonical_ids
@@ -159,8 +158,7 @@ def serve(job: SealedJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     del state.trees[resume.n_trees :], state.splits[resume.n_trees :]
     vault.put(checkpoint, state)  # or a later attempt could take a dropped tree for its successor
     playing = RegrowingPlayer if job.revocation else Player
-    noise_key = derive(np.sort(table.units)[:4].tobytes(), "perturbation")  # the same in every job
-    player = playing(job, coordinator, cast, problem, columns, labels, begin.seed, noise_key)
+    player = playing(job, coordinator, cast, problem, columns, labels, begin.seed, table.units)
     columns.report(job, coordinator)
     for number, tree in enumerate(zip(state.trees, state.splits, strict=True)):
         player.replay(number % n_outputs, *tree)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.crypto.lattice import Public
 from hedgerow.disclosure.floor import effective_rows
+from hedgerow.disclosure.leaves import UNEVEN_WEIGHTS
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message
@@ -26,8 +27,13 @@ from hedgerow.vertical.sealed.gradients import (
     round_at_random,
 )
 from hedgerow.vertical.sealed.growing import SealedSite
-from hedgerow.vertical.sealed.noise import Noise
-from hedgerow.vertical.sealed.pruning import OwnTree, announce_pruning, hear_pruning
+from hedgerow.vertical.sealed.noise import Noise, bin_tags
+from hedgerow.vertical.sealed.pruning import (
+    OwnTree,
+    announce_pruning,
+    hear_pruning,
+    pass_down_pruned,
+)
 from hedgerow.vertical.sealed.recipe import Plan, recipe_for
 from hedgerow.vertical.sealed.routing import Membership, follow, see_leaves
 from hedgerow.vertical.sealed.settling import deal_lattice, settled_lattice
@@ -156,11 +162,14 @@ class Conductor(Schedule):
         while True:  # a leaf that gains a heavy row by pruning loses effective rows
             rows, *weights = shape.add_up(sums).T
             is_small = (rows < self._rules.min_rows) | (effective_rows(*weights) < sites.floor.rows)
+            if (is_small & (rows >= self._rules.min_rows)).any():
+                sites.notes.append(UNEVEN_WEIGHTS.format(sites.floor.rows))
             if not (pruned := announce_pruning(sites, owners, growth, is_small)):
                 break
-            owners, growth = pruned
+            owners, growth, places = pruned
             shape = follow(self.dealer, owners, n_rows)
             leaf_of_row, sums = see_leaves(self.dealer, shape, n_rows)
+            pass_down_pruned(growth, shape.add_up(sums)[:, 1] - weights[0][places])
         weighed = rows * (growth.sums[:, 1] > 0)  # very light rows can all be rounded to nothing
         values = node_values(growth, growth.sums, weighed, self._rules)[shape.leaves]
         values *= self._recipe.rate / self._unit
@@ -186,13 +195,14 @@ class Player(Schedule):
         columns: BinnedColumns,
         labels: Labels | None,
         seed: bytes,
-        noise_key: bytes,
+        units: Words,
     ) -> None:
         super().__init__(job, cast, problem)
-        self._columns, self._labels, self._noise_key = columns, labels, noise_key
+        self._columns, self._labels = columns, labels
         self.party = Shareholder(coordinator, coordinator.names)
         public = Public(seed, columns.n_rows)
         self._lattice = settled_lattice(job, self.party, public, columns, self._layout, labels)
+        self._tags = bin_tags(self.party, columns, self._layout, units)
         self._gradients = GradientSite(self.party, cast.label_holder, problem, labels)
         self._first = np.zeros((problem.n_outputs, columns.n_rows), np.uint64)
         if labels and problem.has_link:
@@ -236,7 +246,5 @@ class Player(Schedule):
         return (site.owners, site.splits), site.membership
 
     def _site(self, plan: Plan) -> SealedSite:
-        noise = Noise(
-            self.party, self._columns, self._layout, self._noise_key, self._gradients.case
-        )
+        noise = Noise(self.party.coordinator.floor, self._tags, self._gradients.case)
         return SealedSite(self.party, self._lattice, self._columns, self._layout, plan, noise)

@@ -398,3 +398,32 @@ def test_padding_does_not_get_a_lone_column_past_the_guard(padding):
         model.predict(federation(own, SCORING, partner))
     allowed = hr.Policy(actions=SCORING.actions, allow_few_columns=True)
     assert explained(model.predict(federation(own, allowed, partner)), age) > 0.999
+
+
+STATUS = ROWS % 5
+PLAN = np.random.default_rng(10).choice(list("abcd"), N)
+
+
+@pytest.mark.parametrize(
+    "partner",
+    [
+        {"a": CELLS.income, "cents": 100 * CELLS.income, "plan": PLAN},
+        {"band": pd.qcut(CELLS.income, 4, list("dbca")), "a": CELLS.income, "plan": PLAN},
+        {"a": STATUS, "letter": np.array(list("cadbe"))[STATUS], "code": 3 * STATUS % 5},
+    ],
+    ids=["in cents", "in bands", "under other names"],
+)
+@with_control
+def test_a_column_that_another_determines_does_not_count(partner, is_safe):
+    """A ridge keeps them all. In the control, every column is taken to be distinct."""
+    truth = np.asarray(partner["a"], float)
+    sites = federation(
+        {"y": truth / truth.std() + 0.1 * (PLAN == "a") + NOISE / 3}, SCORING, partner
+    )
+    if is_safe:
+        with pytest.raises(hr.PolicyError, match="allow_few_columns"):
+            hr.LinearRegression(1).fit(sites, "y").predict(sites)
+        return
+    with patch("hedgerow.vertical.linear.columns.distinct_columns", list):
+        scores = hr.LinearRegression(1).fit(sites, "y").predict(sites)
+    assert np.corrcoef(scores, truth)[0, 1] ** 2 > 0.9

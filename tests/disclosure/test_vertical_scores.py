@@ -8,6 +8,7 @@ import pytest
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
+from hedgerow.vertical.columns import distinct_columns
 from tests.helpers import outputs, patients
 from tests.vertical.parties import divide, forest, small, tables
 
@@ -242,9 +243,21 @@ def test_three_classes_need_six_columns(n_columns):
         assert model.predict_proba(sites).shape == (1500, 3)
 
 
-def test_rescaled_copies_make_no_room_for_more_models():
+def test_rescaled_and_renamed_copies_do_not_count():
     own = people(b=real, c=real)
     own["telco"] = own["telco"].assign(d=lambda t: -12 * t.b, e=lambda t: t.c / 30)
+    own["telco"]["f"] = np.array(list("cadb"))[own["telco"].status]
     model = small(n_estimators=20, max_features=0.4).fit(hr.simulate(own, id="id"), "y")
     part = model.model_.parts["telco"]
-    assert (part.n_used_columns, part.n_varying) == (5, 3)
+    assert (part.n_used_columns, part.n_varying) == (6, 3)
+
+
+@pytest.mark.parametrize("n", [100, 30_000])
+def test_columns_that_are_only_related_all_count(n):
+    """Though the rows are sorted, and most people lack the last two."""
+    rng = np.random.default_rng(0)
+    x, is_known = np.sort(rng.normal(size=n)), rng.random(n) < 0.3
+    related = [x, x + rng.normal(size=n) / 3, x + rng.normal(size=n) > 0, rng.integers(3, size=n)]
+    related += [np.where(is_known, rng.normal(size=n), np.nan) for _ in "ab"]
+    assert distinct_columns(related) == list(range(6))
+    assert distinct_columns([x > 0, *related, np.exp(x), 0 * x]) == list(range(1, 7))

@@ -3,9 +3,10 @@
 import copy
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from msgspec.msgpack import encode
@@ -28,7 +29,7 @@ from hedgerow.vertical.shares import Bits, pack
 
 Reach = NDArray[np.bool_]  # (columns, bins): where a site's own splits still allow a node's rows
 _VARYING_SHARE = 0.05  # of the rows, which a column must set apart if it is to count
-_COPY_CORRELATION = 0.999
+_UNDETERMINED = 0.1  # as between normal columns with a correlation of 0.995
 _ENOUGH_COLUMNS = 64  # to count
 _VARYING_ROWS = 10_000  # are enough to tell
 
@@ -54,6 +55,32 @@ def privately() -> Iterator[None]:
         raise DataError("A column does not suit the model.", private=str(error)) from None
 
 
+def distinct_columns(columns: Iterable[NDArray[Any]]) -> list[int]:
+    """The places of the encoded columns that no other determines, as it does a copy on any scale,
+    under other names or in bands. Of equivalent ones, the first.
+
+    As in Chatterjee's correlation, a column is determined by another if it hardly changes between
+    rows that are neighbours in the other's order.
+    """
+    kept: dict[int, tuple[NDArray[np.intp], NDArray[np.intp]]] = {}  # ranks, and the rows by rank
+    rows = None
+    for place, column in enumerate(columns):
+        if rows is None:  # shuffled, so that ties are in no other column's order
+            rows = np.random.default_rng(0).permutation(len(column))[:_VARYING_ROWS]
+        ranks = np.unique(column[rows], return_inverse=True)[1]
+        if not any(_follows(ranks, order) for _, order in kept.values()):
+            order = np.argsort(ranks, kind="stable")
+            kept = {at: its for at, its in kept.items() if not _follows(its[0], order)}
+            kept[place] = ranks, order
+        if len(kept) == _ENOUGH_COLUMNS:
+            break
+    return list(kept)
+
+
+def _follows(ranks: NDArray[np.intp], order: NDArray[np.intp]) -> bool:
+    return bool(abs(np.diff(ranks[order])).sum() <= _UNDETERMINED * abs(np.diff(ranks)).sum())
+
+
 class OwnColumns:
     def __init__(self, features: Sequence[Feature], table: Table) -> None:
         self.features, self.n_rows = features, table.n_rows
@@ -71,32 +98,25 @@ class OwnColumns:
         """How many columns the trees really use.
 
         One counts if its splits set rows apart from those that the columns before leave together,
-        or, past `FEW_COLUMNS`, from each other. A copy, on any scale, does not count.
+        or, past `FEW_COLUMNS`, from each other. Only `distinct_columns` count.
         """
         rows = slice(None, None, -(-self.n_rows // _VARYING_ROWS))
         cells, count = np.zeros(len(range(self.n_rows)[rows]), np.intp), 0
         by_column: dict[int, dict[bytes, Split]] = defaultdict(dict)
         for split in (split for splits in trees for split in splits.values()):
             by_column[split.feature][encode(split)] = split
-        earlier = np.empty((0, len(cells)))
-        for column, splits in sorted(by_column.items()):
-            ranks = np.unique(self.encoded[column][rows], return_inverse=True)[1].astype(float)
-            ranks = (ranks - ranks.mean()) / (ranks.std() or 1)
-            if (abs(earlier @ ranks) > _COPY_CORRELATION * len(ranks)).any():
-                continue
+        used = sorted(by_column)
+        for column in (used[at] for at in distinct_columns(self.encoded[its] for its in used)):
             if count >= FEW_COLUMNS:  # by now few rows are left together
                 cells = 0 * cells
             keys = cells.astype(np.uint64)
-            for split in splits.values():
+            for split in by_column[column].values():
                 keys = mix_each(keys) ^ split.goes_left(self.encoded[column][rows])
             _, finer, sizes = np.unique(keys, return_inverse=True, return_counts=True)
             largest = np.zeros(cells.max() + 1, np.intp)
             np.maximum.at(largest, cells, sizes[finer])
             if largest.sum() <= (1 - _VARYING_SHARE) * len(cells):
                 cells, count = finer, count + 1
-                earlier = np.vstack([earlier, ranks])
-            if count == _ENOUGH_COLUMNS:
-                break
         return count
 
 

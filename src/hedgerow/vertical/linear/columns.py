@@ -17,7 +17,7 @@ from hedgerow.models.classical import screening
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.drafting import own_design
 from hedgerow.models.classical.matrix import Floats
-from hedgerow.vertical.columns import privately
+from hedgerow.vertical.columns import distinct_columns, privately
 from hedgerow.vertical.linear import guards
 from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob, check_size, limits_size
 from hedgerow.vertical.linear.labels import Labels
@@ -53,12 +53,15 @@ class Basis:
         columns = np.vstack([np.ones(self.columns.shape[1]), self.columns, *after])
         return Basis(self.design, self.changes, self.covariance, transform, columns)
 
-    def spreads(self, point: Floats) -> list[float]:
-        """The standard deviation of each feature's term, under coefficients in this basis."""
-        slopes = self.transform[1:] @ point
-        owners = np.array([feature.name for feature, _ in self.design.columns], str)
-        terms = (slopes * (owners == name) for name in set(owners.tolist()))
-        return [float(abs(its @ self.covariance @ its)) ** 0.5 for its in terms]
+    def n_varying(self, table: Table, point: Floats, least: float) -> int:
+        """How many distinct features have a term with a standard deviation of at least `least`,
+        under coefficients in this basis."""
+        slopes, owners = self.transform[1:] @ point, [its.name for its, _ in self.design.columns]
+        terms = ((its, slopes * np.isin(owners, its.name)) for its in self.design.features)
+        weighty = (its for its, term in terms if term @ self.covariance @ term > least**2)
+        return min(
+            len(distinct_columns(its.encode(table[its.name]) for its in weighty)), len(point)
+        )
 
 
 def own_basis(

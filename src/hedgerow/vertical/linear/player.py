@@ -111,8 +111,7 @@ def serve(
     errors = errors * np.linalg.norm(terms[: len(errors)], axis=1)
     coarseness = 1 if labels else scoring.coarseness(point @ basis.columns, plan.unit)
     least = 0 if labels else scoring.step(plan.unit, len(plan.widths)) * coarseness / 4
-    n_weighty = min(sum(its >= least for its in basis.spreads(point)), len(point))
-    n_features = _count_features(party, n_weighty)
+    n_features = _count_features(party, basis.n_varying(table, point, least))
     notes = end.notes + [
         change_note(coordinator.name, change, listed(changed, len(changed)))
         for change, changed in basis.changes.items()

@@ -63,7 +63,7 @@ def test_policy_caps_the_rows_that_a_model_ever_scores(model):
 
 def test_three_classes_are_too_many_scores_for_three_columns(model):
     policy = hr.Policy(actions=("predict",), allow_few_trees=True)
-    with pytest.raises(hr.PolicyError, match="a model of 3 classes"):
+    with pytest.raises(hr.PolicyError, match="two for each of three or more classes"):
         model.predict(divide(ROWS, policy={"telco": policy}))
 
 

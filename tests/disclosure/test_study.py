@@ -1,5 +1,6 @@
 """Rule 1: what a study lets a job do with a table. Each refusal has a control without the rule."""
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -304,6 +305,63 @@ def test_two_subsets_cannot_differ_by_one_person(near):
     assert dose_of_that_person(lax) == pytest.approx(frame.dose[7], abs=1e-4)
     with pytest.raises(hr.PolicyError, match=r"'old', and they differ from .*'near' by fewer than"):
         dose_of_that_person(OPEN)
+
+
+BANDS = {"young": "age < 40", "middle": "age >= 40 AND age < 60", "old": "age >= 60"}
+
+
+def test_the_whole_less_several_subsets_cannot_leave_one_person():
+    frame = people()
+    frame.loc[7, "age"] = np.nan
+
+    def dose_left(policy, **more):
+        sites = hospitals(frame, study=STUDY | {"subsets": BANDS | more}, policy=policy)
+        found = (hr.stats(sites, subset=its).columns["dose"] for its in (None, *BANDS))
+        whole, *bands = (its.mean * its.count for its in found)
+        return whole - sum(bands)
+
+    lax = hr.Policy(actions=("stats",), min_leaf=1)
+    assert dose_left(lax) == pytest.approx(frame.dose[7], abs=1e-4)
+    with pytest.raises(
+        hr.PolicyError, match=r"'young', .* the whole table, .*'middle', .*'old' by"
+    ):
+        dose_left(OPEN, dosed="dose > 0")
+    assert dose_left(OPEN, old="age >= 60 OR age IS NULL") == pytest.approx(0, abs=1e-4)
+
+
+def test_faulty_subsets_stop_only_the_jobs_that_use_them():
+    frame = people().assign(w=1.0)
+    frame.loc[7, "age"] = np.nan
+    subsets = BANDS | {"dosed": "dose > 0", "one": "patient = 'NHS00009'"}
+    sites = hospitals(frame, study=STUDY | {"subsets": subsets, "weight": "w"})
+    boosted(1).fit(sites, subset="dosed", sample_weight="w")
+    with pytest.raises(hr.PolicyError, match="by fewer than 20"):
+        boosted(1).fit(sites, subset="old", sample_weight="w")
+    job = msgspec.structs.replace(boosted(1)._job(sites, "ill")[1], subset="old")
+    assert "a sum or difference of" in str(sites.check(job).disagreements)
+
+
+def test_many_overlapping_subsets_are_accepted_though_all_their_cells_are_small():
+    flags = pd.DataFrame(np.random.default_rng(0).random((600, 10)) < 0.5).add_prefix("f")
+    assert flags.value_counts().max() < 20
+    study = STUDY | {"subsets": {f"has_{name}": name for name in flags}}
+    boosted(1).fit(hospitals(people().join(flags), study=study), subset="has_f0")
+
+
+def test_a_weight_cannot_be_unusual_in_a_few_rows():
+    def dose_from_two_means(n_doubled, **rules):
+        frame = people().assign(w=1.0 + (np.arange(600) < n_doubled))
+        sites = hospitals(frame, **rules)
+        plain, weighted = (
+            hr.BoostingRegressor(1).fit(sites, "dose", sample_weight=its).model_.base[0]
+            for its in (None, "w")
+        )
+        return (600 + n_doubled) * weighted - 600 * plain
+
+    assert dose_from_two_means(1) == pytest.approx(people().dose[0], abs=1e-3)
+    with pytest.raises(hr.PolicyError, match="'w' differs from its commonest value in fewer than"):
+        dose_from_two_means(19, policy=OPEN)
+    dose_from_two_means(20, policy=OPEN)
 
 
 def test_a_subset_and_a_validation_column_cannot_meet_in_a_few_rows():

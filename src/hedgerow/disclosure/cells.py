@@ -122,6 +122,11 @@ def quantiles(
 def varies(coordinator: SiteChannel, columns: Sequence[NDArray[Any]]) -> list[bool]:
     """For each column, whether the floor's rows differ from its commonest value. If fewer do, its
     mean is a figure about those few."""
+    return [its >= coordinator.floor.rows for its in n_unusual(coordinator, columns)]
+
+
+def n_unusual(coordinator: SiteChannel, columns: Sequence[NDArray[Any]]) -> list[int]:
+    """For each column, the rows without its commonest value: exactly, if under the floor."""
     floor = coordinator.floor.rows
 
     def holds_nearly_all(_number: int, cells: Cells) -> NDArray[np.bool_]:
@@ -129,7 +134,7 @@ def varies(coordinator: SiteChannel, columns: Sequence[NDArray[Any]]) -> list[bo
 
     count = counter([[counted_values(coordinator, column)] for column in columns])
     return [
-        bool(cells.sizes.sum() - cells.sizes.max(initial=0) >= floor)
+        int(cells.sizes.sum() - cells.sizes.max(initial=0))
         for cells in search(coordinator, len(columns), count, holds_nearly_all)
     ]
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hedgerow.data.deriving import as_listed, subset_columns, subset_rows
 from hedgerow.data.encoding import as_flags
 from hedgerow.data.schema import Domain
 from hedgerow.data.table import Column, Table
 from hedgerow.disclosure.draws import with_units
-from hedgerow.disclosure.sets import Comparisons
+from hedgerow.disclosure.sets import Comparisons, Venn
 
 NEARLY_ALL = 0.9  # of a text column's values are distinct, if it holds such things as names
 FEWEST_TO_TELL = 20  # values at a site
@@ -74,7 +73,7 @@ class Scope:
 class Survey(NamedTuple):
     """Of a site's table, or of one of its shards."""
 
-    counts: NDArray[np.int64]  # for the comparisons of sets
+    venn: Venn
     has_unlisted: dict[str, bool]
     n_values: dict[str, int]
     levels: dict[str, tuple[str, ...]]
@@ -94,7 +93,7 @@ class Survey(NamedTuple):
         for name in texts:
             column = table[name].take(slice(None))  # which leaves a large file's column there
             n_values[name], levels[name] = int(np.count_nonzero(~column.missing())), column.levels
-        return cls(comparisons.counts(table), has_unlisted, n_values, levels)
+        return cls(comparisons.venn(table), has_unlisted, n_values, levels)
 
     @classmethod
     def joined(cls, shards: Sequence["Survey"]) -> "Survey":
@@ -102,7 +101,7 @@ class Survey(NamedTuple):
         if len(shards) == 1:
             return first
         return cls(
-            np.sum([its.counts for its in shards], axis=0),
+            Venn.joined([its.venn for its in shards]),
             {name: any(its.has_unlisted[name] for its in shards) for name in first.has_unlisted},
             {name: sum(its.n_values[name] for its in shards) for name in first.n_values},
             {n: tuple({v for its in shards for v in its.levels[n]}) for n in first.levels},

@@ -53,6 +53,10 @@ class Texts(Message):
     names: tuple[str, ...]
 
 
+class Settled(Message):
+    """The job's sets of rows have passed the sites' comparisons."""
+
+
 def is_horizontal(job: Job) -> bool:
     return not isinstance(job, VerticalJob | JointScoringJob)
 
@@ -70,7 +74,7 @@ def coordinate(job: Job, sites: CoordinatorChannel) -> None:
         raise PolicyError("\n".join(problems))
     if not isinstance(job, PrivateJob):
         sites.broadcast(Texts(tuple(sorted({n for its in copies.values() for n in its.texts}))))
-        sites.carry_hidden_total()
+        sites.conclusion(Settled)
 
 
 def differences(copies: Mapping[str, StudyCopy]) -> list[str]:
@@ -201,9 +205,10 @@ class Admission:
 
     def settle_alone(self, floor: Floor) -> None:
         """For a site that needs no other's rows to decide."""
-        comparisons, texts = self._comparisons(), self._texts()
+        comparisons, texts = self._comparisons(floor), self._texts()
         survey = self._survey(comparisons, texts)
-        comparisons.require(survey.counts, floor)
+        comparisons.require_sizes(survey.venn.counts)
+        comparisons.require_apart(survey.venn)
         unlisted = [name for name, has in survey.has_unlisted.items() if has]
         self._settle([name for name in texts if survey.is_distinct(name)], unlisted)
 
@@ -215,25 +220,28 @@ class Admission:
             return
         everyones = coordinator.receive(Texts).names
         require(set(texts) <= set(everyones), "this site's columns were not passed on")
-        comparisons, listed = self._comparisons(), sorted(map(fold, self.study.columns))
+        comparisons = self._comparisons(coordinator.floor)
+        listed = sorted(map(fold, self.study.columns))
         if compares_values(self.job):  # which no site does for a training set that is too small
             comparisons = comparisons._replace(used=[*comparisons.used, ()])
         survey = self._survey(comparisons, texts)
-        if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
-            comparisons.require_apart(survey.counts, coordinator.floor)
         verdicts = [survey.is_distinct(name) if name in texts else None for name in everyones]
         unlisted = {fold(name) for name, has in survey.has_unlisted.items() if has}
         flags = [[its is True for its in verdicts], [its is False for its in verdicts]]
         flags.append([name in unlisted for name in listed])
         counts, distinct, repeating, strays = coordinator.hidden_total(
-            counted(coordinator, np.minimum(survey.counts, coordinator.floor.rows)),
+            counted(coordinator, np.minimum(survey.venn.counts, coordinator.floor.rows)),
             *((Integers((len(its),), 32), np.array(its, np.int64)) for its in flags),
         )
-        comparisons.require(counts, coordinator.floor)
+        comparisons.require_sizes(counts)
+        if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
+            comparisons.require_apart(survey.venn)
+        comparisons.require_apart(survey.venn, coordinator)
         self._settle(
             [everyones[at] for at in np.flatnonzero((distinct > 0) & (repeating == 0))],
             [listed[at] for at in np.flatnonzero(strays)],
         )
+        coordinator.conclude(Settled())
 
     @property
     def _is_statistics(self) -> bool:
@@ -313,8 +321,8 @@ class Admission:
         others = [*(name for _, name in self.named), *self.study.columns]
         return [n for n in without(self.demands.columns, others) if self.whole[n].kind == "text"]
 
-    def _comparisons(self) -> Comparisons:
-        return Comparisons.of(self.study, self.named, self.scope.subset)
+    def _comparisons(self, floor: Floor) -> Comparisons:
+        return Comparisons.of(self.study, self.named, self.scope.subset, floor)
 
     def _survey(self, comparisons: Comparisons, texts: Sequence[str]) -> Survey:
         return Survey.joined(each_shard(self.whole, Survey.of, self.scope, comparisons, texts))

@@ -30,6 +30,7 @@ Orders = NDArray[np.uint32]
 # at the least, in cases. A case of a rare label is many steps.
 _STEPS, _ROWS, _CASES = 4.5, 1.0, 0.75
 _MOST_STEPS = 1 << 14
+_METRIC_ERROR = 1e-3
 _NORMAL = np.clip([NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)], -2, 2)
 _NEXT = np.uint64(0x9E3779B97F4A7C15)
 
@@ -72,6 +73,24 @@ def rounded_by_unit(floor: Floor, losses: Floats, units: Keys, n_rows: int) -> F
     """Where the floor binds. Keyed on content, many equal rows would make the rounding finer, and
     their one draw could be solved for."""
     return rounded_losses(floor, losses, units, n_rows) if floor.binds else losses
+
+
+def blurs_metrics(floor: Floor) -> bool:
+    return floor.binds and _scale(floor) > 0
+
+
+def blurred_terms(floor: Floor, terms: NDArray[Any], units: Keys) -> NDArray[Any]:
+    """Rows' terms of a metric, each off by a secret thousandth at most.
+
+    An exact sum of known scores' losses has bits enough to name some forty labels. This leaves it
+    about eleven, for any number of rows. A count has few as it is. Rounding a hidden total would
+    show the exact one to the sites.
+    """
+    if terms.dtype == bool or not blurs_metrics(floor):
+        return terms
+    leading_bits = np.ascontiguousarray(terms, float).view(np.uint64) >> np.uint64(32)
+    draws = uniform(mix_each(units) ^ leading_bits, salt("metric"))
+    return terms * (1 + _METRIC_ERROR * (2 * draws - 1))
 
 
 def pair_noise(floor: Floor, draws: Keys, hessian_bits: int, case_steps: float = 0.0) -> Indices:

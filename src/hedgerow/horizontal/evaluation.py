@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles
 from hedgerow.data.table import Table
+from hedgerow.disclosure.basis import four_digits
 from hedgerow.disclosure.cells import KEY_BITS, counted_values, counter, search
 from hedgerow.disclosure.draws import split_jointly
 from hedgerow.disclosure.floor import counted, merge_neighbours, require_rows
-from hedgerow.disclosure.perturbation import rounded_by_unit
+from hedgerow.disclosure.perturbation import blurred_terms, blurs_metrics, rounded_by_unit
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, require
@@ -127,6 +128,8 @@ def measure(sites: CoordinatorChannel, loss: Loss) -> Metrics:
         # Pairs across sites would need every patient's time and risk in one place.
         name = "concordance" if len(sites.names) == 1 else "within_site_concordance"
         results = ({name: agreeing / pairs} if pairs else {}) | results
+    if blurs_metrics(sites.floor):  # further digits are noise
+        results = {name: four_digits(np.array(its)).item() for name, its in results.items()}
     return {"rows": int(rows), **results}
 
 
@@ -141,7 +144,10 @@ def share_measures(coordinator: SiteChannel, model: Model | ClassicalModel, tabl
     is_binary, by_row = isinstance(model.loss, Logistic), metrics.row_metrics(model.loss)
     counts, within = _bands(coordinator, scores[0], labels) if is_binary else (np.empty(0), 0)
     coordinator.conclude(Ranked(len(counts)))
-    sums = [exact_sum(of_rows(labels, scores), name) for name, of_rows in by_row.items()]
+    sums = [
+        exact_sum(blurred_terms(coordinator.floor, of_rows(labels, scores), table.units), name)
+        for name, of_rows in by_row.items()
+    ]
     coordinator.contribute((Reals(1 + len(sums)), [len(labels), *sums]))
     if "rmse" in by_row:
         moments = [exact_sum(labels, "labels"), exact_square_sum(labels, "labels")]

@@ -291,7 +291,7 @@ def test_no_two_jobs_with_chosen_starts_differ_by_a_row():
 
 @pytest.mark.parametrize("model", [hr.KMeans(2), hr.MiniBatchKMeans(2, batch_size=1)], ids=repr)
 def test_a_cluster_needs_the_floors_effective_rows(model):
-    table = ROWS[["c0", "c1"]].assign(w=1.0)
+    table = ROWS[["c0", "c1"]].assign(w=1 + np.arange(len(ROWS)) % 2 / 100)
     table.loc[:29, "c0"] += 100
     table.loc[0, "w"] = 12  # so the 30 outlying rows count as 10
 

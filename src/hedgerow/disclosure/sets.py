@@ -163,7 +163,7 @@ class Comparisons(NamedTuple):
 
 def require_apart(named: Named, table: Table, floor: Floor) -> None:
     """For a vertical job's validation column and weights, which one site holds for all its rows.
-    Nobody else learns a weighted total, so the weights' values are not compared."""
+    Its protocols have their own guards on the weights' values."""
     comparisons = Comparisons.of(Study(), named, None, floor)._replace(weighted=())
     venn = comparisons.venn(table)
     comparisons.require_sizes(venn.counts)

@@ -322,7 +322,8 @@ class Admission:
         return [n for n in without(self.demands.columns, others) if self.whole[n].kind == "text"]
 
     def _comparisons(self, floor: Floor) -> Comparisons:
-        return Comparisons.of(self.study, self.named, self.scope.subset, floor)
+        comparisons = Comparisons.of(self.study, self.named, self.scope.subset, floor)
+        return comparisons if is_horizontal(self.job) else comparisons._replace(weighted=())
 
     def _survey(self, comparisons: Comparisons, texts: Sequence[str]) -> Survey:
         return Survey.joined(each_shard(self.whole, Survey.of, self.scope, comparisons, texts))

@@ -279,3 +279,9 @@ def test_a_private_job_tells_its_site_of_a_lone_f(cells, caplog):
     schema = {"columns": columns | {"y": {"categories": [0, 1]}}}
     hr.BoostingClassifier(1, epsilon=1, schema=schema).fit(people(0, cells), "y")
     assert ("only one of T and F" in caplog.text) == ("T" not in cells)
+
+
+def test_a_site_in_several_letter_cases_is_one_site():
+    rows = pd.DataFrame({"at": ["leeds", "Leeds", "York", "Leeds", "LEEDS "] * 20, "x": range(100)})
+    sites = hr.simulate(rows, site_column="at")
+    assert list(sites.names) == ["Leeds", "York"]

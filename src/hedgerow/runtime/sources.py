@@ -29,6 +29,7 @@ from hedgerow.data.spellings import Marks
 from hedgerow.data.study import KEYS, Study
 from hedgerow.data.table import Table, fold
 from hedgerow.data.usual import as_trained
+from hedgerow.data.values import canonical
 from hedgerow.errors import DataError, SettingError
 from hedgerow.files import PathLike
 from hedgerow.runtime.answers import Answers
@@ -204,15 +205,17 @@ def party_names(sites: Sequence[str]) -> list[str]:
 
 
 def split_by_column(table: Table, column: str) -> dict[str, Table]:
-    """A site for each value of `column`, which the sites' tables then lack."""
+    """A site for each value of `column`, in its commonest spelling. The sites' tables lack it."""
     require_complete(table, column, "site")
     text = table[column].as_text()
-    if len(text.levels) > MAX_SITES:
+    commonest_first = np.argsort(-np.bincount(text.values), kind="stable").tolist()
+    spellings = {canonical(text.levels[at]): text.levels[at] for at in reversed(commonest_first)}
+    if len(spellings) > MAX_SITES:
         raise DataError(
-            f"Column {column!r} has {len(text.levels):,} values, and the limit is "
-            f"{MAX_SITES} sites."
+            f"Column {column!r} has {len(spellings):,} values, and the limit is {MAX_SITES} sites."
         )
+    names, places = np.unique([spellings[canonical(n)] for n in text.levels], return_inverse=True)
+    sites = places[text.values]
     rest = in_memory(table.without(column))
-    order = np.argsort(text.values, kind="stable")
-    groups = np.split(order, np.cumsum(np.bincount(text.values))[:-1])
-    return {name: rest.take(rows) for name, rows in sorted(zip(text.levels, groups, strict=True))}
+    groups = np.split(np.argsort(sites, kind="stable"), np.cumsum(np.bincount(sites))[:-1])
+    return {str(name): rest.take(rows) for name, rows in zip(names, groups, strict=True)}

@@ -1,9 +1,12 @@
 """Consents and counts that a vertical job must not get around."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
 from msgspec.structs import replace
+from sklearn.metrics import roc_auc_score
 
 import hedgerow as hr
 from hedgerow.crypto import paillier
@@ -46,6 +49,28 @@ def test_sampling_by_gradient_needs_the_label_holders_consent():
     (rows,) = (e.content[1] for e in view if e.step == "own" and e.content[0] == "rows")
     often = np.mean([messages.flags(s.sampled, N) for s in view.messages(messages.Sapling)], 0)
     assert ((often > 0.5) == BANK.y[rows]).mean() > 0.9
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_a_subsample_does_not_show_a_secureboost_partner_the_labels(is_safe):
+    """A category's mean gradient is lower in the samples that have more of its positives."""
+    kinds, y = np.arange(N) % 2, np.arange(N) % 4 < 2
+    bank, telco = BANK[["id"]].assign(y=y), TELCO[["id"]].assign(kind=np.array(["a", "b"])[kinds])
+    sites = federation(replace(OPEN, allow_gradient_sampling=not is_safe), bank, telco)
+    model = stumps(300, protocol="secureboost", subsample=0.5, learning_rate=1e-3)
+    refusal = pytest.raises(hr.PolicyError, match="allow_gradient") if is_safe else nullcontext()
+    with sites.observe("telco") as view, refusal:
+        model.fit(sites, "y")
+    samples = [messages.flags(its.sampled, N) for its in view.messages(messages.Sapling)]
+    if is_safe:
+        assert not samples
+        assert stumps(1, protocol="secureboost").fit(sites, "y").n_rows_ == N
+        return
+    (rows,) = (e.content[1] for e in view if e.step == "own" and e.content[0] == "rows")
+    places = np.array([its.order[0].argsort() for its in view.messages(messages.Ranking)])
+    is_first = places[:, 0] < places[:, 1]
+    read = (is_first - is_first.mean()) @ samples * (2 * kinds[rows] - 1)
+    assert abs(roc_auc_score(y[rows], read) - 0.5) > 0.25
 
 
 @pytest.mark.parametrize("protocol", ["secureboost", "sealed"])

@@ -5,8 +5,10 @@ from contextlib import nullcontext
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logit
 
 import hedgerow as hr
+from hedgerow.crypto import paillier
 from hedgerow.data.read import read_table
 from hedgerow.vertical.columns import distinct_columns
 from tests.helpers import outputs, patients
@@ -84,12 +86,80 @@ def test_the_guard_counts_the_columns_that_really_move_scores(others, drop, sett
         model.predict(sites)
 
 
-@PROTOCOLS
-def test_three_real_columns_need_no_consent(protocol):
+def test_three_real_columns_need_no_consent():
     own = people(b=real, c=real)
     sites = hr.simulate(own, id="id", policy=policy())
-    scores = small(n_estimators=10, **protocol).fit(sites, "y").predict_proba(sites)
+    scores = small(n_estimators=10).fit(sites, "y").predict_proba(sites)
     assert share_read(own, scores) < 0.75
+
+
+def graded(n_columns, n_levels, n=3000):
+    """The partner's columns have a few even levels, and all bear on the label."""
+    rng = np.random.default_rng(0)
+    cells = pd.DataFrame(rng.integers(n_levels, size=(n, n_columns))).add_prefix("x")
+    y = cells @ rng.uniform(1, 2, n_columns) + rng.normal(size=n)
+    return {"bank": pd.DataFrame({"id": range(n), "y": y}), "telco": cells.assign(id=range(n))}
+
+
+@pytest.mark.parametrize(
+    ("n_columns", "n_levels", "is_refused"),
+    [(3, 6, True), (8, 2, True), (12, 8, False)],
+    ids=["control, few columns", "control, few bins", "as built"],
+)
+def test_a_score_does_not_single_out_a_combination_of_buckets(n_columns, n_levels, is_refused):
+    """The label holder knows the trees, so it can score combinations and keep those that fit."""
+    own = graded(n_columns, n_levels)
+    sites = hr.simulate(own, id="id", policy=policy())
+    model = hr.BoostingRegressor(40, max_depth=3, learning_rate=0.3, **BUCKETS).fit(sites, "y")
+    if is_refused:
+        with pytest.raises(hr.PolicyError, match=r"28 bits.*allow_few_columns"):
+            model.predict(sites)
+        sites = hr.simulate(own, id="id", policy=policy(allow_few_columns=True))
+    scores, truth = model.predict(sites), own["telco"].drop(columns="id")
+    tried = np.random.default_rng(1).integers(n_levels, size=(5000, n_columns))
+    listed = model.open().predict(pd.DataFrame(tried, columns=truth.columns))
+    read = (tried[abs(scores[:500, None] - listed).argmin(axis=1)] == truth[:500]).all(axis=1)
+    assert read.mean() > 0.5 if is_refused else read.mean() < 0.05
+
+
+def test_secureboost_needs_as_many_combinations(monkeypatch):
+    monkeypatch.setattr(paillier, "KEY_BITS", 384)
+    monkeypatch.setattr(paillier, "EXPONENT_BITS", 64)
+    sites = hr.simulate(graded(3, 6, 200), id="id", policy=policy(strategies=("secureboost",)))
+    model = hr.BoostingRegressor(10, max_depth=2, protocol="secureboost").fit(sites, "y")
+    with pytest.raises(hr.PolicyError, match="28 bits"):
+        model.predict(sites)
+
+
+def test_the_refusal_says_that_another_partner_counts_as_one_column():
+    own = people(b=real, c=real, d=real)
+    own |= {"telco": own["telco"][["id", "status"]], "shop": own["telco"].drop(columns="status")}
+    sites = hr.simulate(own, id="id", policy=policy())
+    model = small(n_estimators=10, **BUCKETS).fit(sites, "y")
+    with pytest.raises(hr.PolicyError, match=r"need three.*another partner counts as one column"):
+        model.predict(sites)
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_fits_that_are_cut_short_do_not_show_a_category_without_events(is_safe):
+    own = {site: its[:400].copy() for site, its in people(b=real, c=real).items()}
+    is_member = ~own["bank"].y & (own["bank"].id < 100)
+    own["telco"]["kind"] = np.where(is_member, "no events", "other")
+    lifted = {} if is_safe else {"max_models_per_person": 14, "max_scores_per_person": 14}
+    sites = hr.simulate(own, id="id", policy=policy(**lifted))
+
+    def scores():
+        with pytest.warns(UserWarning, match="cut short"):
+            return logit(hr.LogisticRegression().fit(sites, "y").predict_proba(sites)[:, 1])
+
+    first = scores()
+    if is_safe:
+        with pytest.raises(hr.PolicyError, match="2 different models"):
+            scores()
+        return
+    # The gap has a deviation of 0.014, so fourteen are all but never this close.
+    fits = np.array([first, *(scores() for _ in range(13))])
+    assert np.ptp(fits[:, is_member].mean(axis=1) - fits[:, ~is_member].mean(axis=1)) > 0.004
 
 
 @PROTOCOLS
@@ -112,10 +182,10 @@ def test_scoring_again_gives_the_same_nearest_step(protocol, loss):
     ids=["buckets", "linear"],
 )
 def test_training_again_on_the_same_tables_makes_no_new_model(model, tmp_path):
-    own = people(b=real, c=real)
+    own, rules = people(b=real, c=real), policy(allow_few_columns=True)
 
     def sites(**changed):
-        return hr.simulate(own | changed, id="id", policy=policy(), folder=tmp_path)
+        return hr.simulate(own | changed, id="id", policy=rules, folder=tmp_path)
 
     for seed in range(4):
         shuffled = sites(bank=own["bank"].sample(frac=1, random_state=seed))

@@ -20,7 +20,7 @@ from tests.vertical.parties import divide, forest, small, tables
 
 pytestmark = pytest.mark.filterwarnings("ignore:Site .* has merged", "ignore:Rows are held back")
 FRAME = patients()
-POLICY = hr.Policy(strategies=("sealed", "secureboost", "buckets"))
+POLICY = hr.Policy(strategies=("sealed", "secureboost", "buckets"), allow_gradient_sampling=True)
 SECUREBOOST = {"protocol": "secureboost", "share_first_tree": True}
 PROTOCOLS = pytest.mark.parametrize(
     "protocol", [{}, SECUREBOOST, {"protocol": "buckets", "epsilon": 4}], ids=str

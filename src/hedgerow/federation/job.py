@@ -34,6 +34,7 @@ class Demands:
     shows_leaves: bool = False
     local_epsilons: tuple[float, float] | None = None  # of noisy buckets: for a column, and a row
     shows_columns: bool = False
+    shows_bins: bool = False
     is_private: bool = False  # all that leaves the site is charged to its ledger
     person: str | None = None  # the unit of privacy
 

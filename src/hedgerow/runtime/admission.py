@@ -173,11 +173,15 @@ class Admission:
                 "class. Leave them out, or give the label holder a policy with "
                 "allow_class_weights = true."
             )
-        is_sampled = isinstance(job, TwoPartyJob) and job.samples_by_gradient
-        if is_sampled and not policy.allow_gradient_sampling:
+        if (
+            isinstance(job, TwoPartyJob)
+            and job.shows_samples
+            and not policy.allow_gradient_sampling
+        ):
             raise PolicyError(
-                "Sampling by gradient shows the partners nearly all the labels. Leave it out, or "
-                "give the label holder a policy with allow_gradient_sampling = true."
+                "Under secureboost, a subsample shows the partners most of the labels, whether or "
+                "not it is drawn by gradient. Leave it out, or give the label holder a policy with "
+                "allow_gradient_sampling = true."
             )
 
     def read(self, read: Read) -> None:

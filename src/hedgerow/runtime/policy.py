@@ -147,8 +147,15 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         if demands.shows_columns and not self.allow_few_columns:
             yield (
                 "Scores from so few columns show the label holder this site's values. They "
-                "need three, or two for each of three or more classes; allow_few_columns = true "
-                "permits fewer."
+                "need three, or two for each of three or more classes. In trees, another partner "
+                "counts as one column, however many it has; allow_few_columns = true permits fewer."
+            )
+        elif demands.shows_bins and not self.allow_few_columns:
+            yield (
+                "The label holder knows this model's leaves, so a score from so few columns shows "
+                "it this site's bins. The bins in use need 28 bits of entropy, as in eight "
+                "columns of 16 bins, or that for each of three or more classes. Another partner "
+                "counts as one column; allow_few_columns = true permits fewer."
             )
         if absent := [name for name in roster if name not in invited]:
             if len(invited) < MIN_SURVIVORS:

@@ -100,24 +100,36 @@ class OwnColumns:
         One counts if its splits set rows apart from those that the columns before leave together,
         or, past `FEW_COLUMNS`, from each other. Only `distinct_columns` count.
         """
-        rows = slice(None, None, -(-self.n_rows // _VARYING_ROWS))
-        cells, count = np.zeros(len(range(self.n_rows)[rows]), np.intp), 0
-        by_column: dict[int, dict[bytes, Split]] = defaultdict(dict)
-        for split in (split for splits in trees for split in splits.values()):
-            by_column[split.feature][encode(split)] = split
-        used = sorted(by_column)
-        for column in (used[at] for at in distinct_columns(self.encoded[its] for its in used)):
-            if count >= FEW_COLUMNS:  # by now few rows are left together
-                cells = 0 * cells
-            keys = cells.astype(np.uint64)
-            for split in by_column[column].values():
-                keys = mix_each(keys) ^ split.goes_left(self.encoded[column][rows])
+        cells, count = np.zeros(1, np.intp), 0
+        for own in self._cells(trees):
+            if count == 0 or count >= FEW_COLUMNS:  # by then few rows are left together
+                cells = np.zeros_like(own)
+            keys = cells * len(own) + own
             _, finer, sizes = np.unique(keys, return_inverse=True, return_counts=True)
             largest = np.zeros(cells.max() + 1, np.intp)
             np.maximum.at(largest, cells, sizes[finer])
             if largest.sum() <= (1 - _VARYING_SHARE) * len(cells):
                 cells, count = finer, count + 1
         return count
+
+    def entropy(self, trees: Sequence[Mapping[int, Split]]) -> float:
+        """In bits, of the cells into which the trees divide each column, summed over columns."""
+        shares = (np.bincount(cells) / len(cells) for cells in self._cells(trees))
+        return sum(float(its @ np.log2(1 / its)) for its in shares)
+
+    def _cells(self, trees: Sequence[Mapping[int, Split]]) -> Iterator[NDArray[np.intp]]:
+        """For each distinct column that is split, numbers for the rows that stay together."""
+        rows = slice(None, None, -(-self.n_rows // _VARYING_ROWS))
+        by_column: dict[int, dict[bytes, Split]] = defaultdict(dict)
+        for split in (split for splits in trees for split in splits.values()):
+            by_column[split.feature][encode(split)] = split
+        used = sorted(by_column)
+        for column in (used[at] for at in distinct_columns(self.encoded[its] for its in used)):
+            values = self.encoded[column][rows]
+            keys = np.zeros(len(values), np.uint64)
+            for split in by_column[column].values():
+                keys = mix_each(keys) ^ split.goes_left(values)
+            yield np.unique(keys, return_inverse=True)[1]
 
 
 class BinnedColumns(OwnColumns):

@@ -85,7 +85,13 @@ class JointScoringJob(Job, kw_only=True):
             return None
         if part.n_varying is not msgspec.UNSET:
             own = part.n_varying
-        return own + len(set().union(*part.outline.trees) - {-1, part.outline.label_holder}) - 1
+        return own + self.n_other_partners
+
+    @property
+    def n_other_partners(self) -> int:
+        """That have a split, if this partner has one."""
+        outline = self.part.outline
+        return len(set().union(*outline.trees) - {-1, outline.label_holder}) - 1
 
     @property
     def shows_columns(self) -> bool:

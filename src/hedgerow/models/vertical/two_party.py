@@ -40,6 +40,7 @@ class TwoPartyPart(Part, frozen=True, kw_only=True):
     FORMAT: ClassVar[str] = "two-party part"
 
     outline: TwoPartyOutline
+    entropy: float | msgspec.UnsetType = msgspec.UNSET  # in bits, of its columns as they are split
 
 
 class TwoPartyOverview(Overview, frozen=True, kw_only=True):

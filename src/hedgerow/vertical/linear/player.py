@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from msgspec import UNSET
 from numpy.typing import NDArray
 
 from hedgerow.data.ids import canonical_ids
@@ -124,7 +125,8 @@ def serve(
         coarseness=coarseness,
         notes=tuple(notes),
         label=LinearLabel(labels.target) if labels else None,
-        lineage=cast.lineage(job),
+        # A coefficient that is cut short varies from fit to fit, which marks its category's rows.
+        lineage=UNSET if end.separation == "cut short" else cast.lineage(job),
     )
     vault.put(part_name(end.name), part)
     return part.outline

@@ -1,7 +1,10 @@
 """The jobs of the two-party protocols."""
 
 from collections.abc import Mapping, Sequence
+from math import log2
 from typing import Any
+
+from msgspec import UNSET
 
 from hedgerow.data.roles import without
 from hedgerow.data.table import Table
@@ -15,6 +18,7 @@ from hedgerow.vertical.job import MAX_DEPTH, VerticalJob
 from hedgerow.vertical.results import JointScoringJob
 
 USUAL_BUCKETS = 16  # the more there are, the more of them randomised response gets wrong
+_LEAST_ENTROPY = 28  # bits: a score has about 11, and noisy buckets give away many more
 _PROTOCOLS: dict[str, Any] = {kind.name: kind for kind in (SecureBoost, Buckets)}
 
 
@@ -38,6 +42,11 @@ class TwoPartyJob(VerticalJob, kw_only=True):
     @property
     def samples_by_gradient(self) -> bool:
         return isinstance(self.protocol, SecureBoost) and self.protocol.gradient_sampling
+
+    @property
+    def shows_samples(self) -> bool:
+        """A partner then sees how its splits, and its categories' order, vary with who is drawn."""
+        return isinstance(self.protocol, SecureBoost) and self.settings.subsample < 1
 
     def require_partner(self, table: Table, site: str) -> None:
         """For when another site coordinates. By naming a label here, it could have this site train
@@ -81,7 +90,19 @@ class TwoPartyScoringJob(JointScoringJob, kw_only=True):
             strategy=outline.protocol.name,
             shows_leaves=outline.n_rounds < FEW_TREES and self.part.label is None,
             shows_columns=self.shows_columns,
+            shows_bins=self.shows_bins,
         )
+
+    @property
+    def shows_bins(self) -> bool:
+        """The label holder knows the leaves, so it can list the combinations of the partners' bins
+        that give a score. They must far outnumber the possible scores."""
+        part = self.part
+        if part is None or self.partners_columns is None:
+            return False
+        a_column = log2(part.outline.settings.max_bins)  # at most
+        own = part.n_used_columns * a_column if part.entropy is UNSET else part.entropy
+        return own + self.n_other_partners * a_column < _LEAST_ENTROPY * part.outline.n_outputs
 
 
 def take_protocol(

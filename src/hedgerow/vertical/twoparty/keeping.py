@@ -58,7 +58,8 @@ class Keeper:
         self, finish: Finish, state: Kept, table: Table, label: Label | None = None
     ) -> TwoPartyOutline:
         job, coordinator, trees = self._job, self._line.coordinator, finish.trees
-        name, splits = part_name(finish.name), state.splits + ({},) * len(trees)
+        name, splits = part_name(finish.name), (state.splits + ({},) * len(trees))[: len(trees)]
+        columns = OwnColumns(state.features, table)
         require(self._vault.get(name, TwoPartyPart) is None, "another model has that name")
         leaves = [[0] * tree.count(-1) for tree in trees]
         if label:
@@ -80,10 +81,11 @@ class Keeper:
                 outline=outline,
                 site=coordinator.name,
                 features=state.features,
-                splits=list(splits[: len(trees)]),
+                splits=list(splits),
                 leaf_shares=leaves,
                 label=label,
-                n_varying=OwnColumns(state.features, table).n_varying(splits[: len(trees)]),
+                n_varying=columns.n_varying(splits),
+                entropy=round(columns.entropy(splits), 1),
                 lineage=self._lineage,
             )
         except ValueError:

@@ -348,6 +348,64 @@ def test_many_overlapping_subsets_are_accepted_though_all_their_cells_are_small(
     boosted(1).fit(hospitals(people().join(flags), study=study), subset="has_f0")
 
 
+def test_ordinary_subgroups_of_a_small_table_are_accepted_until_they_are_too_many():
+    shares = [0.4, 0.5, 0.35, 0.2, 0.25, 0.4, 0.1, 0.12, 0.08, 0.1]
+    flags = pd.DataFrame(np.random.default_rng(0).random((400, 10)) < shares).add_prefix("f")
+    frame, study = people(400).join(flags), STUDY | {"subsets": {f"has_{n}": n for n in flags}}
+    assert hr.stats(hospitals(frame, study=study, policy=OPEN), subset="has_f1").rows > 150
+    with pytest.raises(hr.PolicyError, match="too few rows for the declared subsets"):
+        hr.stats(hospitals(frame[:100], study=study, policy=OPEN), subset="has_f1")
+
+
+def test_a_columns_one_value_outside_a_subset_does_not_follow_from_two_means():
+    def error(n_outside):
+        frame = people()
+        young = frame.index[frame.age < 60]
+        frame.loc[young[n_outside:], "dose"] = np.nan
+        sites = hospitals(frame, study=STUDY | {"subsets": {"old": "age >= 60"}}, policy=OPEN)
+        whole, old = (hr.stats(sites, subset=its).columns for its in (None, "old"))
+        assert old["age"].mean == pytest.approx(frame.age[frame.age >= 60].mean())
+        found = whole["dose"].mean * whole["dose"].count - old["dose"].mean * old["dose"].count
+        return abs(found - frame.dose[young].sum())
+
+    assert error(30) < 1e-4 and error(0) < 1e-4 and error(1) > 0.1
+
+
+def test_two_validation_columns_cannot_differ_by_one_row_of_a_subset():
+    frame = people(1800).assign(late=np.arange(1800) % 4 == 0)
+    frame["test"] = frame.late | (frame.age < 40)
+    study = STUDY | {"validation": ["late", "test"], "subsets": {"old": "age >= 60"}}
+    boosted().fit(hospitals(frame, study=study), subset="old", validation="late")
+    frame.loc[frame.index[(frame.age >= 60) & ~frame.late][0], "test"] = True
+    boosted().fit(hospitals(frame, study=study), validation="late")
+    with pytest.raises(hr.PolicyError, match="flagged by 'test' by fewer than 20"):
+        boosted().fit(hospitals(frame, study=study), subset="old", validation="late")
+
+
+@pytest.mark.parametrize("role", ["offset", "entry"])
+def test_an_offset_or_an_entry_cannot_be_unusual_in_a_few_rows(role):
+    """Fits with and without it differ in the direction of that row's cells."""
+    rng = np.random.default_rng(0)
+    flags = pd.DataFrame(1 * (rng.random((900, 8)) < 0.5)).add_prefix("f")
+    frame = flags.assign(y=1 + rng.poisson(2, 900), died=rng.random(900) < 0.7)
+    longest = np.argsort(-frame.y.to_numpy(), kind="stable")
+    model, options = hr.CoxRegression, {"event": "died"}
+    if role == "offset":
+        frame, model, options = frame.drop(columns="died"), hr.PoissonRegressor, {}
+
+    def cells(n_unusual, **rules):
+        frame["z"] = np.isin(frame.index, longest[:n_unusual]) * (4.0 if role == "entry" else -1)
+        sites = hospitals(frame, **rules)
+        plain = model().fit(sites, "y", drop="z", **options)
+        adjusted = model().fit(sites, "y", **options | {role: "z"})
+        return list(np.ravel(adjusted.coef_ > plain.coef_))
+
+    assert cells(1) == list(flags.iloc[longest[0]] == 1)
+    with pytest.raises(hr.PolicyError, match="'z' differs from its commonest value in fewer than"):
+        cells(19, policy=OPEN)
+    cells(20, policy=OPEN)
+
+
 def test_a_weight_cannot_be_unusual_in_a_few_rows():
     def dose_from_two_means(n_doubled, **rules):
         frame = people().assign(w=1.0 + (np.arange(600) < n_doubled))

@@ -168,7 +168,7 @@ def test_no_two_curves_differ_by_one_patient(option, floor):
     elif option == "by":
         assert shown() == 0
     else:
-        with pytest.raises(hr.PolicyError, match="by fewer than 20 rows"):
+        with pytest.raises(hr.PolicyError, match="fewer than 20 rows"):
             shown()
 
 
@@ -200,3 +200,21 @@ def test_curves_take_the_studys_entry_time():
     sites = hr.simulate([frame], study={"label": "to", "event": "died", "entry": "from"})
     taken, named = (hr.kaplan_meier(sites, "to", "died", entry=its) for its in (None, "from"))
     assert taken == named != hr.kaplan_meier(frame, "to", "died", min_events=20)
+
+
+def test_a_patient_with_no_group_is_in_the_same_curve_whatever_the_fewest_events():
+    stage = [None] + ["I"] * 259 + ["II"] * 110 + ["III"] * 30
+
+    def ends(frame, fewest):
+        curves = hr.kaplan_meier(guarded(frame), "y", "event", by="stage", min_events=fewest)
+        assert ("III" in curves) == (fewest == 20)
+        return set(curves["I"].time)
+
+    shows_without_them = []
+    for seed in range(6):
+        times = np.random.default_rng(seed).exponential(700, 400).round()
+        frame = pd.DataFrame({"stage": stage, "y": times, "event": 1})
+        short = ends(frame, 20)
+        assert ends(frame, 40) <= short
+        shows_without_them.append(not ends(frame[1:], 40) <= short)
+    assert any(shows_without_them)

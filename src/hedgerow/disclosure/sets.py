@@ -4,13 +4,14 @@ Totals over sets add and subtract as the sets' indicators do. So take the cells 
 diagram, and set the small ones aside. If the sets then have a lower rank, some combination of them
 is zero everywhere but in small cells, and would give those rows' totals.
 
-Many overlapping sets have only small cells, though no combination isolates any. So a cell is set
-aside only while its rows' leverage is above 1 / floor, which a cell of the floor's rows never has.
+Many overlapping sets have only small cells, though no combination isolates any. But under any
+weights, the rows on which a combination is not zero have a total leverage of at least 1. So rows
+lose weight until no leverage is above 1 / floor, and only those that lose it all are set aside.
 Among the rows that stay, every combination that is not zero rests on the floor.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +27,16 @@ from hedgerow.disclosure.floor import counted, require_rows, require_training, r
 from hedgerow.errors import PolicyError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
+from hedgerow.federation.secure_sum import Integers
 
 Condition = tuple[str, str, bool]  # a subset or a role, its name, and whether it is to hold
 Rows = tuple[Condition, ...]  # those that meet all of them
 Floats = NDArray[np.float64]
 _EPSILON = 2.0**-50  # a few of a double's last places
 _NEGLIGIBLE = 1e-7  # in a projection
+_FULL_WEIGHT = 256.0
+_SLACK = 0.9  # a row's weight falls to this share of its limit, so that the search ends soon
+_ADJUSTMENTS = {"weight": "weight", "offset": "offset", "entry": "entry column"}
 
 
 class Venn(NamedTuple):
@@ -40,11 +45,15 @@ class Venn(NamedTuple):
     sizes: NDArray[np.int64]
     in_used: NDArray[np.bool_]  # (cells, sets)
     in_declared: NDArray[np.bool_]
-    weights: NDArray[np.float32]  # enough of the training rows' to tell if few are unusual
+    n_values: NDArray[np.int64]  # (cells, summarised columns)
+    adjustments: list[NDArray[np.float32]]  # enough of each one's values to tell if few are unusual
 
     @classmethod
     def joined(cls, shards: Sequence["Venn"]) -> "Venn":
-        return cls(*map(np.concatenate, zip(*shards, strict=True)))
+        *arrays, adjustments = zip(*shards, strict=True)
+        sizes, in_used, in_declared, n_values = map(np.concatenate, arrays)
+        columns = [np.concatenate(its) for its in zip(*adjustments, strict=True)]
+        return cls(sizes, in_used, in_declared, n_values, columns)
 
     @property
     def counts(self) -> NDArray[np.int64]:
@@ -59,7 +68,9 @@ class Comparisons(NamedTuple):
     floor: Floor = Floor()
     used: Sequence[Rows] = ()
     declared: Sequence[Rows] = ()
-    weighted: Rows = ()  # the training rows, if they have weights
+    training: Rows = ()
+    adjustments: Rows = ()  # the job's weight, offset and entry column
+    summarised: Sequence[str] = ()  # columns whose blanks make other sets of the declared ones
 
     @classmethod
     def of(cls, study: Study, named: Named, subset: str | None, floor: Floor) -> "Comparisons":
@@ -68,25 +79,29 @@ class Comparisons(NamedTuple):
         sides: list[Rows] = [(), *_each("validation", flags), *_each("validation", flags, False)]
         chosen: Rows = () if subset is None else (("subset", subset, True),)
         used = [*filter(None, dict.fromkeys([chosen, *(chosen + its + weights for its in sides)]))]
+        adjustments = tuple((r, fold(name), True) for r, name in named if r in _ADJUSTMENTS)
         if not used:
-            return cls(floor)
+            return cls(floor, adjustments=adjustments)
         parts = [side + its for side in sides[: 1 + len(flags)] for its in [(), weights]]
         subsets = _each("subset", sorted(study.subsets))
         # A subset's parts are released only by jobs on a subset, so it is enough to refuse those.
         declared = parts + [its + part for its in subsets for part in (parts if chosen else [()])]
-        declared += _each("validation", sorted(map(fold, study.validation)))
-        declared += _each("weight", sorted(map(fold, study.weight)))
-        return cls(floor, used, [*dict.fromkeys(declared)], used[-1] if weights else ())
+        all_flags = _each("validation", sorted(map(fold, study.validation)))
+        all_weights = _each("weight", sorted(map(fold, study.weight)))
+        declared += all_flags + all_weights
+        if flags or weights:  # the same job could name any other
+            declared += [chosen + a + b for a in [(), *all_flags] for b in [(), *all_weights]]
+        return cls(floor, used, [*dict.fromkeys(declared)], used[-1], adjustments)
 
     def venn(self, table: Table) -> Venn:
         conditions = {its for rows in (*self.used, *self.declared) for its in rows}
         holds = {its: _holds(table, its) for its in conditions}
         firsts, sizes = np.zeros(1, np.intp), np.array([table.n_rows])
+        keys = cells = np.zeros(table.n_rows, np.uint64)
         if holds:
-            keys = np.zeros(table.n_rows, np.uint64)
             for its in holds.values():
                 keys = mix_each(keys + its + np.uint64(1))
-            _, firsts, sizes = np.unique(keys, return_index=True, return_counts=True)
+            cells, firsts, sizes = np.unique(keys, return_index=True, return_counts=True)
 
         def members(sets: Sequence[Rows]) -> NDArray[np.bool_]:
             found = np.ones((len(firsts), len(sets)), bool)
@@ -95,13 +110,23 @@ class Comparisons(NamedTuple):
                     column &= holds[its][firsts]
             return found
 
-        weights = np.empty(0, np.float32)
-        if self.weighted and (column := _column(table, self.weighted[-1])) is not None:
-            trains = np.logical_and.reduce([holds[its] for its in self.weighted])
+        def some_values(column: Column | None) -> NDArray[np.float32]:
+            if column is None or not self.floor.binds:
+                return np.empty(0, np.float32)
+            trains = np.logical_and.reduce(
+                [~column.missing(), *map(holds.__getitem__, self.training)]
+            )
             values, counts = np.unique(finite(column.values[trains]), return_counts=True)
-            enough = self.floor.rows + 1
-            weights = values[:enough].repeat(np.minimum(counts[:enough], enough))
-        return Venn(sizes, members(self.used), members(self.declared), weights)
+            enough = 2 * self.floor.rows
+            return values[:enough].repeat(np.minimum(counts[:enough], enough))
+
+        n_values = np.zeros((len(sizes), len(self.summarised)), np.int64)
+        places = np.searchsorted(cells, keys) if self.summarised else firsts
+        for counts, name in zip(n_values.T, self.summarised, strict=True):
+            if name in table:
+                counts += np.bincount(places[~table[name].missing()], minlength=len(sizes))
+        adjustments = [some_values(_column(table, its)) for its in self.adjustments]
+        return Venn(sizes, members(self.used), members(self.declared), n_values, adjustments)
 
     def require_sizes(self, counts: NDArray[np.int64]) -> None:
         """These come first, so that a set with no rows and one with few are refused alike."""
@@ -111,28 +136,60 @@ class Comparisons(NamedTuple):
 
     def require_apart(self, venn: Venn, coordinator: SiteChannel | None = None) -> None:
         """At this site, or over all of them while a `coordinator` awaits a conclusion."""
-        if not (self.floor.binds and self.declared):
+        if not self.floor.binds:
             return
-
-        def total(own: Floats) -> Any:
-            return coordinator.hidden_total(counted(coordinator, own))[0] if coordinator else own
-
-        self._require_rank(*_gram_matrices(venn, self.floor.rows, total))
-        if not self.weighted:
-            return
-        if coordinator:
-            (n_rows,) = n_unusual(coordinator, [venn.weights])
+        if self.declared:
+            (whole,), (kept,) = self._gram_matrices(venn, venn.sizes[None], coordinator)
+            if sets := self._too_near(whole, kept):
+                raise self._refusal(sets, is_crowded=not kept.any())
+        if coordinator and self.adjustments:
+            counts = n_unusual(coordinator, venn.adjustments)
         else:
-            n_rows = len(venn.weights) - np.unique_counts(venn.weights).counts.max(initial=0)
-        if 0 < n_rows < self.floor.rows:
-            raise PolicyError(
-                f"The weight {self.weighted[-1][1]!r} differs from its commonest value in fewer "
-                f"than {self.floor.rows} rows, which results with and without it would reveal. "
-                "Give them that value, or ask the sites for a lower min_leaf."
-            )
+            counts = [len(v) - np.unique_counts(v).counts.max(initial=0) for v in venn.adjustments]
+        for (role, name, _), count in zip(self.adjustments, counts, strict=True):
+            if 0 < count < self.floor.rows:
+                raise PolicyError(
+                    f"The {_ADJUSTMENTS[role]} {name!r} differs from its commonest value in fewer "
+                    f"than {self.floor.rows} rows, which results with and without it would reveal. "
+                    "Give them that value, or ask the sites for a lower min_leaf."
+                )
 
-    def _require_rank(self, whole: Floats, kept: Floats) -> None:
-        """Sets that the job's own have no relation with are left to the jobs that use them."""
+    def thin_columns(self, venn: Venn, coordinator: SiteChannel) -> list[str]:
+        """The summarised columns in which a sum or difference of the sets has only a few values."""
+        if not self.summarised:
+            return []
+        grams = self._gram_matrices(venn, venn.n_values.T, coordinator)
+        return [
+            name for name, *its in zip(self.summarised, *grams, strict=True) if self._too_near(*its)
+        ]
+
+    def _gram_matrices(
+        self, venn: Venn, sizes: NDArray[np.int64], coordinator: SiteChannel | None
+    ) -> tuple[Floats, Floats]:
+        """For each line of `sizes`, the weight of the rows that each two declared sets share: at
+        first, and once no leverage is too high."""
+        members = venn.in_declared.astype(float)
+
+        def total(weights: Floats) -> Floats:
+            own = np.array([members.T * its @ members for its in sizes * weights])
+            if coordinator:
+                part = Integers(own.shape), counted(coordinator, own)[1]
+                own = coordinator.hidden_total(part)[0].astype(float)
+            return own
+
+        whole = kept = total(weights := np.full(sizes.shape, _FULL_WEIGHT))
+        while True:
+            inverses = np.linalg.pinv(kept, len(self.declared) * _EPSILON, hermitian=True)
+            leverages = np.array([(members @ its * members).sum(axis=1) for its in inverses])
+            excess = np.maximum(weights * leverages * (self.floor.rows - 0.5), _SLACK)
+            weights = np.where(excess < 1, weights, np.floor(weights * _SLACK / excess))
+            last, kept = kept, total(weights)
+            if np.array_equal(kept, last):
+                return whole, kept
+
+    def _too_near(self, whole: Floats, kept: Floats) -> list[int]:
+        """The fewest declared sets that may combine to a few rows, if any do. Sets that the job's
+        own have no relation with are left to the jobs that use them."""
 
         def isolates(sets: list[int]) -> bool:
             before, after = (_null_space(its[np.ix_(sets, sets)]) for its in (whole, kept))
@@ -145,15 +202,24 @@ class Comparisons(NamedTuple):
             reached = reached | are_related[reached].any(axis=0)
         sets = [*(1 + np.flatnonzero(reached & ~is_used))[::-1], 0, *1 + np.flatnonzero(is_used)]
         if not isolates(sets):
-            return
-        for number in sets.copy():  # to name no more than it takes
+            return []
+        for number in sets.copy():
             if isolates(fewer := [its for its in sets if its != number]):
                 sets = fewer
+        return sets
+
+    def _refusal(self, sets: list[int], is_crowded: bool) -> PolicyError:
+        if is_crowded:
+            return PolicyError(
+                f"There are too few rows for the declared subsets, validation columns and weights, "
+                f"whose sums and differences must each rest on {self.floor.rows}. Declare fewer, "
+                "or ask the sites for a lower min_leaf."
+            )
         *others, last = sets
         used = self.declared[last] if self.declared[last] in self.used else self.used[0]
         subject = "they" if used == self.declared[last] else _words(self.declared[last])
         names = [_words(self.declared[its]) for its in sorted(others)] or ["the empty set"]
-        raise PolicyError(
+        return PolicyError(
             f"The job would use {_words(used)}, and {subject} differ from "
             f"{'a sum or difference of ' * (len(names) > 1)}{', and '.join(names)} by fewer than "
             f"{self.floor.rows} rows, which their results would reveal. Make them the same or "
@@ -164,24 +230,10 @@ class Comparisons(NamedTuple):
 def require_apart(named: Named, table: Table, floor: Floor) -> None:
     """For a vertical job's validation column and weights, which one site holds for all its rows.
     Its protocols have their own guards on the weights' values."""
-    comparisons = Comparisons.of(Study(), named, None, floor)._replace(weighted=())
+    comparisons = Comparisons.of(Study(), named, None, floor)._replace(adjustments=())
     venn = comparisons.venn(table)
     comparisons.require_sizes(venn.counts)
     comparisons.require_apart(venn)
-
-
-def _gram_matrices(
-    venn: Venn, fewest: int, total: Callable[[Floats], Any]
-) -> tuple[Floats, Floats]:
-    """The rows that each two declared sets share: of all, and of those that are not set aside."""
-    members, sizes = venn.in_declared.astype(float), venn.sizes
-    whole = kept = total(members.T * sizes @ members).astype(float)
-    while True:
-        inverse = np.linalg.pinv(kept, len(kept) * _EPSILON, hermitian=True)
-        sizes = sizes * ((members @ inverse * members).sum(axis=1) * (fewest - 0.5) < 1)
-        last, kept = kept, total(members.T * sizes @ members).astype(float)
-        if kept[0, 0] >= last[0, 0]:
-            return whole, kept
 
 
 def _null_space(gram: Floats) -> Floats:
@@ -197,7 +249,7 @@ def _column(table: Table, condition: Condition) -> Column | None:
     """A column that is unfit for its role is refused later, by a job that uses it."""
     kind, name, _ = condition
     column = table.stored(name) if name in table else None
-    if isinstance(column, Column) and (kind, column.kind) != ("weight", "text"):
+    if isinstance(column, Column) and not (kind in _ADJUSTMENTS and column.kind == "text"):
         return column
     return None
 

@@ -27,6 +27,8 @@ _FEW_VALUES = 6
 class StatisticsJob(Job, kw_only=True):
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    # Those in which the subset differs from other sets by a few values. Each site fills them in.
+    thin_columns: tuple[str, ...] = ()
 
     def demands(self, columns: Sequence[str]) -> Demands:
         return Demands("stats", without(columns, self.drop))
@@ -93,7 +95,7 @@ def serve(job: StatisticsJob, table: Table, coordinator: SiteChannel, vault: Vau
     numbers = {name: its for name, its in enough.items() if its.kind != "text"}
     _add_moments(coordinator, table, numbers)
     if floor.binds:
-        _round_moments(coordinator, table, numbers, hidden)
+        _round_moments(coordinator, table, numbers, [*hidden, *job.thin_columns])
     coordinator.conclude(Summarised(Summary(rows, columns)))
 
 
@@ -147,21 +149,21 @@ def _add_moments(coordinator: SiteChannel, table: Table, columns: Summaries) -> 
 def _round_moments(
     coordinator: SiteChannel, table: Table, columns: Summaries, hidden: Sequence[str]
 ) -> None:
-    """An exact mean shows its denominator, and so a `hidden` count of blanks. With the deviation,
-    it also gives the count of each of a few values."""
+    """An exact mean shows a `hidden` count of blanks, or the few values by which a subset differs
+    from other sets. With the deviation, it also gives the count of each of a few values."""
     floor = coordinator.floor.rows
     count = counter([[counted_values(coordinator, table[name].values)] for name in columns])
     found = search(coordinator, len(columns), count, lambda _, cells: len(cells.low) <= _FEW_VALUES)
     rounded = []
     for (name, its), cells in zip(columns.items(), found, strict=True):
         has_rare = len(cells.low) <= _FEW_VALUES and cells.sizes.min() < floor
-        if its.mean is not None and its.std and (has_rare or name in hidden):
+        if its.mean is not None and its.std and (has_rare or not without([name], hidden)):
             digits = -int(np.floor(np.log10(its.std * floor / its.count)))
             its.mean, its.std = round(its.mean, digits), round(its.std, digits)
             rounded.append(name)
     if rounded:
         coordinator.notes.append(
-            f"The mean and deviation of {listing(rounded)} are rounded, to hide a small count."
+            f"The mean and deviation of {listing(rounded)} are rounded, to hide a few rows."
         )
 
 

@@ -31,6 +31,7 @@ from hedgerow.horizontal.classical.curves import KaplanMeierJob
 from hedgerow.horizontal.forest.local import LocalForestJob
 from hedgerow.horizontal.job import RowsJob
 from hedgerow.horizontal.private.job import PrivateJob
+from hedgerow.horizontal.statistics import StatisticsJob
 from hedgerow.models.settings import TreeSettings
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.runtime.policy import Policy
@@ -47,10 +48,12 @@ _NO_SITE = ""
 class StudyCopy(Message):
     digests: Annotated[dict[str, str], msgspec.Meta(max_length=100)]
     texts: tuple[str, ...] = ()  # the site's unlisted features of text
+    summarised: tuple[str, ...] = ()  # its columns, in statistics on a subset
 
 
 class Texts(Message):
     names: tuple[str, ...]
+    summarised: tuple[str, ...] = ()
 
 
 class Settled(Message):
@@ -73,7 +76,9 @@ def coordinate(job: Job, sites: CoordinatorChannel) -> None:
     if problems := differences(copies):
         raise PolicyError("\n".join(problems))
     if not isinstance(job, PrivateJob):
-        sites.broadcast(Texts(tuple(sorted({n for its in copies.values() for n in its.texts}))))
+        texts = {name for its in copies.values() for name in its.texts}
+        summarised = {name for its in copies.values() for name in its.summarised}
+        sites.broadcast(Texts(tuple(sorted(texts)), tuple(sorted(summarised))))
         sites.conclusion(Settled)
 
 
@@ -219,12 +224,16 @@ class Admission:
     def settle_jointly(self, coordinator: SiteChannel) -> None:
         """The sites' side of `coordinate`."""
         texts = [] if self.scope.is_private else list(map(fold, self._texts()))
-        coordinator.send(StudyCopy(self.study.digests(), tuple(texts)))
+        is_summary = isinstance(self.job, StatisticsJob) and self.scope.subset is not None
+        summarised = tuple(map(fold, self.demands.columns if is_summary else ()))
+        coordinator.send(StudyCopy(self.study.digests(), tuple(texts), summarised))
         if self.scope.is_private:
             return
-        everyones = coordinator.receive(Texts).names
-        require(set(texts) <= set(everyones), "this site's columns were not passed on")
-        comparisons = self._comparisons(coordinator.floor)
+        everyones, columns = msgspec.structs.astuple(coordinator.receive(Texts))
+        is_whole = set(texts) <= set(everyones) and set(summarised) <= set(columns)
+        require(is_whole, "this site's columns were not passed on")
+        require(is_summary or not columns, "only statistics on a subset summarise columns")
+        comparisons = self._comparisons(coordinator.floor)._replace(summarised=columns)
         listed = sorted(map(fold, self.study.columns))
         if compares_values(self.job):  # which no site does for a training set that is too small
             comparisons = comparisons._replace(used=[*comparisons.used, ()])
@@ -241,6 +250,9 @@ class Admission:
         if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
             comparisons.require_apart(survey.venn)
         comparisons.require_apart(survey.venn, coordinator)
+        if isinstance(self.job, StatisticsJob):
+            thin = comparisons.thin_columns(survey.venn, coordinator)
+            self.job = msgspec.structs.replace(self.job, thin_columns=tuple(thin))
         self._settle(
             [everyones[at] for at in np.flatnonzero((distinct > 0) & (repeating == 0))],
             [listed[at] for at in np.flatnonzero(strays)],
@@ -327,7 +339,7 @@ class Admission:
 
     def _comparisons(self, floor: Floor) -> Comparisons:
         comparisons = Comparisons.of(self.study, self.named, self.scope.subset, floor)
-        return comparisons if is_horizontal(self.job) else comparisons._replace(weighted=())
+        return comparisons if is_horizontal(self.job) else comparisons._replace(adjustments=())
 
     def _survey(self, comparisons: Comparisons, texts: Sequence[str]) -> Survey:
         return Survey.joined(each_shard(self.whole, Survey.of, self.scope, comparisons, texts))

@@ -148,34 +148,41 @@ def _groups(
     (events,) = coordinator.hidden_total(
         counted(coordinator, [*(failed[its].sum() for its in groups), 0])
     )
-    kept = {name: its for name, its, n in zip(names, groups, events, strict=False) if n >= fewest}
-    if not kept:
+    n_events = dict(zip(names, events, strict=False))
+    if not (shown := [name for name in names if n_events[name] >= fewest]):
         refusal = PolicyError if coordinator.floor.binds else DataError
         raise refusal(f"No curve would have {fewest} events, the fewest for one step.")
+    members = dict(zip(names, groups, strict=True))
     if job.by is None:
-        return kept, 0
-    sizes = [is_at_risk[its].sum() for its in kept.values()]
-    own = is_at_risk.sum() - sum(sizes)
+        return members, 0
+    # Who is in a curve must not depend on `fewest`, or two jobs would differ by those rows.
+    floor = coordinator.floor.rows if coordinator.floor.binds else fewest
+    large = [name for name in names if n_events[name] >= floor]
+    others = ~np.any([members[name] for name in large], axis=0)
+    own = [is_at_risk[its].sum() for its in (others, *(members[name] for name in large))]
     (left_out, *sizes), is_any = coordinator.hidden_total(
-        counted(coordinator, [own, *sizes]), any_site([own])
+        counted(coordinator, own), any_site(own[:1])
     )
-    if coordinator.floor.binds and 0 < left_out < coordinator.floor.rows:
+    titles = {name: name for name in shown}
+    if is_merged := coordinator.floor.binds and 0 < left_out < floor:
         # The whole's curve less the groups' would be these few rows'.
-        largest, others = list(kept)[int(np.argmax(sizes))], ~np.any(list(kept.values()), axis=0)
-        name = largest if left_out <= _NEGLIGIBLE * max(sizes) else f"{largest} or (other)"
-        coordinator.notes.append(
-            f"A few rows have no group of {job.by!r}, or too small a one. They count in the curve "
-            f"{name!r}, or the whole less the groups would show them."
-        )
-        kept[largest] |= others
-        return {name if old == largest else old: its for old, its in kept.items()}, 0
-    if is_any.any():
-        known = ", ".join(repr(name) for name in names if name not in kept)
+        largest = large[int(np.argmax(sizes))]
+        members[largest] |= others
+        if largest in shown:
+            titles[largest] += " or (other)" * int(left_out > _NEGLIGIBLE * max(sizes))
+            coordinator.notes.append(
+                f"A few rows have no group of {job.by!r}, or too small a one. They count in the "
+                f"curve {titles[largest]!r}, or the whole less the groups would show them."
+            )
+    dropped = [size for name, size in zip(large, sizes, strict=True) if name not in shown]
+    if dropped or (is_any.any() and not is_merged):
+        known = ", ".join(repr(name) for name in names if name not in shown)
         coordinator.notes.append(
             f"Rows with no group have no curve, and nor have groups of {job.by!r} with fewer than "
             f"{fewest} events{known and f', such as {known}'}."
         )
-    return kept, int(left_out)
+    n_without = sum(dropped) + left_out * (not is_merged)
+    return {titles[name]: members[name] for name in shown}, int(n_without)
 
 
 def _require_apart(

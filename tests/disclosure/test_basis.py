@@ -118,7 +118,7 @@ def test_no_record_follows_from_a_wide_offset(task, is_secret):
     frame = people()[:899].assign(y=lambda f: f.y * 1)
     wide = np.resize([30.0, -30.0], len(frame)) if task == "binary" else np.full(len(frame), -30.0)
     frame["o"] = np.where(frame.index == 0, 0, wide)
-    with pytest.raises(hr.PolicyError, match="the offset 'o'"):
+    with pytest.raises(hr.PolicyError, match="he offset 'o'"):
         fit(task, guarded(frame), offset="o")
     sites = hr.simulate([frame[k::3] for k in range(3)])  # which refuse nothing
     with sites.observe() as view:

@@ -8,7 +8,6 @@ import pytest
 from scipy.special import logit
 
 import hedgerow as hr
-from hedgerow.crypto import paillier
 from hedgerow.data.read import read_table
 from hedgerow.vertical.columns import distinct_columns
 from tests.helpers import outputs, patients
@@ -120,15 +119,6 @@ def test_a_score_does_not_single_out_a_combination_of_buckets(n_columns, n_level
     listed = model.open().predict(pd.DataFrame(tried, columns=truth.columns))
     read = (tried[abs(scores[:500, None] - listed).argmin(axis=1)] == truth[:500]).all(axis=1)
     assert read.mean() > 0.5 if is_refused else read.mean() < 0.05
-
-
-def test_secureboost_needs_as_many_combinations(monkeypatch):
-    monkeypatch.setattr(paillier, "KEY_BITS", 384)
-    monkeypatch.setattr(paillier, "EXPONENT_BITS", 64)
-    sites = hr.simulate(graded(3, 6, 200), id="id", policy=policy(strategies=("secureboost",)))
-    model = hr.BoostingRegressor(10, max_depth=2, protocol="secureboost").fit(sites, "y")
-    with pytest.raises(hr.PolicyError, match="28 bits"):
-        model.predict(sites)
 
 
 def test_the_refusal_says_that_another_partner_counts_as_one_column():

@@ -95,10 +95,12 @@ class TwoPartyScoringJob(JointScoringJob, kw_only=True):
 
     @property
     def shows_bins(self) -> bool:
-        """The label holder knows the leaves, so it can list the combinations of the partners' bins
-        that give a score. They must far outnumber the possible scores."""
+        """A buckets label holder knows the leaves and the cuts, so it can list the combinations
+        of the partners' buckets that give a score. They must far outnumber the possible scores."""
         part = self.part
         if part is None or self.partners_columns is None:
+            return False
+        if not isinstance(part.outline.protocol, Buckets):
             return False
         a_column = log2(part.outline.settings.max_bins)  # at most
         own = part.n_used_columns * a_column if part.entropy is UNSET else part.entropy

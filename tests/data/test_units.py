@@ -60,6 +60,14 @@ def test_like_sites_of_unlike_sizes_are_not_named():
     assert not findings(hr.CoxRegression(), tables, "days", event="died")
 
 
+def test_a_large_code_in_about_a_hundredth_of_the_rows_is_no_unit():
+    tables = [site(seed, 4000) for seed in range(3)]
+    for seed, (table, n_coded) in enumerate(zip(tables, [45, 45, 35], strict=True)):
+        table["arrears"] = np.random.default_rng(seed).geometric(0.6, 4000)
+        table.loc[: n_coded - 1, "arrears"] = 98
+    assert not findings(hr.BoostingClassifier(1), tables, "died")
+
+
 def test_codes_for_classes_are_no_amounts():
     tables = [site(n).assign(y=np.arange(300) % 2 + 100**n) for n in range(4)]
     assert not findings(hr.BoostingClassifier(1), tables, "y")

@@ -423,8 +423,9 @@ def _is_far_smaller(own: Counts, spans: Counts, enough: int) -> bool:
     the number of other sites that span each power of two."""
     lowest_end = np.argmax(np.diff(spans, append=0) < 0) + 1
     rows = own[:CELLS].reshape(2, _SIZES).sum(axis=0)
-    n_large = rows[max(lowest_end - 3, 0) :].sum()
-    return bool(rows.sum() >= 4 * enough and 100 * n_large < rows.sum())
+    n_near, n_at = rows[max(lowest_end - 3, 0) :].sum(), rows[lowest_end - 1 :].sum()
+    # An end is a 99th centile, so a code such as 98 in a hundredth of the rows sets some sites'.
+    return bool(rows.sum() >= 4 * enough and max(100 * n_near, 400 * n_at) < rows.sum())
 
 
 def against_study(

@@ -13,7 +13,7 @@ from sklearn.svm import SVC
 import hedgerow as hr
 from hedgerow.data.read import read_table
 from hedgerow.federation.messages import decode
-from hedgerow.horizontal.classical import mlp, svm
+from hedgerow.horizontal.classical import kmeans_sums, mlp, svm
 from hedgerow.horizontal.classical.job import Agreement
 from hedgerow.horizontal.classical.mlp_site import MOVE_UNIT
 from hedgerow.horizontal.classical.rounds import Resumable
@@ -267,6 +267,35 @@ def test_no_two_steps_of_k_means_differ_by_a_row_even_for_a_site():
 
     assert found(binds=True) == 0
     assert found(binds=False) > 0
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_whole_numbers_do_not_show_through_the_jitter(is_safe, monkeypatch):
+    """Under signs alone, a flag's sum is `a + b * spread` for two integers, and `a` is exact."""
+    if not is_safe:
+        jitters = kmeans_sums._jitters
+        monkeypatch.setattr(kmeans_sums, "_jitters", lambda *its: np.sign(jitters(*its)))
+    table = ROWS[["c0"]].assign(c0=ROWS.c0 * 0.01 + 100 * (ROWS.c1 > 0), flag=1.0 * LABELS)
+    model = hr.KMeans(2, scale=False, n_init=1).fit(hospitals(table))
+    n_solved, signs = 0, np.arange(-60, 61)
+    for size, (_, share) in zip(model.cluster_sizes_, model.cluster_centers_, strict=True):
+        spread = np.sqrt(19 / (2 * size))
+        exact = share * (size + spread * signs[:, None]) - spread * signs
+        n_solved += np.abs(exact - np.rint(exact)).min() < 1e-9
+    assert n_solved == (0 if is_safe else 2)
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_two_counts_do_not_differ_by_a_rows_weight(is_safe, monkeypatch):
+    if not is_safe:
+        monkeypatch.setattr(kmeans_sums, "_COUNT_JITTER", 0)
+    sites = hospitals(ROWS.assign(w=np.exp(ROWS.c7[::-1].to_numpy() / 2)))
+    with sites.observe("site1") as view:
+        hr.KMeans(3, tol=0, n_init=10).fit(sites, sample_weight="w")
+    counts = [its[0] for its in view.totals() if np.shape(its[0]) == (3, 3)]
+    rows, weights, squares = np.diff(counts, axis=0).transpose(1, 0, 2)
+    n_shown = np.count_nonzero((abs(rows) == 1) & (weights**2 == abs(squares)))
+    assert (n_shown == 0) == is_safe
 
 
 def test_no_two_jobs_with_chosen_starts_differ_by_a_row():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import mix_each, salt, uniform
+from hedgerow.data.fingerprint import salt, uniform
 from hedgerow.disclosure.floor import effective_rows, in_steps
 from hedgerow.disclosure.perturbation import rounded_by_unit
 from hedgerow.federation.channel import SiteChannel
@@ -26,6 +26,8 @@ from hedgerow.native import in_parallel, kernel, spans
 
 MAX_CELLS = 8 * MAX_CLUSTERS
 _TOTAL_WEIGHT = 2.0**60  # in the sums' units, which leaves room for the jitter
+_JITTER_RANGE = 0.8  # of the sizes of rows' jitters, around 1; any wider and weights could reach 0
+_COUNT_JITTER = 0.2  # the range of a weight's factor in a count
 _FARTHEST = 1e30
 _CENTRE_STEPS = 2.0**30  # finer than one row moves a centre, and coarser than rounding does
 Sizes = NDArray[np.int64]
@@ -78,6 +80,7 @@ class Pool:
         self._unit = _TOTAL_WEIGHT / agreement.weight
         self._mean_weight = agreement.weight / agreement.census.rows
         self.minimum = max(settings.min_samples_leaf, floor.rows)
+        self._count_jitter = 0 if rows.mean_weight is None else _COUNT_JITTER
         self._hidden_among = floor.rows if floor.binds else 1
 
     def count(self, centres: Floats, batch: Batch | None = None) -> Sizes:
@@ -91,7 +94,10 @@ class Pool:
         own = np.zeros((3 if coordinator.floor.binds else 1, len(centres)), np.int64)
         own[0] = np.bincount(self._labels, minlength=len(centres))
         if coordinator.floor.binds and not coordinator.coordinates:
-            steps = in_steps(self._sample.weights, self._mean_weight)
+            # Two exact totals would differ by the weight of a row that moved.
+            draws = uniform(self._sample.units, self._key("count")) - 0.5
+            jittered = self._sample.weights * (1 + self._count_jitter * draws)
+            steps = in_steps(jittered, self._mean_weight)
             own[1:] = [np.bincount(self._labels, its, len(centres)) for its in (steps, steps**2)]
         self.rows, *weights = coordinator.hidden_total((Integers(own.shape), own))[0]
         require(self.rows.min() >= 0, "the sites' sums do not add up")
@@ -136,19 +142,22 @@ class Pool:
         labels = np.where(kept, np.cumsum(kept) - 1, -1)[self._labels]
         if self._sample is self._all and (orphans := np.flatnonzero(labels < 0)).size:
             labels[orphans] = Points(points.matrix.take(orphans)).nearest(centres[kept])[0]
-        # Two jobs with one seed and nearly the same centres must not share their signs.
-        rounded = np.rint(centres / self._radius * _CENTRE_STEPS) + 0.0
-        key = salt("jitter", self._seed, self.draws, rounded.tobytes().hex())
+        key = self._key("jitter")
         columns = points.matrix.numbers, points.matrix.places, points.squared_lengths
 
         def add(rows: slice) -> NDArray[np.int64]:
-            signs = 1 - 2.0 * (mix_each(units[rows] ^ key) >> np.uint64(63))
-            jittered = weights[rows] * self._unit * (1 + signs * spreads[labels[rows]])
+            jitters = _jitters(units[rows], key) * spreads[labels[rows]]
+            jittered = weights[rows] * self._unit * (1 + jitters)
             sums = np.zeros((len(spreads), points.matrix.width + 2), np.int64)
             _add_rows(*columns, rows.start, labels[rows], jittered, self._radius, sums)
             return sums
 
         return np.sum(in_parallel(add, spans(len(labels), at_least=1 << 15)), axis=0)
+
+    def _key(self, purpose: str) -> np.uint64:
+        """Two jobs with one seed and nearly the same centres must not share their draws."""
+        rounded = np.rint(self._centres / self._radius * _CENTRE_STEPS) + 0.0
+        return salt(purpose, self._seed, self.draws, rounded.tobytes().hex())
 
     def _take(self, batch: Batch) -> _Sample:
         order, fractions = self._by_draw
@@ -161,6 +170,14 @@ class Pool:
         fractions = uniform(self._all.units, salt("batch", self._seed))
         order = np.argsort(fractions)
         return order, fractions[order]
+
+
+def _jitters(units: NDArray[np.uint64], key: np.uint64) -> Floats:
+    """Of variance 1. With signs alone, a sum of whole numbers would be `a + b * spread` for two
+    integers, which its digits would give away."""
+    draws = uniform(units, key) * 2 - 1
+    sizes = 1 + _JITTER_RANGE * (np.abs(draws) - 0.5)
+    return np.copysign(sizes, draws) / sqrt(1 + _JITTER_RANGE**2 / 12)
 
 
 @kernel

@@ -77,6 +77,28 @@ def test_growing_a_boosted_tree_again_does_not_average_the_noise_away(is_noisy, 
     assert right < 0.72 if is_noisy else right > 0.95
 
 
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_one_draw_never_comes_at_two_sizes(is_safe, monkeypatch):
+    """Twice the finer sums less the coarser would have no noise. A step follows the round
+    before, so the first two share theirs, and the third has half of it."""
+    add, seen = perturbation.Perturbation.add_to_pairs, []
+
+    def noting(self, words, nodes, orders, bits, case_steps):
+        before = words.copy()
+        add(self, words, nodes, orders, bits, case_steps)
+        if (noise := (words - before)[0, np.argsort(orders[0])].astype(np.int32)).any():
+            seen.append(noise)
+
+    monkeypatch.setattr(perturbation.Perturbation, "add_to_pairs", noting)
+    if not is_safe:
+        monkeypatch.setattr("hedgerow.horizontal.boosting.rounds.streams", lambda its, *_: its)
+    frame = rare_group(5000).eval("y = 9 * rare + x / 9")
+    hr.BoostingRegressor(3, max_depth=2, learning_rate=0.5).fit(scatter(frame), "y")
+    likeness = np.corrcoef(seen)
+    assert likeness[0, 1] > 0.99
+    assert abs(likeness[1, 2]) < 0.3 if is_safe else likeness[1, 2] > 0.99
+
+
 @pytest.mark.parametrize("n_before", [0, 12], ids=["cold", "warm"])
 def test_class_weights_do_not_make_a_case_stand_out_of_the_hessians(is_noisy, n_before):
     """A warm start has raised the rare group's curvature well above that of the base score."""

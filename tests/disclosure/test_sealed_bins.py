@@ -9,7 +9,7 @@ import pytest
 import hedgerow as hr
 from hedgerow.disclosure.perturbation import pair_noise
 from hedgerow.vertical.columns import BinnedColumns
-from hedgerow.vertical.sealed.gradients import HESSIAN_BITS
+from hedgerow.vertical.sealed.gradients import HESSIAN_BITS, Shift
 from hedgerow.vertical.sealed.levels import Level
 from hedgerow.vertical.sealed.noise import Noise
 from hedgerow.vertical.sealed.settling import Merged, SmallBins
@@ -89,38 +89,76 @@ def test_bins_are_merged_until_each_has_the_floors_effective_rows(monkeypatch):
         assert len(sizes) > 3 and sizes.min() > 19.8
 
 
-@with_control
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("loss", "prevalence"), [("logistic", 0.3), ("logistic", 0.03), ("squared_error", 0.03)]
-)
-def test_a_sorted_bag_does_not_show_a_rows_class(loss, prevalence, is_safe, monkeypatch):
-    """In one node, each of the partner's values has one row. The coordinator is told which sums are
-    neighbours, averages over 12 trees, and picks the best threshold."""
+def rare_node(prevalence):
+    """In one node, each of the partner's values has one row. Returns the sites and those labels."""
+    row = np.arange(24_000)
+    is_rare = row < 240
+    y = np.where(is_rare, row * 7 % 11 < 8, np.random.default_rng(0).random(len(row)) < prevalence)
+    return federation({"y": 1 * y, "rare": is_rare}, {"x": row % 240}), y[1:239]
+
+
+def neighbours_gaps(sites, loss, n_trees, is_noisy=True, **roles):
+    """(trees, rows of the rare node), for a coordinator that is told which sums are neighbours."""
     on, orders = Noise.on, []
 
     def noting(noise, candidates, nodes, order):
         if len(nodes) == 2:
             orders.append((candidates, order))
-        return on(noise, candidates, nodes, order) * is_safe
+        return on(noise, candidates, nodes, order) * is_noisy
 
-    monkeypatch.setattr(Noise, "on", noting)
-    row = np.arange(24_000)
-    is_rare = row < 240
-    y = np.where(is_rare, row * 7 % 11 < 8, np.random.default_rng(0).random(len(row)) < prevalence)
-    sites = federation({"y": 1 * y, "rare": is_rare}, {"x": row % 240})
-    with sites.observe() as view:
-        small(loss, 12, max_depth=2, max_bins=255, learning_rate=1e-6).fit(sites, "y")
-    steps = []
+    with pytest.MonkeyPatch.context() as patch, sites.observe() as view:
+        patch.setattr(Noise, "on", noting)
+        small(loss, n_trees, max_depth=2, max_bins=255, learning_rate=1e-6).fit(sites, "y", **roles)
+    gaps = []
     for (gradients, hessians), (candidates, order) in zip(
         list(bags(view))[1::2], orders[::2], strict=True
     ):
         node, listing = hessians.max(axis=1).argmin(), candidates.listing
         sums = gradients[node][np.argsort(order[node])][listing.column == 1]
-        steps.append((np.diff(sums[:239]) + np.diff(sums[254:493])) / np.ptp(sums))
-    read, truth = np.mean(steps, axis=0), y[1:239]
-    right = max(((read < cut)[truth].mean() + (read >= cut)[~truth].mean()) / 2 for cut in read)
+        gaps.append(np.diff(sums[:239]) + np.diff(sums[254:493]))
+    return np.array(gaps) * 2.0 ** -np.array([[its.bits] for its in view.messages(Shift)])
+
+
+def share_right(read, truth):
+    """At the best threshold."""
+    return max(((read < cut)[truth].mean() + (read >= cut)[~truth].mean()) / 2 for cut in read)
+
+
+@with_control
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "prevalence"), [("logistic", 0.3), ("logistic", 0.03), ("squared_error", 0.03)]
+)
+def test_a_sorted_bag_does_not_show_a_rows_class(loss, prevalence, is_safe):
+    sites, truth = rare_node(prevalence)
+    right = share_right(neighbours_gaps(sites, loss, 12, is_safe).mean(axis=0), truth)
     assert right < 0.87 if is_safe else right > 0.97
+
+
+@with_control
+@pytest.mark.slow
+def test_the_other_positive_class_does_not_cancel_the_noise(is_safe, monkeypatch):
+    if not is_safe:
+        monkeypatch.setattr("hedgerow.vertical.sealed.gradients.salt", lambda *_: 0)
+    sites, truth = rare_node(0.03)
+    one, other = (neighbours_gaps(sites, "logistic", 12, positive=n).mean(axis=0) for n in (1, 0))
+    right = share_right(one - other, truth)
+    assert right < 0.93 if is_safe else right > 0.97
+
+
+def test_only_sums_of_the_same_gradients_share_their_noise(monkeypatch):
+    seen = []
+
+    def noting(floor, draws, *rest):
+        seen.append(frozenset(draws.ravel().tolist()))
+        return pair_noise(floor, draws, *rest)
+
+    monkeypatch.setattr("hedgerow.vertical.sealed.noise.pair_noise", noting)
+    row = np.arange(900)
+    sites = federation({"y": row // 100, "a": row % 3, "w": 1 + row % 2}, {"x": row % 10})
+    for roles in ({"drop": "w"}, {"drop": "w"}, {"sample_weight": "w"}):
+        small("softmax", 1, max_depth=1).fit(sites, "y", **roles)
+    assert len(set(seen)) * 3 == len(seen) * 2 == 108  # two sites, nine outputs, two weightings
 
 
 def test_other_bins_give_a_split_the_same_noise(monkeypatch):

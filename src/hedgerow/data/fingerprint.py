@@ -53,6 +53,13 @@ def digest(hashes: NDArray[np.uint64]) -> int:
     return int(mix_each(hashes).sum())
 
 
+def weighted_digest(
+    hashes: NDArray[np.uint64], labels: NDArray[np.float64], weights: NDArray[np.float64]
+) -> int:
+    """Of all that a sum of the rows' gradients depends on, besides the model."""
+    return digest(with_labels(hashes, labels) ^ mix_each((weights - 1.0).view(np.uint64)))
+
+
 def _as_floats(column: Column) -> NDArray[Any]:
     if column.kind != "text":
         return column.values

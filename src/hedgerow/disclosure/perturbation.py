@@ -5,9 +5,9 @@ columns, their exact sums would sort back into a histogram that shows that row's
 row or two on every part of every sum hides both the order of such neighbours and their difference.
 
 Like the rounding, it follows from a hash of all the rows that only the sites know, so the model is
-still the pooled one. A node's key is that hash and the splits above the node. So growing the node
-again does not average its noise away, and no other node shows that noise. It is bounded, and is not
-differential privacy.
+still the pooled one. A node's key is that hash, the tree's stream and the splits above the node. So
+growing the node again does not average its noise away, and no other node shows that noise. It is
+bounded, and is not differential privacy.
 """
 
 import math
@@ -48,6 +48,13 @@ def deviations(floor: Floor, case_steps: Any = 0.0) -> tuple[float, float, Float
     is larger by one adds `case_steps`."""
     scale = _scale(floor)
     return _ROWS * scale, _STEPS * scale, np.clip(_CASES * case_steps, _STEPS, _MOST_STEPS) * scale
+
+
+def streams(outputs: Any, case_steps: Any, step_exponents: Any) -> Indices:
+    """Which trees share their draws: those of one output, with noise of one size in the label's
+    units. One draw on two outputs' sums, or at two sizes, would cancel in their difference."""
+    is_set_by_case = (_CASES * case_steps > _STEPS) & (_CASES * case_steps < _MOST_STEPS)
+    return outputs + (np.where(is_set_by_case, 0, 2 * np.int64(step_exponents) + 1) << 32)
 
 
 def most(deviation: Any) -> Any:
@@ -100,15 +107,15 @@ def pair_noise(floor: Floor, draws: Keys, hessian_bits: int, case_steps: float =
 
 
 class Perturbation:
-    """For trees that grow together. Those of one output share the noise of a node that they share.
+    """For trees that grow together. Those of one stream share the noise of a node that they share.
 
     Noise is added to shuffled sums in place, at one site.
     """
 
-    def __init__(self, coordinator: SiteChannel, pooled: Pooled, outputs: Indices) -> None:
+    def __init__(self, coordinator: SiteChannel, pooled: Pooled, streams: Indices) -> None:
         self._floor, self._has_cases = coordinator.floor, pooled.has_cases
         self._adds = coordinator.once(coordinator.name == coordinator.names[0])
-        self._keys = mix_each(outputs.astype(np.uint64) + salt("perturbation", pooled.digest))
+        self._keys = mix_each(streams.astype(np.uint64) + salt("perturbation", pooled.digest))
 
     def split(self, parents: Indices, splits: Indices) -> None:
         """`splits` are numbers that tell a node's candidates apart."""

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import digest, fingerprints, mix_each, with_labels
+from hedgerow.data.fingerprint import fingerprints, mix_each, weighted_digest
 from hedgerow.data.roles import Fold, Named, Roles
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import Split, split_jointly, split_rows
@@ -240,10 +240,15 @@ def restored(
     return hooks.restore(kind)
 
 
-def pool_digest(coordinator: SiteChannel, rows: SiteRows, labels: NDArray[np.float64]) -> Pooled:
-    """A hash of all the training rows with their `labels`, while the coordinator carries a hidden
-    total. It keys what must be the same as in pooled training, yet unknown to the coordinator."""
-    own = digest(with_labels(rows.hashes[rows.training], labels))
+def pool_digest(
+    coordinator: SiteChannel,
+    rows: SiteRows,
+    labels: NDArray[np.float64],
+    weights: NDArray[np.float64],
+) -> Pooled:
+    """A hash of all the training rows, while the coordinator carries a hidden total. It keys what
+    must be the same as in pooled training, yet unknown to the coordinator."""
+    own = weighted_digest(rows.hashes[rows.training], labels, weights)
     has_fractions = labels.ndim == 1 and bool((labels != np.rint(labels)).any())
     # The square of a sum of random signs estimates the equal pairs (Alon, Matias and Szegedy).
     bits = np.unpackbits(mix_each(rows.hashes[rows.validates]).astype(np.uint8)).reshape(-1, 8)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import salt, uniform
+from hedgerow.data.fingerprint import mix_each, salt, uniform, weighted_digest
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
 from hedgerow.data.values import own_values
@@ -46,6 +46,9 @@ class Problem(Message):
     weights: Literal["none", "flags", "any"]  # flags: every row counts once or not at all
     validates: bool
     has_link: bool  # if not, trees are fitted under squared loss
+    # Of the labels and weights, under the holder's secret. It keys every site's noise, which would
+    # cancel between two jobs that put it on different sums.
+    checksum: Annotated[int, msgspec.Meta(ge=0)] = 0
 
     @property
     def score_bits(self) -> int:
@@ -104,8 +107,10 @@ class Labels:
         are_all = rows == len(labels) and recipe.share_of_rows == 1
         kind: Literal["none", "flags", "any"] = "none" if are_all else "flags"
         assert target.task != "survival"
+        kind = kind if are_flags else "any"
+        checksum = weighted_digest(mix_each(table.units ^ salt("labels")), labels, self.weights)
         problem = Problem(
-            target.task, len(base), kind if are_flags else "any", validation_rows > 0, has_link
+            target.task, len(base), kind, validation_rows > 0, has_link, checksum >> 1
         )
         heaviest = power_of_two_above(trained.max() / trained.mean()) * recipe.most_repeats
         has_cases = not (labels[self.weights > 0] % 1).any()

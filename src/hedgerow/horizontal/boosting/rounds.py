@@ -19,7 +19,7 @@ from hedgerow.data.batches import is_large
 from hedgerow.data.fingerprint import mix_each, salt
 from hedgerow.disclosure.floor import effective_rows, require_rows
 from hedgerow.disclosure.leaves import conclude_pruning, hear_pruning, prune_jointly
-from hedgerow.disclosure.perturbation import Perturbation, rounded_by_unit, rounded_losses
+from hedgerow.disclosure.perturbation import Perturbation, rounded_by_unit, rounded_losses, streams
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
@@ -159,7 +159,10 @@ class JointConductor(Conductor):
         if not surveyed:
             return last, None
         sizes, totals, (loss, weight) = surveyed
-        steps = np.maximum(sizes / self._census.rows * _STEP_SHARES, 1) * last.units
+        totals_of_steps = np.maximum(sizes * _STEP_SHARES, 1)
+        # Gradients' steps only halve or double, so that few rounds differ in their noise's size.
+        totals_of_steps[:, 0] = np.exp2(np.rint(np.log2(totals_of_steps[:, 0])))
+        steps = np.maximum(totals_of_steps / self._census.rows, 1) * last.units
         order = self._layout.order_categories(*unpack(totals))
         outlook = Outlook(last.mean_weight, last.units, steps.tolist(), order.tolist())
         return outlook, float(loss / weight) if weight else None
@@ -246,7 +249,8 @@ class JointPlayer(Player[Round]):
         self._growing = [in_lanes(shard, plan.settings.trees_per_round) for shard in self._shards]
         self._pruner: Pruner | None = None  # of the trees whose leaf values are yet to come
         # A coordinator that could repeat the rounding would know each candidate by its Hessian.
-        self._pooled = pool_digest(coordinator, rows, self._labels[rows.training])
+        labels, weights = self._labels[rows.training], self._training_weights[rows.training]
+        self._pooled = pool_digest(coordinator, rows, labels, weights)
         self._case_changes = plan.case_changes()
 
     def run(self, order: Round) -> None:
@@ -272,7 +276,9 @@ class JointPlayer(Player[Round]):
         )
         outputs = np.arange(len(coarse_sizes)) % self._n_outputs
         case_steps = (self._case_changes / rounding.steps)[outputs]
-        noise = Perturbation(self._coordinator, self._pooled, outputs)
+        exponents = np.frexp(rounding.steps[outputs, 0])[1]
+        by_tree = streams(outputs, case_steps[:, 0] * self._pooled.has_cases, exponents)
+        noise = Perturbation(self._coordinator, self._pooled, by_tree)
         site = BlindSite(self._coordinator, shards, thinning, coarse_sizes, noise, case_steps)
         site.grow(settings.max_depth)
 

@@ -115,8 +115,8 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         help_with_plan(job, kinds, rows, coordinator)
     plan, sample = receive_plan(job, rows, coordinator)
 
-    labels = plan.model.labels(table)[rows.training]
-    ranking, pooled = plan.ranking(), pool_digest(coordinator, rows, labels)
+    labels, weights = plan.model.labels(table)[rows.training], rows.weights[rows.training]
+    ranking, pooled = plan.ranking(), pool_digest(coordinator, rows, labels, weights)
     coordinator.conclude(LabelKind(pooled.has_cases))
     for numbers in sample.plot.stands(order.n_grown):
         stand = Stand(sample, ranking, numbers, pooled.digest)

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
+from hedgerow.data.fingerprint import salt
+from hedgerow.disclosure.perturbation import streams
 from hedgerow.errors import DataError
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Residues
@@ -124,7 +126,7 @@ class GradientSite:
     ) -> None:
         self._party, self._holder, self._problem, self._labels = party, holder, problem, labels
         self._link = link_of(problem)
-        self.case = 0  # as in `Shift`, for the latest words
+        self.case = self.stream = 0  # for the noise on the latest words
 
     def words(
         self, scores: Words, output: int, weights: NDArray[np.float64] | None, judges: bool
@@ -166,6 +168,7 @@ class GradientSite:
             rough = self._loss(party.divide(terms, _ROUGH_BITS), output, _ROUGH_BITS)
             coordinator.contribute((Residues(()), rough))
         shifted, self.case = gradients << np.uint64(shift.bits), shift.case
+        self.stream = int(salt(problem, streams(output, shift.case, shift.bits)))
         return party.truncate(shifted, _GRADIENT_SHIFT) + (hessians << np.uint64(GUARD_BITS))
 
     def _dealt(self, n_vectors: int, order: NDArray[np.uint32]) -> Words:

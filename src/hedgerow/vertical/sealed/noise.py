@@ -1,9 +1,9 @@
 """Noise on a site's own candidates in one tree, since below the root two may differ by one row.
 
-It follows from the path to the node and from the rows of the table that a candidate sends left. So
-neither the copies of a sum that empty bins make, nor later trees, nor jobs with other bins average
-it away. The site gives up the noise on its chosen splits once the tree is complete, since the
-leaves' values come from their sums.
+It follows from the tree's stream, the path to the node and the rows of the table that a candidate
+sends left. So neither the copies of a sum that empty bins make, nor later trees, nor jobs with
+other bins average it away. The site gives up the noise on its chosen splits once the tree is
+complete, since the leaves' values come from their sums.
 """
 
 import numpy as np
@@ -33,9 +33,9 @@ def bin_tags(party: Shareholder, columns: BinnedColumns, layout: Layout, units: 
 class Noise:
     """A label that is larger by one moves a gradient by `case` steps: many, if it is rare."""
 
-    def __init__(self, floor: Floor, tags: Indices, case: int) -> None:
+    def __init__(self, floor: Floor, tags: Indices, case: int, stream: int) -> None:
         self._floor, self._tags, self._case = floor, tags, case
-        self._paths = [0]  # by node, a hash of all that this site knows of the splits above it
+        self._paths = [stream]  # by node, a hash of what this site knows of the splits above it
         self._chosen_sets: dict[int, int] = {}
         self.chosen: dict[int, int] = {}  # the noise on this site's splits, by node
 

@@ -246,5 +246,6 @@ class Player(Schedule):
         return (site.owners, site.splits), site.membership
 
     def _site(self, plan: Plan) -> SealedSite:
-        noise = Noise(self.party.coordinator.floor, self._tags, self._gradients.case)
+        gradients = self._gradients
+        noise = Noise(self.party.coordinator.floor, self._tags, gradients.case, gradients.stream)
         return SealedSite(self.party, self._lattice, self._columns, self._layout, plan, noise)

@@ -113,6 +113,15 @@ def test_the_most_categories():
     assert_agree(model, pd.DataFrame({"code": [*range(260), None]}))
 
 
+@pytest.mark.parametrize("model", [hr.BoostingRegressor(3), hr.LinearRegression()], ids=repr)
+@pytest.mark.parametrize("twin", ["9", "07"])
+def test_other_spellings_of_a_code_score_as_in_plain_prediction(model, twin):
+    names = ["7", twin, "1.5", "new york", "x"]
+    table = pd.DataFrame({"code": names * 60, "y": np.arange(300) % 5 + np.arange(300) % 7 / 9})
+    spelt = ["07", "7.0", "7.00", "+7", "1.50", "New York", "8", *["new\xa0york"] * (twin == "9")]
+    assert_agree(model.fit(table, "y").model_, pd.DataFrame({"code": names + spelt}))
+
+
 def test_scores_keep_their_digits_at_any_size():
     rows = pd.DataFrame({"dose": [0.0, 2.0]})
     tree = Tree([0, -1, -1], [1.0, -1.234567e-3, 7.654321e6], [True] * 3)

@@ -36,9 +36,16 @@ def slot_digests(features: Sequence[Feature], slots: int) -> Words:
     return digests
 
 
-def cell_digests(column: Column) -> Words:
+def is_literal(feature: Feature) -> bool:
+    """Whether spelling tells some categories apart, as it does the diagnoses 0389 and 389."""
+    names = set(map(fold, feature.categories))
+    return len(set(map(unpadded, names))) < len(names)
+
+
+def cell_digests(column: Column, literal: bool) -> Words:
     text = column.as_text()
-    return np.array([*_digests(map(fold, text.levels)), _BLANK], np.uint64)[text.values]
+    forms = map(fold if literal else unpadded, text.levels)
+    return np.array([*_digests(forms), _BLANK], np.uint64)[text.values]
 
 
 def matches(party: Party, slots: Words, cells: Words) -> Bits:
@@ -49,17 +56,16 @@ def matches(party: Party, slots: Words, cells: Words) -> Bits:
 
 
 def _codes(feature: Feature) -> dict[str, int]:
-    """By folded spelling. Other spellings, such as Y for yes, take the slots that are spare."""
+    """By the form that is hashed. Other spellings, such as Y for yes, take the spare slots."""
     names, codes = feature.categories, feature.codes
-    known = {fold(name): code for name, code in zip(names, codes, strict=True)}
-    others = [
-        unpadded(name) + ending for ending in ("", ".0") for name in filter(is_numeral, names)
-    ]
-    others += [word for pair in FLAG_PAIRS for word in pair]
+    form = fold if is_literal(feature) else unpadded
+    known = {form(name): code for name, code in zip(names, codes, strict=True)}
+    others = [word for pair in FLAG_PAIRS for word in pair]
+    others += [f"{name}.0" for name in filter(is_numeral, names)]
     room = max(32, 1 << len(names).bit_length()) - 1
     for text, place in zip(others, places_of(others, names), strict=True):
         if place >= 0 and len(known) < room:
-            known.setdefault(text, codes[place])
+            known.setdefault(form(text), codes[place])
     return known
 
 

@@ -79,6 +79,7 @@ class Terms(Message, kw_only=True):
 
     size: Size
     columns: list[tuple[str, Kind]]
+    literal: tuple[str, ...] = ()  # text columns in which 07 and 7 may be two categories
     offset: str | None = None  # a column of numbers that may have no blank
     classes: tuple[Class, ...]
     link: Link

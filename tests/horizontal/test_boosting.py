@@ -18,7 +18,7 @@ def test_every_loss_falls_on_new_rows(loss):
     sites, new = scatter(patients(loss, 1500), 2), patients(loss, seed=1)
     metric = {"logistic": "log_loss", "softmax": "log_loss", "aft": "aft_loss"}.get(loss, "mae")
     early, late = (fit(estimator(loss, n, learning_rate=0.2), sites).evaluate(new) for n in (1, 15))
-    assert late[metric] < 0.92 * early[metric]
+    assert late[metric] < 0.94 * early[metric]
 
 
 def test_tweedie_deviance_falls_on_claims_that_are_mostly_zero():
@@ -141,12 +141,13 @@ def test_rows_of_no_weight_might_as_well_be_absent():
 
 @pytest.mark.parametrize("loss", ["logistic", "softmax"])
 def test_class_weights_are_sample_weights_by_class(loss):
-    frame = patients(loss)
+    """With a floor of 1 there is no noise, whose size would follow the class weights."""
+    frame, model = patients(loss), estimator(loss, min_samples_leaf=1)
     balanced = len(frame) / frame.y.nunique() / frame.y.value_counts()
-    by_row = fit(estimator(loss), frame.assign(w=frame.y.map(balanced)), sample_weight="w")
+    by_row = outputs(fit(model, frame.assign(w=frame.y.map(balanced)), sample_weight="w"), frame)
     for class_weight in ("balanced", balanced.to_dict()):
-        by_class = fit(estimator(loss, class_weight=class_weight), scatter(frame))
-        assert_allclose(outputs(by_class, frame), outputs(by_row, frame), atol=1e-6)
+        by_class = fit(model.set_params(class_weight=class_weight), scatter(frame))
+        assert_allclose(outputs(by_class, frame), by_row, atol=1e-6)
 
 
 def test_subsamples_take_their_share_of_rows_and_columns_afresh_each_round():

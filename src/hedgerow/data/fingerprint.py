@@ -56,8 +56,10 @@ def digest(hashes: NDArray[np.uint64]) -> int:
 def weighted_digest(
     hashes: NDArray[np.uint64], labels: NDArray[np.float64], weights: NDArray[np.float64]
 ) -> int:
-    """Of all that a sum of the rows' gradients depends on, besides the model."""
-    return digest(with_labels(hashes, labels) ^ mix_each((weights - 1.0).view(np.uint64)))
+    """Of all that a sum of the rows' gradients depends on, besides the model. `weights` are over
+    their mean, and lose the last bits, which depend on their scale."""
+    excess = weights.astype(np.float32).astype(np.float64) - 1
+    return digest(with_labels(hashes, labels) ^ mix_each(excess.view(np.uint64)))
 
 
 def _as_floats(column: Column) -> NDArray[Any]:

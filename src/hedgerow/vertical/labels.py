@@ -108,7 +108,8 @@ class Labels:
         kind: Literal["none", "flags", "any"] = "none" if are_all else "flags"
         assert target.task != "survival"
         kind = kind if are_flags else "any"
-        checksum = weighted_digest(mix_each(table.units ^ salt("labels")), labels, self.weights)
+        hashes = mix_each(table.units ^ salt("labels"))
+        checksum = weighted_digest(hashes, labels, self.weights / trained.mean())
         problem = Problem(
             target.task, len(base), kind, validation_rows > 0, has_link, checksum >> 1
         )

@@ -115,7 +115,8 @@ def serve(job: ForestJob, table: Table, coordinator: SiteChannel, vault: Vault) 
         help_with_plan(job, kinds, rows, coordinator)
     plan, sample = receive_plan(job, rows, coordinator)
 
-    labels, weights = plan.model.labels(table)[rows.training], rows.weights[rows.training]
+    labels = plan.model.labels(table)[rows.training]
+    weights = rows.weights[rows.training] / plan.scale.mean_weight
     ranking, pooled = plan.ranking(), pool_digest(coordinator, rows, labels, weights)
     coordinator.conclude(LabelKind(pooled.has_cases))
     for numbers in sample.plot.stands(order.n_grown):

@@ -147,6 +147,7 @@ def test_the_other_positive_class_does_not_cancel_the_noise(is_safe, monkeypatch
 
 
 def test_only_sums_of_the_same_gradients_share_their_noise(monkeypatch):
+    """The classes are rare, so the noise's size does not follow the step, which is random."""
     seen = []
 
     def noting(floor, draws, *rest):
@@ -155,14 +156,14 @@ def test_only_sums_of_the_same_gradients_share_their_noise(monkeypatch):
 
     monkeypatch.setattr("hedgerow.vertical.sealed.noise.pair_noise", noting)
     row = np.arange(900)
-    sites = federation({"y": row // 100, "a": row % 3, "w": 1 + row % 2}, {"x": row % 10})
+    sites = federation({"y": row // 45, "a": row % 3, "w": 1 + row % 2}, {"x": row % 10})
     for roles in ({"drop": "w"}, {"drop": "w"}, {"sample_weight": "w"}):
         small("softmax", 1, max_depth=1).fit(sites, "y", **roles)
-    assert len(set(seen)) * 3 == len(seen) * 2 == 108  # two sites, nine outputs, two weightings
+    assert len(set(seen)) * 3 == len(seen) * 2 == 240  # two sites, 20 outputs, two weightings
 
 
 def test_other_bins_give_a_split_the_same_noise(monkeypatch):
-    """Or jobs with several numbers of bins would average it away."""
+    """Or jobs with several numbers of bins would average it away. A rare label sets its size."""
     seen = []
 
     def noting(floor, draws, *rest):
@@ -171,7 +172,7 @@ def test_other_bins_give_a_split_the_same_noise(monkeypatch):
 
     monkeypatch.setattr("hedgerow.vertical.sealed.noise.pair_noise", noting)
     row = np.arange(600)
-    sites = federation({"y": row % 7 < 3, "a": row % 3}, {"x": row % 10})
+    sites = federation({"y": row % 23 == 0, "a": row % 3}, {"x": row % 10})
     for n_bins in (12, 16):
         seen.append(set())
         small("logistic", 1, max_depth=1, max_bins=n_bins).fit(sites, "y")

@@ -167,7 +167,7 @@ def test_only_a_plain_hessian_gives_records_away():
 
 
 def test_cox_shows_no_lone_deaths_risk():
-    result = hr.audit(hr.CoxRegression(), patients("aft", 1200), "y", event="event")
+    result = hr.audit(hr.CoxRegression(), patients("aft", 4000), "y", event="event")
     its = finding(result, "sums of risks")
     assert its.result < 0.2 < 0.9 < its.control
     assert not any("epsilon of 1" in its.inference for its in result.findings)

@@ -180,6 +180,24 @@ def test_the_same_features_cost_nothing_more_and_outlast_a_restart(tmp_path):
         hr.SVC(random_state=1).fit(hospitals(folder=tmp_path), "y")
 
 
+@pytest.mark.parametrize("model", [hr.SVC, hr.MLPClassifier])
+def test_reading_a_column_as_categories_makes_other_features(model):
+    sites = hospitals(TABLE.assign(grade=np.arange(len(TABLE)) // 3 % 3))
+    model(max_iter=1).fit(sites, "y")
+    with pytest.raises(hr.PolicyError, match="allow 0 "):
+        model(max_iter=1, categorical_features=["grade"]).fit(sites, "y")
+
+
+def test_losing_a_category_leaves_the_other_frequencies():
+    table = TABLE.assign(town=np.array(list("abcde"))[np.arange(len(TABLE)) // 3 % 5])
+    whole, part = (
+        hr.SVC(n_components=20).fit(its, "y").model_ for its in (table, table.query("town != 'b'"))
+    )
+    kept = [whole.design.names.index(name) for name in part.design.names]
+    assert len(kept) == whole.design.width - 1
+    assert np.array_equal(np.array(whole.head.frequencies)[:, kept], part.head.frequencies)
+
+
 def test_a_named_size_is_refused_and_a_default_is_reduced():
     with pytest.raises(hr.PolicyError, match=r"allow 44 random .* smaller n_components"):
         hr.SVC(n_components=90).fit(hospitals(), "y")
@@ -273,8 +291,7 @@ def test_no_two_steps_of_k_means_differ_by_a_row_even_for_a_site():
 def test_whole_numbers_do_not_show_through_the_jitter(is_safe, monkeypatch):
     """Under signs alone, a flag's sum is `a + b * spread` for two integers, and `a` is exact."""
     if not is_safe:
-        jitters = kmeans_sums._jitters
-        monkeypatch.setattr(kmeans_sums, "_jitters", lambda *its: np.sign(jitters(*its)))
+        monkeypatch.setattr(kmeans_sums, "_JITTER_RANGE", 0.0)
     table = ROWS[["c0"]].assign(c0=ROWS.c0 * 0.01 + 100 * (ROWS.c1 > 0), flag=1.0 * LABELS)
     model = hr.KMeans(2, scale=False, n_init=1).fit(hospitals(table))
     n_solved, signs = 0, np.arange(-60, 61)
@@ -296,6 +313,35 @@ def test_two_counts_do_not_differ_by_a_rows_weight(is_safe, monkeypatch):
     rows, weights, squares = np.diff(counts, axis=0).transpose(1, 0, 2)
     n_shown = np.count_nonzero((abs(rows) == 1) & (weights**2 == abs(squares)))
     assert (n_shown == 0) == is_safe
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_the_jitter_does_not_link_a_rows_categories(is_safe, monkeypatch):
+    """A row that is alone in two of its cluster's categories would have equal sums in them."""
+    if not is_safe:
+        monkeypatch.setattr(kmeans_sums, "_NEXT_FEATURE", np.uint64(0))
+    names = np.random.default_rng(1).choice(list("abcdefghijklmno"), (2, len(ROWS)))
+    model = hr.KMeans(10).fit(hospitals(ROWS.assign(job=names[0], town=names[1])))
+    centres = pd.DataFrame(model.cluster_centers_, columns=model.center_names_)
+    jobs, towns = (centres.filter(like=name).to_numpy() for name in ("job", "town"))
+    n_links = np.count_nonzero((abs(jobs[:, :, None] - towns[:, None]) < 1e-12)[jobs > 0])
+    assert (n_links == 0) == is_safe
+
+
+def test_batches_of_neighbouring_sizes_do_not_differ_by_a_row():
+    """The batches are nested, so only their own jitters keep their sums apart."""
+
+    def found(binds):
+        sites, sums = hospitals(binds=binds), []
+        for size in range(120, 132):
+            with sites.observe("site1") as view:
+                model = hr.MiniBatchKMeans(1, batch_size=size, max_iter=1).fit(sites, drop="y")
+            sums.append(next(its[0][0, :8] for its in view.totals() if np.shape(its[0]) == (1, 10)))
+        gaps = np.diff(np.array(sums, float), axis=0)
+        return rows_among(gaps, model.model_.design.matrix(read_table(ROWS)))
+
+    assert found(binds=True) == 0
+    assert found(binds=False) > 0
 
 
 def test_no_two_jobs_with_chosen_starts_differ_by_a_row():

@@ -2,17 +2,18 @@
 
 Two exact sums of a cluster that one row has left differ by that row, whether they are from two
 steps or two jobs. So where the floor binds, each row's weight is raised or lowered afresh and in
-secret, by as much in all as the floor's rows would add.
+secret, by as much in all as the floor's rows would add. Each feature has its own draws, or a row
+that is alone in two categories would have equal sums in them.
 """
 
 from functools import cached_property
-from math import frexp, sqrt
+from math import copysign, frexp, sqrt
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import salt, uniform
+from hedgerow.data.fingerprint import mix, mix_each, salt, uniform
 from hedgerow.disclosure.floor import effective_rows, in_steps
 from hedgerow.disclosure.perturbation import rounded_by_unit
 from hedgerow.federation.channel import SiteChannel
@@ -28,6 +29,7 @@ MAX_CELLS = 8 * MAX_CLUSTERS
 _TOTAL_WEIGHT = 2.0**60  # in the sums' units, which leaves room for the jitter
 _JITTER_RANGE = 0.8  # of the sizes of rows' jitters, around 1; any wider and weights could reach 0
 _COUNT_JITTER = 0.2  # the range of a weight's factor in a count
+_NEXT_FEATURE = np.uint64(0x9E3779B97F4A7C15)
 _FARTHEST = 1e30
 _CENTRE_STEPS = 2.0**30  # finer than one row moves a centre, and coarser than rounding does
 Sizes = NDArray[np.int64]
@@ -75,6 +77,9 @@ class Pool:
     ) -> None:
         points, floor = Points(agreement.design.encode(rows.training_table)), coordinator.floor
         self._all = _Sample(points, rows.weights[rows.training], rows.table.units[rows.training])
+        design = agreement.design
+        widths = [1] * len(design.scaled) + [len(term.levels) for _, term in design.coded]
+        self._features = np.repeat(np.arange(len(widths)), widths)  # by column
         self._seed, self._radius = settings.random_state, radius(mean_square)
         self._coordinator, self.draws = coordinator, draws
         self._unit = _TOTAL_WEIGHT / agreement.weight
@@ -88,7 +93,8 @@ class Pool:
         require(centres.ndim == 2 and 0 < len(centres) <= MAX_CELLS, "there are too many centres")
         expect(centres, np.float64, len(centres), self._all.points.matrix.width)
         require((np.abs(centres) < _FARTHEST).all(), "a centre is out of range")
-        self._centres, self._sample = centres, self._take(batch) if batch else self._all
+        self._centres, self._batch = centres, batch
+        self._sample = self._take(batch) if batch else self._all
         self._labels, self._distances = self._sample.points.nearest(centres)
         coordinator = self._coordinator
         own = np.zeros((3 if coordinator.floor.binds else 1, len(centres)), np.int64)
@@ -106,13 +112,14 @@ class Pool:
     def add(self, sizes: Sizes) -> Cells:
         """Rows of a small cluster join the nearest large one: were they only withheld, their sum
         would be the known total less the rest. A batch has no known total, and leaves them out."""
-        kept = sizes >= self.minimum
+        kept, is_jittered = sizes >= self.minimum, self._hidden_among > 1
         self.draws += 1
-        own = self._sums(kept, np.sqrt(self._jitter_variances(sizes[kept])))
-        (sums,) = self._coordinator.hidden_total((Residues(own.shape), own))
+        own = self._sums(kept, np.sqrt(self._jitter_variances(sizes[kept])), is_jittered)
+        sums, by_feature = self._coordinator.hidden_total(*((Residues(x.shape), x) for x in own))
         weights = np.maximum(sums[:, -1], 1)
-        means = sums[:, :-2] / weights[:, None] * self._radius
-        variances = sums[:, -2] / weights * self._radius**2 - (means**2).sum(axis=1)
+        means = sums[:, :-2] / np.maximum(by_feature, 1)[:, self._features] * self._radius
+        gaps = means - self._centres[kept] * is_jittered
+        variances = sums[:, -2] / weights * (2 * self._radius) ** 2 - (gaps**2).sum(axis=1)
         return Cells(kept, sizes[kept], means, weights / _TOTAL_WEIGHT, np.maximum(variances, 0))
 
     def inertia(self) -> float:
@@ -137,27 +144,33 @@ class Pool:
         """In the difference of two sums, this is as much noise as the floor's other rows add."""
         return (self._hidden_among - 1) / (2 * sizes)
 
-    def _sums(self, kept: NDArray[np.bool_], spreads: Floats) -> NDArray[np.int64]:
-        (points, weights, units), centres = self._sample, self._centres
+    def _sums(self, kept: NDArray[np.bool_], spreads: Floats, is_jittered: bool) -> list[Sizes]:
+        """Each cluster's columns, squares and weight, and then its weight in each feature."""
+        (points, weights, units), matrix = self._sample, self._sample.points.matrix
         labels = np.where(kept, np.cumsum(kept) - 1, -1)[self._labels]
+        distances = self._distances.copy()
         if self._sample is self._all and (orphans := np.flatnonzero(labels < 0)).size:
-            labels[orphans] = Points(points.matrix.take(orphans)).nearest(centres[kept])[0]
-        key = self._key("jitter")
-        columns = points.matrix.numbers, points.matrix.places, points.squared_lengths
+            nearest = Points(matrix.take(orphans)).nearest(self._centres[kept])
+            labels[orphans], distances[orphans] = nearest
+        # Squares about the origin would magnify the gaps between the features' weights.
+        squares = (distances if is_jittered else points.squared_lengths) / (2 * self._radius) ** 2
+        keys = mix_each(units ^ self._key("jitter"))
+        by_row = matrix.numbers, matrix.places, squares, labels, weights * self._unit, keys
 
-        def add(rows: slice) -> NDArray[np.int64]:
-            jitters = _jitters(units[rows], key) * spreads[labels[rows]]
-            jittered = weights[rows] * self._unit * (1 + jitters)
-            sums = np.zeros((len(spreads), points.matrix.width + 2), np.int64)
-            _add_rows(*columns, rows.start, labels[rows], jittered, self._radius, sums)
-            return sums
+        def add(rows: slice) -> tuple[Sizes, Sizes]:
+            sums = np.zeros((len(spreads), matrix.width + 2), np.int64)
+            by_feature = np.zeros((len(spreads), self._features[-1] + 1), np.int64)
+            jitter = spreads, _JITTER_RANGE, _NEXT_FEATURE
+            _add_rows(*by_row, rows.start, rows.stop, *jitter, self._radius, sums, by_feature)
+            return sums, by_feature
 
-        return np.sum(in_parallel(add, spans(len(labels), at_least=1 << 15)), axis=0)
+        parts = in_parallel(add, spans(len(labels), at_least=1 << 15))
+        return [np.sum(its, axis=0) for its in zip(*parts, strict=True)]
 
     def _key(self, purpose: str) -> np.uint64:
-        """Two jobs with one seed and nearly the same centres must not share their draws."""
+        """Jobs with one seed and nearly the same centres or batch must not share their draws."""
         rounded = np.rint(self._centres / self._radius * _CENTRE_STEPS) + 0.0
-        return salt(purpose, self._seed, self.draws, rounded.tobytes().hex())
+        return salt(purpose, self._seed, self.draws, self._batch, rounded.tobytes().hex())
 
     def _take(self, batch: Batch) -> _Sample:
         order, fractions = self._by_draw
@@ -172,34 +185,49 @@ class Pool:
         return order, fractions[order]
 
 
-def _jitters(units: NDArray[np.uint64], key: np.uint64) -> Floats:
-    """Of variance 1. With signs alone, a sum of whole numbers would be `a + b * spread` for two
-    integers, which its digits would give away."""
-    draws = uniform(units, key) * 2 - 1
-    sizes = 1 + _JITTER_RANGE * (np.abs(draws) - 0.5)
-    return np.copysign(sizes, draws) / sqrt(1 + _JITTER_RANGE**2 / 12)
+@kernel
+def _jittered(weight: float, key: np.uint64, spread: float, size_range: float) -> float:
+    """With signs alone, a sum of whole numbers would be `a + b * spread` for two integers, which
+    its digits would give away."""
+    if spread == 0:
+        return weight
+    draw = (mix(key) >> np.uint64(11)) * 2.0**-52 - 1
+    size = (1 + size_range * (abs(draw) - 0.5)) / sqrt(1 + size_range**2 / 12)
+    return weight * (1 + spread * copysign(size, draw))
 
 
 @kernel
 def _add_rows(
     numbers: Floats,
     places: NDArray[np.int32],
-    squared_lengths: Floats,
-    first: int,
+    squares: Floats,
     labels: Sizes,
     weights: Floats,
+    keys: NDArray[np.uint64],
+    start: int,
+    stop: int,
+    spreads: Floats,
+    size_range: float,
+    next_feature: np.uint64,
     radius: float,
-    sums: NDArray[np.int64],
+    sums: Sizes,
+    by_feature: Sizes,
 ) -> None:
     """Each term is rounded by itself, so that the sums cannot depend on where rows are."""
-    for at in range(len(labels)):
-        if labels[at] < 0:
+    n_numbers = len(numbers)
+    for row in range(start, stop):
+        label = labels[row]
+        if label < 0:
             continue
-        row, own, factor = first + at, sums[labels[at]], weights[at] / radius
-        for column in range(len(numbers)):
-            own[column] += np.int64(numbers[column, row] * factor)
-        for feature in range(len(places)):
-            if places[feature, row] >= 0:
-                own[len(numbers) + places[feature, row]] += np.int64(factor)
-        own[-2] += np.int64(squared_lengths[row] * factor / radius)
-        own[-1] += np.int64(weights[at])
+        own, key, spread = sums[label], keys[row], spreads[label]
+        weight = _jittered(weights[row], key, spread, size_range)
+        own[-2] += np.int64(squares[row] * weight)
+        own[-1] += np.int64(weight)
+        for feature in range(by_feature.shape[1]):
+            key += next_feature
+            weight = _jittered(weights[row], key, spread, size_range)
+            by_feature[label, feature] += np.int64(weight)
+            if feature < n_numbers:
+                own[feature] += np.int64(numbers[feature, row] * (weight / radius))
+            elif places[feature - n_numbers, row] >= 0:
+                own[n_numbers + places[feature - n_numbers, row]] += np.int64(weight / radius)

@@ -100,7 +100,7 @@ def claim_parameters(
     """
     if not coordinator.floor.binds:
         return wanted
-    identity = (*settings, sorted(fold(feature.name) for feature in design.features))
+    identity = (*settings, sorted((fold(its.name), its.kind == "text") for its in design.features))
     n_rows = rows.n_effective
     is_over = np.arange(wanted) >= vault.releases.parameters_left(model, identity, n_rows)
     (objections,) = coordinator.hidden_total((Integers((wanted,), 32), is_over))

@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from hedgerow.data.table import Table
+from hedgerow.data.fingerprint import salt
+from hedgerow.data.table import Table, fold
 from hedgerow.models.classical.design import Design
 from hedgerow.models.classical.head import ClassicalSettings, Head
 from hedgerow.models.classical.layers import (
@@ -16,7 +17,6 @@ from hedgerow.models.classical.layers import (
     Grid,
     Iterations,
     Layer,
-    by_name,
     has_shape,
     usual_loss,
 )
@@ -99,16 +99,27 @@ class SVMHead(Head, frozen=True, kw_only=True, tag="svm"):
 
 
 def draw_frequencies(settings: SVMSettings, design: Design) -> Floats:
-    """(waves, width) draws from the kernel's spectrum, which depend on no row. They come in
-    orthogonal sets, which approximate the kernel better than independent ones."""
+    """(waves, width) draws from the kernel's spectrum, which depend on no row.
+
+    A level's draws follow from its name. Otherwise a fold or subset that lacks one rare category
+    would have all new features, and so more equations in the labels than the sites have counted.
+    """
     if not settings.n_waves:
         return np.empty((0, design.width))
-    width, rng = design.width, np.random.default_rng(settings.random_state)
-    size = min(width, settings.n_waves)
-    sets = rng.standard_normal((-(-settings.n_waves // size), width, size))
-    directions = np.linalg.qr(sets).Q.transpose(0, 2, 1).reshape(-1, width)[: settings.n_waves]
-    lengths = np.sqrt(2 * _gamma(settings, design) * rng.chisquare(width, settings.n_waves))
-    return by_name(design, directions * lengths[:, None])
+    names, width = [fold(name) for name in design.names], len(design.scaled)
+    seed, n_waves = settings.random_state, settings.n_waves
+    draws = [np.random.default_rng(salt(seed, its)).normal(size=n_waves) for its in names[width:]]
+    if width:
+        draws.insert(0, _orthogonal(seed, n_waves, width)[:, np.argsort(np.argsort(names[:width]))])
+    return np.column_stack(draws) * np.sqrt(2 * _gamma(settings, design))
+
+
+def _orthogonal(seed: int, n_waves: int, width: int) -> Floats:
+    """Normal draws in orthogonal sets, which come nearer the kernel than independent ones."""
+    rng, size = np.random.default_rng(seed), min(width, n_waves)
+    sets = rng.standard_normal((-(-n_waves // size), width, size))
+    directions = np.linalg.qr(sets).Q.transpose(0, 2, 1).reshape(-1, width)[:n_waves]
+    return directions * np.sqrt(rng.chisquare(width, n_waves))[:, None]
 
 
 def waves(

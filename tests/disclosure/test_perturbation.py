@@ -147,6 +147,14 @@ def test_a_rare_case_does_not_stand_out_of_the_noise(is_noisy, model):
     assert found < 0.4 if is_noisy else found > 0.9
 
 
+def test_nearly_equal_subsamples_do_not_differ_by_one_row():
+    """Nested samples of these sizes would differ by none or one in most rounds."""
+    sites, model = scatter(patients()), hr.BoostingClassifier(20, max_depth=1)
+    fits = (model.set_params(subsample=its).fit(sites, "y").model_ for its in (0.8, 0.801))
+    smaller, larger = (np.array([tree.rows[0] for tree in its.trees]) for its in fits)
+    assert np.isin(larger - smaller, (0, 1)).mean() < 0.3
+
+
 def test_a_job_that_learns_nothing_shows_no_noise_to_take_off_another_jobs_rounds():
     frame = patients().assign(late=np.arange(600) < 200)
     model = hr.BoostingClassifier(8, learning_rate=1e-12).fit(frame, "y", validation="late")

@@ -5,12 +5,13 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import hedgerow as hr
 from hedgerow.disclosure.perturbation import pair_noise
 from hedgerow.vertical.columns import BinnedColumns
 from hedgerow.vertical.sealed.gradients import HESSIAN_BITS, Shift
-from hedgerow.vertical.sealed.levels import Level
+from hedgerow.vertical.sealed.levels import CategoryOrder, Level
 from hedgerow.vertical.sealed.noise import Noise
 from hedgerow.vertical.sealed.settling import Merged, SmallBins
 from tests.vertical.parties import small
@@ -97,7 +98,7 @@ def rare_node(prevalence):
     return federation({"y": 1 * y, "rare": is_rare}, {"x": row % 240}), y[1:239]
 
 
-def neighbours_gaps(sites, loss, n_trees, is_noisy=True, **roles):
+def neighbours_gaps(sites, loss, n_trees, is_noisy=True, subsample=1.0, **roles):
     """(trees, rows of the rare node), for a coordinator that is told which sums are neighbours."""
     on, orders = Noise.on, []
 
@@ -108,7 +109,8 @@ def neighbours_gaps(sites, loss, n_trees, is_noisy=True, **roles):
 
     with pytest.MonkeyPatch.context() as patch, sites.observe() as view:
         patch.setattr(Noise, "on", noting)
-        small(loss, n_trees, max_depth=2, max_bins=255, learning_rate=1e-6).fit(sites, "y", **roles)
+        model = small(loss, n_trees, max_depth=2, max_bins=255, learning_rate=1e-6)
+        model.set_params(subsample=subsample).fit(sites, "y", **roles)
     gaps = []
     for (gradients, hessians), (candidates, order) in zip(
         list(bags(view))[1::2], orders[::2], strict=True
@@ -144,6 +146,62 @@ def test_the_other_positive_class_does_not_cancel_the_noise(is_safe, monkeypatch
     one, other = (neighbours_gaps(sites, "logistic", 12, positive=n).mean(axis=0) for n in (1, 0))
     right = share_right(one - other, truth)
     assert right < 0.93 if is_safe else right > 0.97
+
+
+@with_control
+@pytest.mark.slow
+def test_two_samples_do_not_cancel_the_noise(is_safe, monkeypatch):
+    """Under one noise, a gap would vary from tree to tree only by its row's gradient."""
+    if not is_safe:
+        init = Noise.__init__
+        monkeypatch.setattr(Noise, "__init__", lambda *its: init(*its[:-1], None))
+    sites, truth = rare_node(0.03)
+    gaps = neighbours_gaps(sites, "logistic", 20, subsample=0.5)
+    right = share_right(-gaps.std(axis=0), truth)
+    assert right < 0.8 if is_safe else right > 0.97
+
+
+def test_a_regrown_branch_has_other_noise_than_the_root(monkeypatch):
+    """Or the root's bag less the branch's would be the exact histogram of the other rows."""
+    roots, init = [], Noise.__init__
+
+    def noting(noise, floor, tags, case, root, sample):
+        roots.append(root)
+        init(noise, floor, tags, case, root, sample)
+
+    monkeypatch.setattr(Noise, "__init__", noting)
+    row = np.arange(1200)
+    a, z = row % 2, row // 2 % 2
+    bank, telco = {"y": row // 4 % 100 < 1 + a * (12 + 8 * z), "a": a}, {"x": row % 7}
+    model = hr.ForestClassifier(2, max_depth=2, max_features=1.0, bootstrap=False)
+    model.fit(federation(bank, telco, {"z": z}), "y")
+    trained, roots[:] = set(roots), []
+    hr.revoke_site(model, "shop", federation(bank, telco))
+    assert roots and not trained & set(roots)
+
+
+@with_control
+def test_the_order_of_its_categories_does_not_show_a_partner_the_labels(is_safe, monkeypatch):
+    """The labels owe nothing to its columns. It adds up each row's ranks, over five trees."""
+    if not is_safe:
+        monkeypatch.setattr("hedgerow.vertical.sealed.rounds._ORDER_NOISE", 0)
+    rng, seen, report = np.random.default_rng(0), {}, BinnedColumns.report
+    y = rng.random(2000) < 0.05
+    partner = {f"c{n}": np.char.add("k", rng.integers(50, size=2000).astype(str)) for n in range(6)}
+
+    def note(columns, job, coordinator):
+        seen[coordinator.name] = columns
+        report(columns, job, coordinator)
+
+    monkeypatch.setattr(BinnedColumns, "report", note)
+    sites = federation({"y": y, "row": np.arange(2000)}, partner)
+    with sites.observe("telco") as view:
+        small("logistic", 5, max_depth=1, max_bins=64, learning_rate=1e-6).fit(sites, "y")
+    orders = [its.order.reshape(6, -1) for its in view.messages(CategoryOrder)]
+    ranks = np.mean(np.argsort(orders, axis=2), axis=0)
+    scores = -ranks[np.arange(6), seen["telco"].binned].sum(axis=1)
+    found = roc_auc_score(y[seen["bank"].encoded[0].astype(int)], scores)
+    assert found < 0.83 if is_safe else found > 0.87
 
 
 def test_only_sums_of_the_same_gradients_share_their_noise(monkeypatch):

@@ -116,9 +116,10 @@ def test_the_most_categories():
 @pytest.mark.parametrize("model", [hr.BoostingRegressor(3), hr.LinearRegression()], ids=repr)
 @pytest.mark.parametrize("twin", ["9", "07"])
 def test_other_spellings_of_a_code_score_as_in_plain_prediction(model, twin):
-    names = ["7", twin, "1.5", "new york", "x"]
+    names = ["7", twin, "1.5", "new york", "250.0"]
     table = pd.DataFrame({"code": names * 60, "y": np.arange(300) % 5 + np.arange(300) % 7 / 9})
-    spelt = ["07", "7.0", "7.00", "+7", "1.50", "New York", "8", *["new\xa0york"] * (twin == "9")]
+    spelt = ["07", "7.0", "7.00", "+7", "1.50", "250", "New York", "8"]
+    spelt += ["new\xa0york"] * (twin == "9")
     assert_agree(model.fit(table, "y").model_, pd.DataFrame({"code": names + spelt}))
 
 

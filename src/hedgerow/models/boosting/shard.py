@@ -101,7 +101,8 @@ class Shard:
                 raise DataError(DIVERGED)
         rows = self._rows
         if rounding.subsample < 1:
-            draws = uniform(self._row_units, salt(rounding.key, "subsample"))
+            # With the share in the key, two nearly equal shares do not differ by one person.
+            draws = uniform(self._row_units, salt(rounding.key, "subsample", rounding.subsample))
             rows = _divide(self._learns & (draws < rounding.subsample))
         self._sampled = Partition(rows[0], n_trees)
         self._partitions = [self._sampled] + [Partition(rows[1], n_trees)] * bool(len(rows[1]))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Column, fold
-from hedgerow.data.values import FLAG_PAIRS, is_numeral, places_of, unpadded
+from hedgerow.data.values import FLAG_PAIRS, canonical, is_numeral, places_of, unpadded
 from hedgerow.vertical.oblivious.circuits import are_equal
 from hedgerow.vertical.oblivious.parties import Party
 from hedgerow.vertical.oblivious.rings import WORDS
@@ -61,7 +61,7 @@ def _codes(feature: Feature) -> dict[str, int]:
     form = fold if is_literal(feature) else unpadded
     known = {form(name): code for name, code in zip(names, codes, strict=True)}
     others = [word for pair in FLAG_PAIRS for word in pair]
-    others += [f"{name}.0" for name in filter(is_numeral, names)]
+    others += [canonical(name) + end for end in ("", ".0") for name in filter(is_numeral, names)]
     room = max(32, 1 << len(names).bit_length()) - 1
     for text, place in zip(others, places_of(others, names), strict=True):
         if place >= 0 and len(known) < room:

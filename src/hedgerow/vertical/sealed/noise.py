@@ -33,9 +33,11 @@ def bin_tags(party: Shareholder, columns: BinnedColumns, layout: Layout, units: 
 class Noise:
     """A label that is larger by one moves a gradient by `case` steps: many, if it is rare."""
 
-    def __init__(self, floor: Floor, tags: Indices, case: int, stream: int) -> None:
-        self._floor, self._tags, self._case = floor, tags, case
-        self._paths = [stream]  # by node, a hash of what this site knows of the splits above it
+    def __init__(
+        self, floor: Floor, tags: Indices, case: int, root: int, sample: int | None
+    ) -> None:
+        self._floor, self._tags, self._case, self._sample = floor, tags, case, sample
+        self._paths = [root]  # by node, a hash of what this site knows of the splits above it
         self._chosen_sets: dict[int, int] = {}
         self.chosen: dict[int, int] = {}  # the noise on this site's splits, by node
 
@@ -43,8 +45,10 @@ class Noise:
         """Packed, for a level's shuffled bags."""
         sets = candidates.left_sums(self._tags, 0 * nodes, 0 * nodes, orders).view(np.uint64)
         paths = np.array([self._paths[node] for node in nodes.tolist()], np.uint64)
-        draws = mix_each((sets ^ paths[:, None]).ravel()).reshape(sets.shape)
-        noise = pair_noise(self._floor, draws, HESSIAN_BITS, self._case) * (sets != 0)
+        noise = self._drawn(keys := sets ^ paths[:, None])
+        if self._sample is not None:  # or two samples' sums would differ by exactly their rows
+            noise += self._drawn(keys + np.uint64(self._sample))
+        noise *= sets != 0
         self._level = dict(zip(nodes.tolist(), zip(sets, noise, strict=True), strict=True))
         return noise
 
@@ -55,3 +59,7 @@ class Noise:
         """For each split, in the order of its children."""
         split = self._paths[node], owner, self._chosen_sets.get(node, 0)
         self._paths += [int(salt("path", *split, side)) for side in (0, 1)]
+
+    def _drawn(self, keys: Words) -> Indices:
+        draws = mix_each(keys.ravel()).reshape(keys.shape)
+        return pair_noise(self._floor, draws, HESSIAN_BITS, self._case)

@@ -33,6 +33,8 @@ class Plan:
     draw: Draw | None = None
     category_order: NDArray[np.int64] | None = None  # a branch takes its tree's
     reach: Reach | None = None  # at the foot of a branch
+    path: int = 0  # a hash of what this site knows of the splits above a branch
+    sample: int | None = None  # a key that differs between samples of the rows
 
 
 class Boosting:

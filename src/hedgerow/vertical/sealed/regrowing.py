@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hedgerow.data.fingerprint import salt
 from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.candidates import unpack
 from hedgerow.models.grower import Growth, Shape
@@ -75,7 +76,8 @@ class RegrowingConductor(Conductor):
         branches, sums = {}, {_TRUNK: kept * steps}
         for stump, depth in trunk.stumps.items():
             rows = self._sampled_rows * kept[stump, 1] / max(kept[0, 1], 1)
-            branches[stump], growth = self._grow_by(replace(plan, max_depth=depth), steps, rows)
+            branch = replace(plan, max_depth=depth)
+            branches[stump], growth = self._grow_by(tree, branch, steps, rows)
             sums[stump] = np.vstack([sums[_TRUNK][stump], growth.sums[1:]])
         owners, origins = trunk.graft(branches)
         shape = follow(dealer, owners, n_rows)
@@ -88,7 +90,7 @@ class RegrowingPlayer(Player):
         party, columns, plan = self.party, self._columns, self._plan(tree)
         trunk, old = Trunk(self._job, tree, party.names), self._job.part.splits[tree]
         kept = {node: old[was] for node, was in enumerate(trunk.old_nodes) if was in old}
-        words, reaches = {0: root_words}, {0: columns.root_reach}
+        words, reaches, paths = {0: root_words}, {0: columns.root_reach}, {0: 0}
         for parents in trunk.batches(columns.n_rows):
             bits = columns.goes_left([kept[node] for node in parents if node in kept])
             above = np.stack([words[node] for node in parents])
@@ -97,12 +99,15 @@ class RegrowingPlayer(Player):
                 child = int(trunk.shape.left[node])
                 words.update(enumerate([left, words.pop(node) - left], child))
                 reaches.update(enumerate(columns.narrow(reaches[node], kept.get(node)), child))
+                split = paths[node], trunk.owners[node], kept.get(node)
+                paths.update(enumerate((int(salt(*split, side)) for side in (0, 1)), child))
         totals = np.array([words[node].sum() for node in trunk.shape.leaves.tolist()])
         party.coordinator.contribute((Residues(totals.shape), totals))
 
         branches, pieces = {}, {_TRUNK: kept}
         for stump, depth in trunk.stumps.items():
-            site = self._site(replace(plan, max_depth=depth, reach=reaches[stump]))
+            branch = replace(plan, max_depth=depth, reach=reaches[stump], path=paths[stump])
+            site = self._site(branch)
             site.grow(words.pop(stump))
             branches[stump], pieces[stump] = site.owners, site.splits
         owners, origins = trunk.graft(branches)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.crypto.lattice import Public
+from hedgerow.data.fingerprint import salt
 from hedgerow.disclosure.floor import effective_rows
 from hedgerow.disclosure.leaves import UNEVEN_WEIGHTS
 from hedgerow.errors import DataError
@@ -42,6 +43,7 @@ from hedgerow.vertical.shares import Dealer, Shareholder, Words, words
 
 Floats = NDArray[np.float64]
 _MOVE_BITS = 14  # before the point of a score's move in a round, so that a squared error fits
+_ORDER_NOISE = 2.0  # standard errors of a category's total
 
 
 class Round(Message):
@@ -78,7 +80,9 @@ class Schedule:
     def _plan(self, tree: int) -> Plan:
         sample, output = divmod(tree, self._problem.n_outputs)
         plan = self._recipe.plan(self._layout, self._problem.task, sample)
-        return replace(plan, category_order=self._orders.get(output))
+        share, seed = self._recipe.share_of_rows, self._job.settings.random_state
+        key = int(salt("sample", seed, share, sample)) if share < 1 else None
+        return replace(plan, category_order=self._orders.get(output), sample=key)
 
     def _ordering(self, tree: int) -> Plan | None:
         """For a pass over all the training rows that puts the categories in order, if one is due.
@@ -112,6 +116,7 @@ class Conductor(Schedule):
         self._sampled_rows = told.rows * self._recipe.share_of_rows
         self._unit = 2.0**-told.problem.score_bits * (1 if told.problem.has_link else told.scale)
         self._move = 0.0  # the most that a score has gone since the last validation loss
+        self._order_draws: dict[int, tuple[float, Floats]] = {}  # by output, with their first step
         self.dealer = Dealer(sites, sites.names)
         deal_lattice(job, sites, self._layout)
 
@@ -121,9 +126,8 @@ class Conductor(Schedule):
         trees, losses, n_rows, move = [], [], self._public.n_rows, self._move
         for tree, output, judges in self._trees(number, grows):
             if grows and (plan := self._ordering(tree)):
-                deal_gradients(self.dealer, self._holder, self._told, n_rows, judges=False)
-                root = SealedSource(self.dealer, self._public, self._layout, plan, 0)
-                self._orders[output] = root.begin()
+                steps = deal_gradients(self.dealer, self._holder, self._told, n_rows, judges=False)
+                self._orders[output] = self._source(tree, plan, steps.sizes, 0).begin()
             steps = deal_gradients(
                 self.dealer, self._holder, self._told, n_rows, judges=judges, move=move
             )
@@ -145,10 +149,24 @@ class Conductor(Schedule):
         self.dealer.deal(leaves[leaf_of_row])
 
     def _grow(self, tree: int, steps: Floats) -> tuple[Owners, Growth]:
-        return self._grow_by(self._plan(tree), steps, self._sampled_rows)
+        return self._grow_by(tree, self._plan(tree), steps, self._sampled_rows)
 
-    def _grow_by(self, plan: Plan, steps: Floats, n_rows: float) -> tuple[Owners, Growth]:
-        source = SealedSource(self.dealer, self._public, self._layout, plan, n_rows)
+    def _source(self, tree: int, plan: Plan, steps: Floats, n_rows: float) -> SealedSource:
+        """A site knows its categories' rows, so their exact order would be equations in the labels.
+        Trees share the noise on it, which they would otherwise average away, until the gradients
+        have shrunk to a quarter."""
+        floor, output = self.dealer.sites.floor, tree % self._problem.n_outputs
+        step, draws = self._order_draws.get(output, (np.inf, np.empty(0)))
+        if steps[0] <= step / 4:
+            step, draws = steps[0], Keystream().normal(len(self._layout.category_slots))
+            self._order_draws[output] = step, draws
+        noise = draws * step / steps[0] * _ORDER_NOISE * (floor.binds and floor.rows > 1)
+        return SealedSource(self.dealer, self._public, self._layout, plan, n_rows, noise)
+
+    def _grow_by(
+        self, tree: int, plan: Plan, steps: Floats, n_rows: float
+    ) -> tuple[Owners, Growth]:
+        source = self._source(tree, plan, steps, n_rows)
         growth = grow(source, replace(self._rules, max_depth=plan.max_depth), steps[None])
         parents = growth.shape.parents
         noise, left = source.close()[parents] * steps, growth.shape.left[parents]
@@ -246,6 +264,6 @@ class Player(Schedule):
         return (site.owners, site.splits), site.membership
 
     def _site(self, plan: Plan) -> SealedSite:
-        gradients = self._gradients
-        noise = Noise(self.party.coordinator.floor, self._tags, gradients.case, gradients.stream)
+        floor, gradients = self.party.coordinator.floor, self._gradients
+        noise = Noise(floor, self._tags, gradients.case, gradients.stream ^ plan.path, plan.sample)
         return SealedSite(self.party, self._lattice, self._columns, self._layout, plan, noise)

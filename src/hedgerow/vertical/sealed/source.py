@@ -25,14 +25,22 @@ from hedgerow.vertical.sealed.recipe import Plan
 from hedgerow.vertical.shares import Dealer, Words
 
 Indices = NDArray[np.int64]
+_STEPS_A_ROW = 2.5  # of a typical gradient, and of a mean Hessian
 
 
 class SealedSource:
-    """For one tree."""
+    """For one tree. `order_noise` is on each category's total, in its standard errors."""
 
     def __init__(
-        self, dealer: Dealer, public: Public, layout: Layout, plan: Plan, n_training_rows: float
+        self,
+        dealer: Dealer,
+        public: Public,
+        layout: Layout,
+        plan: Plan,
+        n_training_rows: float,
+        order_noise: NDArray[np.float64],
     ) -> None:
+        self._order_noise = order_noise
         self._dealer, self._public, self._layout, self._plan = dealer, public, layout, plan
         self._depth, self._n_training_rows = 0, n_training_rows
         self._unsent: list[Choice] = []
@@ -77,7 +85,9 @@ class SealedSource:
         order = layout.category_slots[None]
         if order.size:
             (totals,) = self._totals(coarse(*order.shape))
-            order = layout.order_categories(*unpack(totals, HESSIAN_BITS))
+            gradients, hessians = unpack(totals, HESSIAN_BITS)
+            noise = self._order_noise * np.sqrt(_STEPS_A_ROW * hessians)
+            order = layout.order_categories(gradients + np.rint(noise).astype(np.int64), hessians)
             sites.broadcast(CategoryOrder(order))
         return order
 

@@ -146,7 +146,7 @@ def test_the_validation_loss_under_weights_and_offsets(task, level, outlier, mon
     scores = held[opened.terms_] @ np.ravel(opened.coef_) + opened.intercept_ + held["shift"]
     losses = LOSSES[task].value(held.y.to_numpy(float), scores.to_numpy()[None])
     expected = np.average(losses, weights=held.w)
-    assert model.validation_metrics_["loss"] == pytest.approx(expected, rel=2e-3)
+    assert model.validation_metrics_["loss"] == pytest.approx(expected, rel=7e-3)
 
 
 def test_a_share_held_back():

@@ -8,6 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import hedgerow as hr
+from hedgerow.data.read import read_table
 from hedgerow.disclosure.perturbation import pair_noise
 from hedgerow.vertical.columns import BinnedColumns
 from hedgerow.vertical.sealed.gradients import HESSIAN_BITS, Shift
@@ -202,6 +203,29 @@ def test_the_order_of_its_categories_does_not_show_a_partner_the_labels(is_safe,
     scores = -ranks[np.arange(6), seen["telco"].binned].sum(axis=1)
     found = roc_auc_score(y[seen["bank"].encoded[0].astype(int)], scores)
     assert found < 0.83 if is_safe else found > 0.87
+
+
+@with_control
+def test_the_rounds_losses_cannot_be_solved_for_the_validation_labels(is_safe, monkeypatch):
+    """By someone with the opened model and those rows' other cells."""
+    if not is_safe:
+        monkeypatch.setattr("hedgerow.vertical.labels._LOSS_JITTER", 0)
+    a, b, c, error = np.random.default_rng(0).normal(size=(4, 600))
+    y, held = a + b + c + error, np.arange(600) < 25
+    sites = federation({"y": y, "held": held, "a": a}, {"b": b, "c": c})
+    model = small("squared_error", 60, max_depth=4, learning_rate=0.02, n_iter_no_change=60)
+    opened = model.fit(sites, "y", validation="held").open().model_
+    rows = read_table(pd.DataFrame({"a": a, "b": b, "c": c})[held])
+    rounds = range(1, opened.n_rounds + 1)
+    scores = np.array([opened.scores(rows, n)[0] for n in rounds], float) + opened.offset
+    sums = (scores**2).sum(axis=1) / 2 - 25 * np.array(model.validation_losses_)[: len(scores)]
+    moves, guess = np.diff(scores, axis=0), scores[-1]
+    gaps = np.diff(sums) - moves @ guess
+    errors = [
+        np.median(abs(guess + np.linalg.lstsq(moves, gaps, rcond=cut)[0] - y[held]))
+        for cut in (1, 0.3, 0.1, 0.01, 1e-4)
+    ]
+    assert min(errors) > 0.4 if is_safe else min(errors) < 0.05
 
 
 def test_only_sums_of_the_same_gradients_share_their_noise(monkeypatch):

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.fingerprint import mix_each, salt, uniform, weighted_digest
 from hedgerow.data.roles import require_complete
 from hedgerow.data.table import Table, fold
@@ -36,6 +37,7 @@ from hedgerow.vertical.sealed.recipe import recipe_for
 Floats = NDArray[np.float64]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e300)]
 _MOST_DRAWS = 200  # of one sample
+_LOSS_JITTER = 1.0  # rows
 
 
 class Problem(Message):
@@ -122,6 +124,15 @@ class Labels:
     @property
     def relative_weights(self) -> Floats:
         return self.weights / self.magnitudes.mean_weight
+
+    def jittered_validation_weights(self) -> Floats:
+        """Anew for each loss, which they change by about one row's part. Exact losses of many
+        rounds would be equations in the labels, for whoever has the opened model."""
+        weights = self.validation_weights
+        if not (self._floor.binds and self._floor.rows > 1):
+            return weights
+        width = min(2, _LOSS_JITTER * (12 / effective(weights)) ** 0.5)
+        return weights * (1 + width * (Keystream().uniform(len(weights)) - 0.5))
 
     def sample(self, number: int, rule: Callable[[Floats, Floats], Floats] | None = None) -> Floats:
         """A sample's relative weights, by a `rule` on each row's weight and a uniform draw.

@@ -196,7 +196,7 @@ class GradientSite:
         factors, constant = None, 0.0
         if labels:
             # Rounding the running total keeps the sum at 1, however many rows there are.
-            running = np.cumsum(labels.validation_weights)
+            running = np.cumsum(labels.jittered_validation_weights())
             shares = np.diff(np.rint(running / running[-1] * 2**_SHARE_BITS), prepend=0)
             shares /= 2**_SHARE_BITS
             factors = words(np.rint(shares * 2.0 ** (_LOSS_BITS - 2 * bits)))[None]

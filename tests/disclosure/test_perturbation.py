@@ -11,6 +11,7 @@ from hedgerow.data.read import read_table
 from hedgerow.data.roles import Roles
 from hedgerow.disclosure import perturbation
 from hedgerow.federation.floor import Floor
+from hedgerow.models.candidates import unpack
 from hedgerow.runtime.jobs import training_job
 from hedgerow.studies.audit import bags
 from hedgerow.studies.audit.deployment import COORDINATOR, OPEN, open_tables, record
@@ -145,6 +146,24 @@ def test_a_rare_case_does_not_stand_out_of_the_noise(is_noisy, model):
     has_case = np.diff(cases, prepend=0, append=rare.y.sum()) > 0
     found = has_case[np.searchsorted(thresholds, rare.x[rare.y == 1], "right")].mean()
     assert found < 0.4 if is_noisy else found > 0.9
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+def test_categories_totals_do_not_covary_by_the_rows_that_they_share(is_safe, monkeypatch):
+    if not is_safe:
+        monkeypatch.setattr(
+            "hedgerow.models.boosting.shard.Shard.category_totals",
+            lambda shard, layout: shard.histograms[:, layout.category_slots],
+        )
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.choice(list("abcdefghijkl"), (480, 2)), columns=["job", "town"])
+    sites = scatter(frame.assign(x=rng.normal(size=480), y=rng.random(480) < 0.3))
+    with sites.observe() as view:
+        hr.BoostingClassifier(400, max_depth=1, learning_rate=1e-6).fit(sites, "y")
+    totals = np.array([parts[-2][0] for parts in view.totals() if len(parts) == 5])
+    likeness = sum(np.corrcoef(its.T)[:12, 12:] for its in unpack(totals))
+    found = np.corrcoef(likeness.ravel(), pd.crosstab(frame.job, frame.town).to_numpy().ravel())
+    assert found[0, 1] < 0.25 if is_safe else found[0, 1] > 0.5
 
 
 def test_nearly_equal_subsamples_do_not_differ_by_one_row():

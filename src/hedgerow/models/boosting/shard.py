@@ -89,7 +89,7 @@ class Shard:
         if len(leaf_values):
             self.add(leaf_values)
         self._derivatives = _NOTHING  # so that two rounds' are never held at once
-        self._units, self._derivatives = rounding.units, self.derivatives()
+        self._rounding, self._derivatives = rounding, self.derivatives()
         n_trees = len(self.scores)
         sizes = np.empty((n_trees, 3), np.int64)
         for tree, (gradients, hessians) in enumerate(zip(*self._derivatives, strict=True)):
@@ -149,12 +149,19 @@ class Shard:
         return self._sampled.weighed(nodes, self._steps)
 
     def category_totals(self, layout: Layout) -> Indices:
-        """(trees, category slots) coarse sums over all the training rows, sampled or not."""
-        if len(self._sampled.rows) == len(self._rows[0]) * len(self.scores):
-            return self.histograms[:, layout.category_slots]
-        totals = np.zeros((len(self.scores), layout.n_slots), np.int64)
-        columns = np.unique(layout.slot_columns[layout.category_slots])
-        _sum_by_bin(self._columns, columns, layout.offsets, self._words, totals)
+        """(trees, category slots) coarse sums over all the training rows, sampled or not.
+
+        Each column has its own rounding. With one, the covariance of two categories' totals over
+        the rounds would count the rows that they share.
+        """
+        totals, rounding = np.zeros((len(self.scores), layout.n_slots), np.int64), self._rounding
+        texts = set(layout.slot_columns[layout.category_slots].tolist())
+        columns = [column for column in layout.precedence.tolist() if column in texts]
+        for tree, (gradients, hessians) in enumerate(zip(*self._derivatives, strict=True)):
+            by_row, per_step = (gradients, hessians, self.fingerprints), 1 / rounding.steps[tree]
+            for number, column in enumerate(columns):
+                key, sums = salt(rounding.key, tree, number), totals[tree, layout.offsets[column] :]
+                _sum_by_bin(*by_row, key, per_step, self._columns[column], sums)
         return totals[:, layout.category_slots]
 
     def leaf_sums(self, leaves: Indices) -> Indices:
@@ -163,7 +170,7 @@ class Shard:
         for number, partition in enumerate(self._partitions):
             partition.label(leaves, number * len(leaves), self._leaves)
         sums = np.zeros((2 * len(leaves), 2), np.int64)
-        _sum_by_leaf(*self._derivatives, 1 / self._units, self._leaves, sums)
+        _sum_by_leaf(*self._derivatives, 1 / self._rounding.units, self._leaves, sums)
         return np.column_stack([sums[: len(leaves)], self.sizes(leaves)])
 
     def _empty(self, n_nodes: int) -> Indices:
@@ -185,6 +192,15 @@ def _divide(chosen: NDArray[np.bool_]) -> list[NDArray[np.uint32]]:
 
 
 @kernel
+def _rounded(gradient: float, hessian: float, key: np.uint64) -> tuple[np.int64, np.int64]:
+    bits = mix(key)
+    return (
+        np.int64(np.floor(gradient + np.int64(bits >> np.uint64(32)) * 2.0**-32)),
+        np.int64(np.floor(hessian + np.int64(np.uint32(bits)) * 2.0**-32)),
+    )
+
+
+@kernel
 def _round_at_random(
     gradients: Floats,
     hessians: Floats,
@@ -199,9 +215,7 @@ def _round_at_random(
     g_unit, h_unit, g_step, h_step = per_unit[0], per_unit[1], per_step[0], per_step[1]
     g_units = h_units = steps = bulk = np.int64(0)
     for i in range(words.size):
-        bits = mix(fingerprints[i] ^ key)
-        g = np.int64(np.floor(gradients[i] * g_step + np.int64(bits >> np.uint64(32)) * 2.0**-32))
-        h = np.int64(np.floor(hessians[i] * h_step + np.int64(np.uint32(bits)) * 2.0**-32))
+        g, h = _rounded(gradients[i] * g_step, hessians[i] * h_step, fingerprints[i] ^ key)
         words[i] = (g << HESSIAN_BITS) + h
         steps += abs(g) + h
         g_size, h_size = abs(gradients[i]) * g_unit, hessians[i] * h_unit
@@ -225,13 +239,18 @@ def _subtract_siblings(
 
 @kernel
 def _sum_by_bin(
-    bins: NDArray[np.uint8], columns: Indices, offsets: Indices, words: Indices, totals: Indices
+    gradients: Floats,
+    hessians: Floats,
+    fingerprints: NDArray[np.uint64],
+    key: np.uint64,
+    per_step: Floats,
+    bins: NDArray[np.uint8],
+    sums: Indices,
 ) -> None:
-    for tree in range(len(words)):
-        for column in columns:
-            sums = totals[tree, offsets[column] :]
-            for i in range(words.shape[1]):
-                sums[bins[column, i]] += words[tree, i]
+    g_step, h_step = per_step[0], per_step[1]
+    for i in range(bins.size):
+        g, h = _rounded(gradients[i] * g_step, hessians[i] * h_step, fingerprints[i] ^ key)
+        sums[bins[i]] += (g << HESSIAN_BITS) + h
 
 
 @kernel

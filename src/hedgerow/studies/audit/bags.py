@@ -148,16 +148,20 @@ def read_category_totals(view: View, labels: Labels, digest: int) -> Finding:
     rounds = boosted_rounds(view)[:most]
 
     def equations(digest: int | None) -> Iterator[Equations]:
+        for number, column in enumerate(its for its in layout.precedence if its in columns):
+            yield from of_column(column, None if digest is None else (digest, number))
+
+    def of_column(column: int, rounding: tuple[int, int] | None) -> Iterator[Equations]:
         by_output: dict[int, list[tuple[Any, Indices]]] = {}
-        for tree, _, at_ends in _coarse_terms(labels, rounds, digest):
+        for tree, _, at_ends in _coarse_terms(labels, rounds, rounding):
             closing, output = rounds[tree // size].closing, tree % size
             if len(closing) > 2 and output < len(closing[-2]):
                 by_output.setdefault(output, []).append((at_ends, unpack(closing[-2][output])[0]))
         for output, found in by_output.items():
             terms, totals = (np.array(its) for its in zip(*found, strict=True))
-            for place, (slot, column) in enumerate(zip(slots, columns, strict=True)):
-                rows = np.flatnonzero(bins[column] == slot - layout.offsets[column])
-                noise = _noise(len(rows)) * (digest is None or labels.are_amounts)
+            for place in np.flatnonzero(columns == column):
+                rows = np.flatnonzero(bins[column] == slots[place] - layout.offsets[column])
+                noise = _noise(len(rows)) * (rounding is None or labels.are_amounts)
                 at_ends = list(terms[:, :, rows].swapaxes(0, 1))
                 yield labels.block(output, rows, at_ends, totals[:, place], noise)
 
@@ -243,9 +247,10 @@ def rows_by_node(leaves: Leaves, tree: int) -> list[Indices]:
 
 
 def _coarse_terms(
-    labels: Labels, rounds: Sequence[SeenRound], digest: int | None
+    labels: Labels, rounds: Sequence[SeenRound], rounding: tuple[int, int] | None
 ) -> Iterator[tuple[int, Floats, list[Floats]]]:
-    """Each tree's Hessians, and gradients at either end of the labels, as the sites round them."""
+    """Each tree's Hessians, and gradients at either end of the labels. With the sites' digest and
+    a text column's number, they are rounded as for that column's totals."""
     sample, model, leaves = labels.sample, labels.model, cast(Leaves, labels.balances)
     hashes = np.concatenate([sample.roles.row_hashes(table) for table in sample.pieces])
     for output in labels.outputs:
@@ -256,9 +261,9 @@ def _coarse_terms(
             order = rounds[tree // model.round_size].order
             step, hessian_step = order.steps[output]
             keys, at_ends = hessians * (1 / hessian_step), [x * (1 / step) for x in (low, high)]
-            if digest is not None:
-                key = salt("round", model.settings.random_state, digest, order.number)
-                bits = mix_each(hashes ^ salt(key, output))
+            if rounding:
+                key = salt("round", model.settings.random_state, rounding[0], order.number)
+                bits = mix_each(hashes ^ salt(key, output, rounding[1]))
                 keys = np.floor(keys + bits.astype(np.uint32) * 2.0**-32)
                 if not labels.are_amounts:  # whose rounding depends on the amount itself
                     at_ends = [np.floor(x + (bits >> np.uint64(32)) * 2.0**-32) for x in at_ends]

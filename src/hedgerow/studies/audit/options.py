@@ -108,7 +108,7 @@ def tiny_sample(probes: Probes) -> Finding:
         sites.run(job)
         units = secret_units(job, probes.tables(), sites).units
         for seen in boosted_rounds(view):
-            key = salt(salt("round", 0, sites_digest(own), seen.order.number), "subsample")
+            key = salt(salt("round", 0, sites_digest(own), seen.order.number), "subsample", share)
             if len(drawn := np.flatnonzero(uniform(units, key) < share)) == 1:
                 right.append((seen.closing[0][0, 0] < 0) == probes.secret[drawn[0]])
         return scoring.mean(np.array(right or [False]))

@@ -180,6 +180,7 @@ def load(text):
 
 @pytest.mark.usefixtures("small_jobs", "simulated_listening")
 @pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```" in text])
+@pytest.mark.slow
 def test_a_pages_code_runs_from_top_to_bottom(page, examples, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "work"))
     # What pages assume from python.md. The Dask example guards its cluster by __name__.

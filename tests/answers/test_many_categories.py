@@ -26,6 +26,7 @@ def shops(sizes):
 @pytest.mark.parametrize(
     "model", [hr.BoostingRegressor(15, learning_rate=0.5), hr.TreeRegressor()], ids=str
 )
+@pytest.mark.slow
 def test_each_categorys_effect_is_learnt_and_the_merging_reported(model, sizes):
     frame, effect = shops(sizes)
     model.fit(scatter(frame), "y")

@@ -34,6 +34,7 @@ def assert_right(curve, frame):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_each_printed_time_has_its_own_survival(form):
     for seed, (n, end) in enumerate([(65, 30), (65, 1000), (130, 4), (2000, 0.3), (2000, 9)]):
         frame = trial(

@@ -52,6 +52,7 @@ def fitted(name, **options):
         else {"check_sample_weight_equivalence_on_dense_data": "weights are scaled to a mean of 1"}
     ),
 )
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -160,6 +161,7 @@ def files(tmp_path):
         ("--model mlp --label y --hidden 4 --hidden 3 --max-iter 4 --l2 0.1", 3, "accuracy"),
     ],
 )
+@pytest.mark.slow
 def test_the_commands(files, tmp_path, options, columns, metric):
     model, out = tmp_path / "model.json", tmp_path / "out.csv"
 

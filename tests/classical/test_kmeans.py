@@ -79,6 +79,7 @@ def test_cross_validation_scores_minus_the_inertia():
     ],
     ids=["iris", "wine", "fifty", "uneven", "overlapping"],
 )
+@pytest.mark.slow
 def test_inertia_is_within_two_per_cent_of_scikit_learns(kind, table, k):
     ours = kind(k).fit(scatter(table))
     assert (

@@ -171,6 +171,7 @@ def test_collinear_columns_are_named():
 @pytest.mark.parametrize("task", ["binary", "poisson"])
 @pytest.mark.parametrize("column", ["ward=west", "smoker", "ward=east"])
 @pytest.mark.parametrize("sites", [scatter, guarded])
+@pytest.mark.slow
 def test_a_separated_group_is_named_and_other_errors_survive(task, column, sites):
     frame = cohort(task)
     group = columns(frame, [column])[column] == 1
@@ -253,6 +254,7 @@ def test_cross_validation_scores_alike_however_the_rows_are_divided(task):
 
 
 @parametrize_with_checks([hr.LinearRegression(), hr.LogisticRegression(), hr.PoissonRegressor()])
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

@@ -114,6 +114,7 @@ def mutated(value, rng):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("job", ["multiclass", "survival", "curves"])
+@pytest.mark.slow
 def test_a_site_answers_or_refuses_any_changed_message(job, monkeypatch, trials=100):
     """A lone site has no masks, so under a fixed key a recording stands in for the coordinator."""
     monkeypatch.setattr(SiteChannel, "common_key", lambda _: bytes(16))

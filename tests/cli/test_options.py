@@ -99,6 +99,7 @@ def test_every_option_is_tried():
 
 
 @pytest.mark.parametrize("way", TAKES)
+@pytest.mark.slow
 def test_an_option_changes_the_job_or_is_refused(way, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "schema.toml").write_text(SCHEMA)

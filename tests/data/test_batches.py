@@ -89,6 +89,7 @@ def test_coarse_tallies_give_exact_counts_at_every_grain(monkeypatch):
         assert tallies.count({0: lows}, shift)[0].ravel().tolist() == expected
 
 
+@pytest.mark.slow
 def test_training_holds_about_a_byte_a_cell(tmp_path, monkeypatch):
     rng, path = np.random.default_rng(0), tmp_path / "t.parquet"
     cells = rng.integers(4, size=(20_000, 200)).astype(np.float32)

@@ -131,6 +131,7 @@ CONDITIONS += ["a IS TRUE", "a = true", "a::BOOLEAN", "coalesce(a, false)"]
 
 
 @pytest.mark.parametrize("expression", CONDITIONS)
+@pytest.mark.slow
 def test_a_condition_takes_only_flags(write, expression):
     for cells in ("1 2", "1 0 9", "J N"):
         with pytest.raises(DataError, match="Name the code"):
@@ -151,6 +152,7 @@ def test_keep_knows_a_point_for_missing(write, listed, marks):
 @MODES
 @pytest.mark.parametrize("listed", ["2024-02-01", "01/02/2024", "1/2/2024"])
 @pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M", "%d/%m/%Y %H:%M", "%d/%m/%Y", None])
+@pytest.mark.slow
 def test_keep_finds_any_time_on_a_day_in_the_declared_order(write, listed, form, marks):
     frame = pd.DataFrame(
         {"row": [0, 1], "a": pd.to_datetime(["2024-02-01 10:00", "2024-01-02 00:00"])}

@@ -59,6 +59,7 @@ def command(*words):
 
 @MODES
 @pytest.mark.parametrize("cells", FLAGS)
+@pytest.mark.slow
 def test_rules_and_expressions_find_yes_in_any_spelling(write, cells, marks):
     path = column(write, cells)
     assert kept(path, marks, none_of=["yes"]) == kept(path, marks, none_of=["Y"]) == [1, 2]

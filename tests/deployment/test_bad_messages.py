@@ -112,6 +112,7 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("fault", SPOILERS)
+@pytest.mark.slow
 def test_a_sites_bad_message_ends_the_job_and_the_coordinator_runs_the_next(consortium, fault):
     spoil, complaint = SPOILERS[fault]
 

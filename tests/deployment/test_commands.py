@@ -143,6 +143,7 @@ def children(monkeypatch):
 
 
 @pytest.mark.parametrize("sources", [["a.csv", "b c.csv"], ["all.csv", "--site-column", "town"]])
+@pytest.mark.slow
 def test_grpc_equals_memory_and_leaves_no_process(sources, children, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     parts = tables(["a", "b c"])

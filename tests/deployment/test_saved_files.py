@@ -91,6 +91,7 @@ def test_train_predict_id_and_study(form, clean, tmp_path):
     pd.testing.assert_frame_equal(joint, clean[3], atol=0.002)  # its sums are rounded at random
 
 
+@pytest.mark.slow
 def test_simulated_sites_in_processes(clean, tmp_path):
     form = "German CSV"
     files = [save(table(seed), tmp_path / f"{name}.csv", form) for seed, name in enumerate(NAMES)]

@@ -47,6 +47,7 @@ def minimum(request):
 
 
 @pytest.mark.parametrize("case", LONE)
+@pytest.mark.slow
 def test_no_mix_of_the_coefficients_is_one_persons_label(case, minimum):
     frame = FRAME.assign(**LONE[case])
     model = fit("regression", guarded(frame, minimum), {"min_samples_leaf": minimum})
@@ -149,6 +150,7 @@ def test_a_named_column_stops_the_job_and_any_other_gets_a_note(kind):
     ("n_columns", "n_cases", "is_allowed"),
     [(39, 100, True), (24, 25, True), (130, 100, False), (39, 25, False)],
 )
+@pytest.mark.slow
 def test_the_labels_do_not_follow_from_a_regression_that_is_allowed(n_columns, n_cases, is_allowed):
     x, y = np.random.default_rng(0).normal(size=(200, n_columns)), np.arange(200) < n_cases
     frame, model = pd.DataFrame(x).add_prefix("x").assign(y=y), hr.LogisticRegression(C=1)

@@ -109,6 +109,7 @@ def test_no_root_bin_is_small(floor, weighted, coordinating):
     ],
     ids=["boosting", "lanes", "forest", "local", "cyclic"],
 )
+@pytest.mark.slow
 def test_no_leaf_rests_on_few_effective_rows(model, floor):
     frame = patients(n=2400).assign(w=np.random.default_rng(0).lognormal(sigma=1.2, size=2400))
     model.fit(hospitals(frame, floor, strategies=("joint", "local", "cyclic")), "y", "w")
@@ -196,6 +197,7 @@ def test_bands_of_scores_give_no_more_labels_than_the_model(floor):
 
 @pytest.mark.parametrize("share", [0.5, 0.03])
 @pytest.mark.parametrize("strength", [0.5, 3])
+@pytest.mark.slow
 def test_banded_auc_is_close_from_a_thousand_rows(share, strength):
     rng = np.random.default_rng(0)
     for _ in range(5):

@@ -105,6 +105,7 @@ def assert_alike(found, expected, odd):
 
 @pytest.mark.parametrize("preparation", PREPARATIONS, ids=["as it is", "recode and keep"])
 @pytest.mark.parametrize("form", ["csv", "gz", "parquet", "xlsx", "frame"])
+@pytest.mark.slow
 def test_an_odd_row_changes_no_other(form, preparation, tmp_path):
     rng, cells = np.random.default_rng(0), [*ODD_WORDS, *ODD_OBJECTS]
     if form == "frame":

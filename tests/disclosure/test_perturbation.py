@@ -46,6 +46,7 @@ def test_a_tree_on_two_columns_does_not_sort_into_a_histogram(is_noisy):
     assert found.result < 0.75 if is_noisy else found.result == 1
 
 
+@pytest.mark.slow
 def test_someone_who_knows_the_other_columns_cannot_solve_a_trees_sums(is_noisy):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(2400, 6))).add_prefix("x")
@@ -149,6 +150,7 @@ def test_a_rare_case_does_not_stand_out_of_the_noise(is_noisy, model):
 
 
 @pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+@pytest.mark.slow
 def test_categories_totals_do_not_covary_by_the_rows_that_they_share(is_safe, monkeypatch):
     if not is_safe:
         monkeypatch.setattr(
@@ -181,6 +183,7 @@ def test_a_job_that_learns_nothing_shows_no_noise_to_take_off_another_jobs_round
     assert model.validation_losses_[0] != model.validation_metrics_["log_loss"]
 
 
+@pytest.mark.slow
 def test_the_rounds_losses_cannot_be_solved_for_the_validation_labels(is_noisy):
     frame = patients(n=900).assign(late=np.arange(900) < 200)
     model = hr.BoostingClassifier(150, n_iter_no_change=150).fit(

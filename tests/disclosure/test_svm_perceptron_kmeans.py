@@ -147,6 +147,7 @@ def test_a_named_tube_is_refused_where_the_floor_binds():
     ids=["rbf", "linear", "perceptron", "k-means", "mini-batches"],
 )
 @pytest.mark.filterwarnings("ignore:The fit had not converged")
+@pytest.mark.slow
 def test_the_coordinator_reads_nothing_of_the_rounds(brief, long):
     def seen(model, binds):
         sites = hospitals(binds=binds)

@@ -105,6 +105,7 @@ def graded(n_columns, n_levels, n=3000):
     [(3, 6, True), (8, 2, True), (12, 8, False)],
     ids=["control, few columns", "control, few bins", "as built"],
 )
+@pytest.mark.slow
 def test_a_score_does_not_single_out_a_combination_of_buckets(n_columns, n_levels, is_refused):
     """The label holder knows the trees, so it can score combinations and keep those that fit."""
     own = graded(n_columns, n_levels)
@@ -131,6 +132,7 @@ def test_the_refusal_says_that_another_partner_counts_as_one_column():
 
 
 @pytest.mark.parametrize("is_safe", [True, False], ids=["as built", "control"])
+@pytest.mark.slow
 def test_fits_that_are_cut_short_do_not_show_a_category_without_events(is_safe):
     own = {site: its[:400].copy() for site, its in people(b=real, c=real).items()}
     is_member = ~own["bank"].y & (own["bank"].id < 100)
@@ -171,6 +173,7 @@ def test_scoring_again_gives_the_same_nearest_step(protocol, loss):
     [small(n_estimators=10, **BUCKETS), hr.LogisticRegression()],
     ids=["buckets", "linear"],
 )
+@pytest.mark.slow
 def test_training_again_on_the_same_tables_makes_no_new_model(model, tmp_path):
     own, rules = people(b=real, c=real), policy(allow_few_columns=True)
 

@@ -22,6 +22,7 @@ X, Y = FRAME[FEATURES], FRAME.y
 
 
 @parametrize_with_checks([hr.BoostingClassifier(15), hr.BoostingRegressor(25)])
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

@@ -15,6 +15,7 @@ from tests.helpers import REAL_DATA, needs_real_data, outputs, patients, scatter
 @parametrize_with_checks(
     [hr.ForestClassifier(10), hr.ForestRegressor(10), hr.TreeClassifier(), hr.TreeRegressor()]
 )
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

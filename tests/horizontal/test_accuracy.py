@@ -46,6 +46,7 @@ def test_reference_scores(name):
 
 @pytest.mark.parametrize("subsample", [1, 0.5])
 @pytest.mark.parametrize("task", ["binary", "regression"])
+@pytest.mark.slow
 def test_tables_that_are_mostly_duplicates(task, subsample):
     """Equal rows are rounded and sampled alike, so their noise does not average out."""
     rng = np.random.default_rng(0)

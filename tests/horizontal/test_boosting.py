@@ -100,6 +100,7 @@ def test_monotone_constraints_hold_even_against_the_data(loss):
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("first", [1, 4])
+@pytest.mark.slow
 def test_a_warm_start_equals_one_long_run(loss, first, tmp_path):
     frame = patients(loss)
     sites, options = scatter(frame, 2), {"subsample": 0.8, "max_features": 0.7}

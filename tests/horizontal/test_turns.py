@@ -57,6 +57,7 @@ def growers(tap):
 
 @each_strategy
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.slow
 def test_every_loss_learns_nearly_as_joint_boosting_does_and_exports(loss, strategy, tmp_path):
     frame = patients(loss, 1500).assign(late=np.arange(1500) % 3 == 0)
     settings = {"learning_rate": 0.2, "subsample": 0.9}

@@ -59,6 +59,7 @@ def ranges(table, bounds):
 
 @pytest.mark.parametrize("loss", LABELS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_it_learns_measures_itself_and_is_an_ordinary_model(kind, loss, tmp_path):
     train, test = patients(loss, 8000), patients(loss, 1500, seed=1)
     model = private(kind, loss, validation_fraction=0.25).fit(scatter(train), "y")

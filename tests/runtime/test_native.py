@@ -33,6 +33,7 @@ def result_and_hits(package, **variables):
     return subprocess.check_output(command, cwd=package.parent, env=environment, text=True).strip()
 
 
+@pytest.mark.slow
 def test_a_change_to_what_a_kernel_inlines_is_compiled(package):
     assert [result_and_hits(package) for _ in range(2)] == ["11 0", "11 1"]
     (package / "inner.py").write_text(INNER.format(2))

@@ -84,6 +84,7 @@ def test_export_needs_the_opened_model(model, tmp_path):
     assert "hedgerow open" in hedgerow("export", model, "--out", tmp_path / "x.json").err
 
 
+@pytest.mark.slow
 def test_a_process_for_each_site(files, tmp_path):
     run("train", *files, *TRAINING, "--out", tmp_path / "m", "--transport", "grpc")
     run("predict", tmp_path / "m", *files, "--out", tmp_path / "p.csv", "--transport", "grpc")

@@ -31,6 +31,7 @@ def squared_error(predicted, y):
 @pytest.mark.parametrize(
     ("loss", "n_sites"), [("logistic", 2), ("softmax", 2), ("squared_error", 3)]
 )
+@pytest.mark.slow
 def test_learns_as_scikit_learn_and_predicts_as_opened(loss, n_sites, extra_trees):
     train, test = patients(loss, 2000), patients(loss, 1000, seed=1)
     size = {"n_estimators": 10, "max_depth": 4, "min_samples_leaf": 20, "max_features": 0.7}

@@ -18,6 +18,7 @@ ERROR = {
 
 @pytest.mark.parametrize("n_sites", [2, 4])
 @pytest.mark.parametrize("loss", ERROR)
+@pytest.mark.slow
 def test_every_task_learns_as_pooled_and_predicts_as_opened(loss, n_sites):
     train, test = patients(loss, 3000), patients(loss, 2000, seed=1)
     sealed = small(loss, 12).fit(divide(train, n_sites), "y")

@@ -321,7 +321,10 @@ class Trial:
         if self.name in ("private", "buckets"):
             for site, costs in self.check_ledgers().items():
                 n_paid = sum(cost > 0 for cost in costs)
-                require(n_paid == self.n_jobs, f"{site} paid {n_paid} times by {self.out}")
+                # A column's buckets are paid for once, and later jobs get the same ones.
+                n_columns = len(pd.read_csv(f"{site}.csv", nrows=0).columns) - 1
+                n_due = n_columns if self.name == "buckets" else self.n_jobs
+                require(n_paid == n_due, f"{site} paid {n_paid} times by {self.out}")
 
     def check_ledgers(self):
         """Every sum that was ever seen must still be there. Returns each site's runs' costs."""

@@ -320,7 +320,7 @@ def test_two_counts_do_not_differ_by_a_rows_weight(is_safe, monkeypatch):
 def test_the_jitter_does_not_link_a_rows_categories(is_safe, monkeypatch):
     """A row that is alone in two of its cluster's categories would have equal sums in them."""
     if not is_safe:
-        monkeypatch.setattr(kmeans_sums, "_NEXT_FEATURE", np.uint64(0))
+        monkeypatch.setattr(kmeans_sums, "GOLDEN_GAMMA", np.uint64(0))
     names = np.random.default_rng(1).choice(list("abcdefghijklmno"), (2, len(ROWS)))
     model = hr.KMeans(10).fit(hospitals(ROWS.assign(job=names[0], town=names[1])))
     centres = pd.DataFrame(model.cluster_centers_, columns=model.center_names_)

@@ -16,6 +16,8 @@ from hedgerow.data.encoding import as_float32
 from hedgerow.data.table import Column, Table, fold
 from hedgerow.native import in_parallel, kernel, spans
 
+GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment, between inputs to `mix`
+
 
 def salt(*parts: object) -> np.uint64:
     """A 64-bit hash of strings and integers that is the same in every process."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import mix, mix_each, salt, uniform
+from hedgerow.data.fingerprint import GOLDEN_GAMMA, mix, mix_each, salt, uniform
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
 from hedgerow.native import kernel
@@ -32,7 +32,6 @@ _STEPS, _ROWS, _CASES = 4.5, 1.0, 0.75
 _MOST_STEPS = 1 << 14
 _METRIC_ERROR = 1e-3
 _NORMAL = np.clip([NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)], -2, 2)
-_NEXT = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Pooled(NamedTuple):
@@ -165,7 +164,7 @@ def _add_to_pairs(
     for node in range(len(orders)):
         of_gradient, of_hessian = values[node, 0], values[node, 1]
         for line in range(orders.shape[1]):
-            draw = mix(keys[node] + _NEXT * orders[node, line])
+            draw = mix(keys[node] + GOLDEN_GAMMA * orders[node, line])
             noise = of_gradient[draw >> np.uint64(56)] << bits[node]
             words[node, line] += noise + of_hessian[np.uint8(draw)]
 
@@ -179,7 +178,7 @@ def _add_to_counts(
         for line in orders[node]:
             for lane in range(sums.shape[2]):
                 if lane % 8 == 0:
-                    state += _NEXT
+                    state += GOLDEN_GAMMA
                     draw = mix(state)
                 sums[node, line, lane] += np.int32(
                     np.rint(normal[np.uint8(draw)] * by_lane[node, lane])

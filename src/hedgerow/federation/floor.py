@@ -19,6 +19,11 @@ class Floor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rows: Annotated[int, msgspec.Meta(ge=1, le=1 << 30)] = USUAL_FLOOR
     binds: bool = False
 
+    @property
+    def protects_rows(self) -> bool:
+        """A site that asks for a floor of 1 has consented to figures on single rows."""
+        return self.binds and self.rows > 1
+
     def refuse_higher(self, asked: int) -> None:
         """For a job whose `min_samples_leaf` only says where columns' levels are merged. Two fits
         that merged them differently would differ by the few rows of a rare level."""

@@ -129,7 +129,7 @@ class Labels:
         """Anew for each loss, which they change by about one row's part. Exact losses of many
         rounds would be equations in the labels, for whoever has the opened model."""
         weights = self.validation_weights
-        if not (self._floor.binds and self._floor.rows > 1):
+        if not self._floor.protects_rows:
             return weights
         width = min(2, _LOSS_JITTER * (12 / effective(weights)) ** 0.5)
         return weights * (1 + width * (Keystream().uniform(len(weights)) - 0.5))

@@ -27,7 +27,7 @@ def jittered(job: ClassicalJob, rows: SiteRows, coordinator: SiteChannel) -> Sit
     the set of training rows, and not the seed, so that two fits never share the jitter unless they
     share the rows."""
     by_blocks = job.roles.validation_share or (job.test_fold and not job.test_fold.by_site)
-    if not (by_blocks and coordinator.floor.binds and coordinator.floor.rows > 1):
+    if not (by_blocks and coordinator.floor.protects_rows):
         return rows
     units = rows.table.units
     own = mix_each(units[rows.trains] ^ salt("training rows")).view(np.int64).sum()

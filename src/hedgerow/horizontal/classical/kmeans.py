@@ -96,7 +96,7 @@ def coordinate(job: KMeansJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
             f"{settings.min_samples_leaf} rows each. {_REMEDY}"
         )
     require(head.suits(None, design), "the model does not match the job")
-    if sites.floor.binds and sites.floor.rows > 1:
+    if sites.floor.protects_rows:
         sites.notes.append(_JITTERED.format(((sites.floor.rows - 1) / 2) ** 0.5))
     model = ClassicalModel(target=None, design=design, settings=settings, head=head)
     return finish(sites, model, agreement)
@@ -104,7 +104,7 @@ def coordinate(job: KMeansJob, sites: CoordinatorChannel, hooks: Hooks) -> Class
 
 @one_blas_thread()
 def serve(job: KMeansJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
-    if job.settings.init is not None and coordinator.floor.binds and coordinator.floor.rows > 1:
+    if job.settings.init is not None and coordinator.floor.protects_rows:
         raise PolicyError(
             "Given centres are refused, since whether each has enough rows is a count of chosen "
             "people. Leave out init, or ask the sites for min_leaf = 1."

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import mix, mix_each, salt, uniform
+from hedgerow.data.fingerprint import GOLDEN_GAMMA, mix, mix_each, salt, uniform
 from hedgerow.disclosure.floor import effective_rows, in_steps
 from hedgerow.disclosure.perturbation import rounded_by_unit
 from hedgerow.federation.channel import SiteChannel
@@ -29,7 +29,6 @@ MAX_CELLS = 8 * MAX_CLUSTERS
 _TOTAL_WEIGHT = 2.0**60  # in the sums' units, which leaves room for the jitter
 _JITTER_RANGE = 0.8  # of the sizes of rows' jitters, around 1; any wider and weights could reach 0
 _COUNT_JITTER = 0.2  # the range of a weight's factor in a count
-_NEXT_FEATURE = np.uint64(0x9E3779B97F4A7C15)
 _FARTHEST = 1e30
 _CENTRE_STEPS = 2.0**30  # finer than one row moves a centre, and coarser than rounding does
 Sizes = NDArray[np.int64]
@@ -160,7 +159,7 @@ class Pool:
         def add(rows: slice) -> tuple[Sizes, Sizes]:
             sums = np.zeros((len(spreads), matrix.width + 2), np.int64)
             by_feature = np.zeros((len(spreads), self._features[-1] + 1), np.int64)
-            jitter = spreads, _JITTER_RANGE, _NEXT_FEATURE
+            jitter = spreads, _JITTER_RANGE, GOLDEN_GAMMA
             _add_rows(*by_row, rows.start, rows.stop, *jitter, self._radius, sums, by_feature)
             return sums, by_feature
 

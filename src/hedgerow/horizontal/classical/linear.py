@@ -114,7 +114,7 @@ def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) 
     if target.event:
         cox = CoxSite(coordinator, rows, own, job.roles.entry, job.settings.stratify)
     plain = cox.without_offsets if cox else replace(own, offsets=np.zeros_like(own.offsets)).at
-    is_blurred = coordinator.floor.binds and coordinator.floor.rows > 1
+    is_blurred = coordinator.floor.protects_rows
     blur = _blur(rows, own, agreement, len(coordinator.names)) if is_blurred else None
     pool = Pool(coordinator, (cox or own).at, plain if job.roles.offset else None, blur)
     estimation = Estimation(

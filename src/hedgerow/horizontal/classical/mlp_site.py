@@ -90,7 +90,7 @@ class Trainer:
         self._n_steps = _n_steps(agreement.census.rows / usual_batch, len(coordinator.names))
         self._batch = max(-(-n_rows // self._n_steps), min(n_rows, usual_batch, _SMALLEST_BATCH))
         self._network = _local_network(settings, self._shape, agreement, max(self._batch, 1))
-        self._is_noisy = coordinator.floor.binds and coordinator.floor.rows > 1
+        self._is_noisy = coordinator.floor.protects_rows
         coordinator.notes += [_NOISY] * self._is_noisy
         self._n_held = agreement.census.validation_rows
         self._held_units = rows.table.units[rows.validates]

@@ -66,7 +66,7 @@ def coordinate(job: SVMJob, sites: CoordinatorChannel, hooks: Hooks) -> Classica
     require_columns(agreement)
     if agreement.target.classes and settings.tube is not None:
         raise SettingError("The width of the tube applies only to regression.")
-    notes = [LINEAR_LOSS] * (sites.floor.binds and sites.floor.rows > 1)
+    notes = [LINEAR_LOSS] * sites.floor.protects_rows
     if notes and settings.tube not in (None, 0, USUAL_TUBE):
         raise PolicyError(
             "The rounds of a fit with a tube would show the sites each other's labels. Leave out "

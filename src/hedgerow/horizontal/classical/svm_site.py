@@ -53,7 +53,7 @@ class Hinges:
         weighted, by_class = agreement.with_class_weights(settings.class_weight)
         factors = by_class[self._labels.astype(int)] if len(by_class) else 1
         self._shares = weights * factors / weighted.weight
-        self._is_linear = rows.floor.binds and rows.floor.rows > 1
+        self._is_linear = rows.floor.protects_rows
         self._loss_shares = weights / weighted.weight if self._is_linear else self._shares
         self._by_class = by_class if len(by_class) else np.ones(len(agreement.class_totals))
         if self._is_linear and not self._by_class.all():

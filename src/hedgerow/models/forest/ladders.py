@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.data.fingerprint import mix, mix_each
+from hedgerow.data.fingerprint import GOLDEN_GAMMA, mix, mix_each
 from hedgerow.models.candidates import Layout, Splits
 from hedgerow.native import kernel
 
@@ -22,7 +22,6 @@ Keys = NDArray[np.uint64]
 Ladders = NDArray[np.int32]
 PACE_BITS = 16
 _MISSING_RANK = 1 << 14  # past the end of any ladder
-_NEXT_DRAW = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Cuts(NamedTuple):
@@ -126,7 +125,7 @@ def _draw(
                 pool[pool.size - n_closed] = column
         state = keys[place]
         for i in range(ladders.shape[1]):
-            state += _NEXT_DRAW
+            state += GOLDEN_GAMMA
             bits = mix(state)
             pick = i + (np.int64(bits >> np.uint64(32)) * max(n_open - i, 0) >> 32)
             column, pool[pick] = pool[pick], pool[i]

@@ -19,7 +19,7 @@ from hedgerow.models.classical.drafting import own_design
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.vertical.columns import distinct_columns, privately
 from hedgerow.vertical.linear import guards
-from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob, check_size, limits_size
+from hedgerow.vertical.linear.job import ADD_RIDGE, VerticalLinearJob, check_size
 from hedgerow.vertical.linear.labels import Labels
 from hedgerow.vertical.linear.leverage import COLLINEAR
 from hedgerow.vertical.linear.messages import Change
@@ -87,7 +87,7 @@ def own_basis(
     with privately():
         draft = own_design(rows, names, minimum=minimum, reference=True)
     check_size(table.n_rows, draft.width)
-    design, floor = guards.screened(draft, rows, minimum), Floor(floor.rows, limits_size(floor))
+    design, floor = guards.screened(draft, rows, minimum), Floor(floor.rows, floor.protects_rows)
     repeated: list[str] = []
     while True:
         with privately():

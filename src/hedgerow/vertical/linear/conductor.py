@@ -22,7 +22,6 @@ from hedgerow.vertical.linear.job import (
     VerticalLinearJob,
     check_size,
     check_width,
-    limits_size,
 )
 from hedgerow.vertical.linear.labels import Summary
 from hedgerow.vertical.linear.messages import (
@@ -66,9 +65,9 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     sites.broadcast(plan)
     columns = ColumnMasks(dealer, plan.widths, overlap.common, job.bits(overlap.common))
     expander = Expander(dealer, columns, told, plan.weighed(job))
-    if job.hides_rows and limits_size(sites.floor):
+    if job.hides_rows and sites.floor.protects_rows:
         hidden_weights.check_leverages(dealer, columns, plan, expander.squared.curvatures)
-    if limits_size(sites.floor):
+    if sites.floor.protects_rows:
         sites.forward()  # the tokens by which the sites count parameters
     fit = _Fit(job, sites, hooks, plan, expander, told)
     hooks.progress(fit.steps, fit.steps)
@@ -160,7 +159,7 @@ class _Fit:
             self.separation = "ridge"
             self._solve(1)
         if (
-            limits_size(sites.floor)
+            sites.floor.protects_rows
             and plan.task == "binary"
             and self._unsaturated < sites.floor.rows
         ):

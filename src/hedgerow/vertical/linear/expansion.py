@@ -28,7 +28,7 @@ from hedgerow.federation.secure_sum import Residues
 from hedgerow.models.classical.matrix import Floats
 from hedgerow.models.vertical.linear import LOSSES
 from hedgerow.vertical.labels import power_of_two_above
-from hedgerow.vertical.linear.job import FEWEST_BITS, limits_size
+from hedgerow.vertical.linear.job import FEWEST_BITS
 from hedgerow.vertical.linear.labels import Labels, Summary
 from hedgerow.vertical.linear.products import ColumnMasks, MaskedColumns, WideResidues, deal
 from hedgerow.vertical.shares import Dealer, Shareholder, words
@@ -232,7 +232,7 @@ def look_up(
 
 
 def _n_decoys(floor: Floor) -> int:
-    return _DECOY_CELLS * min(floor.rows, USUAL_FLOOR) * limits_size(floor)
+    return _DECOY_CELLS * min(floor.rows, USUAL_FLOOR) * floor.protects_rows
 
 
 def _decoy_cells(told: Summary, n_decoys: int) -> NDArray[np.int64]:

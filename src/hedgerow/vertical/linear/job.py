@@ -49,7 +49,7 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
     def released(self, floor: Floor) -> "VerticalLinearJob":
         """The fit whose coefficients the sites get. Fits with and without a block would differ by
         a category's lone member in it, so one that holds a share back gives only its loss."""
-        if not (self.roles.validation_share and limits_size(floor)):
+        if not (self.roles.validation_share and floor.protects_rows):
             return self
         return replace(self, roles=replace(self.roles, validation=None))
 
@@ -74,10 +74,6 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
             strategy="sealed",
             smallest_leaf=self.settings.min_samples_leaf,
         )
-
-
-def limits_size(floor: Floor) -> bool:
-    return floor.binds and floor.rows > 1
 
 
 def check_width(width: int) -> None:

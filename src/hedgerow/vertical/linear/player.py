@@ -31,7 +31,7 @@ from hedgerow.vertical.linear import (
 )
 from hedgerow.vertical.linear.columns import Basis, own_basis
 from hedgerow.vertical.linear.expansion import Contributor
-from hedgerow.vertical.linear.job import MOST_FINE_STEPS, VerticalLinearJob, check_size, limits_size
+from hedgerow.vertical.linear.job import MOST_FINE_STEPS, VerticalLinearJob, check_size
 from hedgerow.vertical.linear.labels import Labels, whole
 from hedgerow.vertical.linear.messages import (
     AskPenalty,
@@ -66,14 +66,14 @@ def serve(
     party = Shareholder(coordinator, coordinator.names)
     labels = Labels(job, table, coordinator) if party.number == holder else None
     group_sums = partial(_group_sums, party, holder, labels) if job.hides_rows else None
-    dropped = earlier.dropped_columns(vault, table, names) if limits_size(floor) else None
+    dropped = earlier.dropped_columns(vault, table, names) if floor.protects_rows else None
     basis = own_basis(job, table, names, floor, labels, group_sums, dropped)
     if labels:
         basis = basis.with_intercept(labels.offsets)
     terms = basis.in_own_units[0 if labels else 1 :]  # a partner's intercept only centres its own
     plan = _agree(coordinator, holder, basis, len(terms), labels)
     judged = Labels(asked, table, coordinator) if labels and asked is not job else labels
-    if judged and limits_size(floor):
+    if judged and floor.protects_rows:
         widths = [n - (site == holder) for site, n in enumerate(plan.n_terms)]
         guards.require_rows_for_all(asked, judged, widths, floor)
         if judged is not labels:
@@ -82,10 +82,10 @@ def serve(
     bits = job.bits(table.n_rows)
     columns = MaskedColumns(party, plan.widths, whole(basis.columns, bits), bits)
     contributor = Contributor(party, columns, labels, plan.weighed(job))
-    if job.hides_rows and limits_size(floor):
+    if job.hides_rows and floor.protects_rows:
         hidden_weights.share_leverages(party, columns, plan, labels.row_weights if labels else None)
     tokens = None
-    if limits_size(floor):
+    if floor.protects_rows:
         tokens = quota.count_columns(job, party, plan, table, basis.design, labels, vault)
         earlier.remember(vault, basis.design)
     with quota.few_variants(job, plan, party.names[holder], tokens, table.n_rows, vault):

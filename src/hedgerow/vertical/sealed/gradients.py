@@ -28,7 +28,7 @@ from hedgerow.vertical.shares import Dealer, Shareholder, Words, words
 GUARD_BITS, HESSIAN_BITS, GRADIENT_BITS = 19, 21, 24
 _GRADIENT_SHIFT = GUARD_BITS + HESSIAN_BITS
 _COARSE_BITS = 6
-_STEP_SHARE = 0.4  # of the typical gradient, and of the mean Hessian
+STEP_SHARE = 0.4  # of the typical gradient, and of the mean Hessian
 _SKETCHES = 32
 _SHARE_BITS = 22  # after the point of a row's share of the validation weight
 _LOSS_BITS = 54  # after the point of a mean loss
@@ -87,7 +87,7 @@ def deal_gradients(
     # Weights are private, so a bound on the weighted sum has to serve.
     all_rows, heaviest = per_weight[1] * told.rows, np.ceil(per_weight[1] * told.heaviest)
     bound = min(hessians.max() * all_rows, hessians.sum() * heaviest)
-    h_step = max(_STEP_SHARE * hessians.mean(), bound / (0.9 * 2**HESSIAN_BITS), 1e-30)
+    h_step = max(STEP_SHARE * hessians.mean(), bound / (0.9 * 2**HESSIAN_BITS), 1e-30)
     dealer.deal(np.stack([round_at_random(hessians / h_step), *dealt]))
     if problem.weights != "none":
         dealer.scale(holder, (2, n_rows))
@@ -101,7 +101,7 @@ def deal_gradients(
     typical = max(np.sqrt(np.mean(sketches.astype(float) ** 2) / told.rows), 1)
     # A sum of gradients is at most rows * typical; twice that allows for the sketches' error.
     least_step = 2 * told.rows * typical / 2 ** (GRADIENT_BITS - 1)
-    step_bits = max(round(np.log2(_STEP_SHARE * typical)), int(np.ceil(np.log2(least_step))), 0)
+    step_bits = max(round(np.log2(STEP_SHARE * typical)), int(np.ceil(np.log2(least_step))), 0)
     mean_loss = float(loss) * 2.0**-_LOSS_BITS
     if step_bits > _GRADIENT_SHIFT or abs(mean_loss) >= _LARGEST_LOSS:
         raise DataError(DIVERGED)

@@ -160,7 +160,7 @@ class Conductor(Schedule):
         if steps[0] <= step / 4:
             step, draws = steps[0], Keystream().normal(len(self._layout.category_slots))
             self._order_draws[output] = step, draws
-        noise = draws * step / steps[0] * _ORDER_NOISE * (floor.binds and floor.rows > 1)
+        noise = draws * step / steps[0] * _ORDER_NOISE * floor.protects_rows
         return SealedSource(self.dealer, self._public, self._layout, plan, n_rows, noise)
 
     def _grow_by(

@@ -12,7 +12,7 @@ from hedgerow.models.grower import Choice
 from hedgerow.models.splitting import Bags
 from hedgerow.models.vertical.sealed import Owners
 from hedgerow.vertical.sealed.drawing import hear_drawn
-from hedgerow.vertical.sealed.gradients import GUARD_BITS, HESSIAN_BITS
+from hedgerow.vertical.sealed.gradients import GUARD_BITS, HESSIAN_BITS, STEP_SHARE
 from hedgerow.vertical.sealed.levels import (
     CategoryOrder,
     Level,
@@ -25,7 +25,6 @@ from hedgerow.vertical.sealed.recipe import Plan
 from hedgerow.vertical.shares import Dealer, Words
 
 Indices = NDArray[np.int64]
-_STEPS_A_ROW = 2.5  # of a typical gradient, and of a mean Hessian
 
 
 class SealedSource:
@@ -86,7 +85,7 @@ class SealedSource:
         if order.size:
             (totals,) = self._totals(coarse(*order.shape))
             gradients, hessians = unpack(totals, HESSIAN_BITS)
-            noise = self._order_noise * np.sqrt(_STEPS_A_ROW * hessians)
+            noise = self._order_noise * np.sqrt(hessians / STEP_SHARE)
             order = layout.order_categories(gradients + np.rint(noise).astype(np.int64), hessians)
             sites.broadcast(CategoryOrder(order))
         return order

@@ -261,9 +261,9 @@ class JointPlayer(Player[Round]):
         values = last.by_part(values) if last else values
         started = in_parallel(lambda shard: shard.start(values, rounding), shards)
         precise_sizes, coarse_sizes = (np.sum(its, axis=0) for its in zip(*started, strict=True))
-        totals = np.sum(in_parallel(lambda shard: shard.category_totals(layout), shards), axis=0)
         survey: list[tuple[Form, Any]] = []
         if order.surveys:
+            totals = np.sum(in_parallel(lambda its: its.category_totals(layout), shards), axis=0)
             surveyed = precise_sizes, totals, self._validation_loss()
             survey += zip(_survey_forms(len(totals), layout), surveyed, strict=True)
         if not order.grows:

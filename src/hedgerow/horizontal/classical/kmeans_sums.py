@@ -84,7 +84,7 @@ class Pool:
         self._unit = _TOTAL_WEIGHT / agreement.weight
         self._mean_weight = agreement.weight / agreement.census.rows
         self.minimum = max(settings.min_samples_leaf, floor.rows)
-        self._count_jitter = 0 if rows.mean_weight is None else _COUNT_JITTER
+        self._is_weighted, self._is_jittered = rows.mean_weight is not None, floor.protects_rows
         self._hidden_among = floor.rows if floor.binds else 1
 
     def count(self, centres: Floats, batch: Batch | None = None) -> Sizes:
@@ -99,10 +99,11 @@ class Pool:
         own = np.zeros((3 if coordinator.floor.binds else 1, len(centres)), np.int64)
         own[0] = np.bincount(self._labels, minlength=len(centres))
         if coordinator.floor.binds and not coordinator.coordinates:
-            # Two exact totals would differ by the weight of a row that moved.
-            draws = uniform(self._sample.units, self._key("count")) - 0.5
-            jittered = self._sample.weights * (1 + self._count_jitter * draws)
-            steps = in_steps(jittered, self._mean_weight)
+            counted = self._sample.weights
+            if self._is_weighted:  # two exact totals would differ by the weight of a row that moved
+                draws = uniform(self._sample.units, self._key("count")) - 0.5
+                counted = counted * (1 + _COUNT_JITTER * draws)
+            steps = in_steps(counted, self._mean_weight)
             own[1:] = [np.bincount(self._labels, its, len(centres)) for its in (steps, steps**2)]
         self.rows, *weights = coordinator.hidden_total((Integers(own.shape), own))[0]
         require(self.rows.min() >= 0, "the sites' sums do not add up")
@@ -111,13 +112,13 @@ class Pool:
     def add(self, sizes: Sizes) -> Cells:
         """Rows of a small cluster join the nearest large one: were they only withheld, their sum
         would be the known total less the rest. A batch has no known total, and leaves them out."""
-        kept, is_jittered = sizes >= self.minimum, self._hidden_among > 1
+        kept = sizes >= self.minimum
         self.draws += 1
-        own = self._sums(kept, np.sqrt(self._jitter_variances(sizes[kept])), is_jittered)
+        own = self._sums(kept, np.sqrt(self._jitter_variances(sizes[kept])))
         sums, by_feature = self._coordinator.hidden_total(*((Residues(x.shape), x) for x in own))
         weights = np.maximum(sums[:, -1], 1)
         means = sums[:, :-2] / np.maximum(by_feature, 1)[:, self._features] * self._radius
-        gaps = means - self._centres[kept] * is_jittered
+        gaps = means - self._centres[kept] * self._is_jittered
         variances = sums[:, -2] / weights * (2 * self._radius) ** 2 - (gaps**2).sum(axis=1)
         return Cells(kept, sizes[kept], means, weights / _TOTAL_WEIGHT, np.maximum(variances, 0))
 
@@ -143,7 +144,7 @@ class Pool:
         """In the difference of two sums, this is as much noise as the floor's other rows add."""
         return (self._hidden_among - 1) / (2 * sizes)
 
-    def _sums(self, kept: NDArray[np.bool_], spreads: Floats, is_jittered: bool) -> list[Sizes]:
+    def _sums(self, kept: NDArray[np.bool_], spreads: Floats) -> list[Sizes]:
         """Each cluster's columns, squares and weight, and then its weight in each feature."""
         (points, weights, units), matrix = self._sample, self._sample.points.matrix
         labels = np.where(kept, np.cumsum(kept) - 1, -1)[self._labels]
@@ -152,7 +153,8 @@ class Pool:
             nearest = Points(matrix.take(orphans)).nearest(self._centres[kept])
             labels[orphans], distances[orphans] = nearest
         # Squares about the origin would magnify the gaps between the features' weights.
-        squares = (distances if is_jittered else points.squared_lengths) / (2 * self._radius) ** 2
+        squares = distances if self._is_jittered else points.squared_lengths
+        squares = squares / (2 * self._radius) ** 2
         keys = mix_each(units ^ self._key("jitter"))
         by_row = matrix.numbers, matrix.places, squares, labels, weights * self._unit, keys
 

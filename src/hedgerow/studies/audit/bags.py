@@ -8,7 +8,7 @@ labels. Rounding and the sites' noise blur both parts.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -147,23 +147,24 @@ def read_category_totals(view: View, labels: Labels, digest: int) -> Finding:
     most = MOST_TERMS // (labels.prior.size * len(set(columns.tolist()))) + 1
     rounds = boosted_rounds(view)[:most]
 
-    def equations(digest: int | None) -> Iterator[Equations]:
-        for number, column in enumerate(its for its in layout.precedence if its in columns):
-            yield from of_column(column, None if digest is None else (digest, number))
-
-    def of_column(column: int, rounding: tuple[int, int] | None) -> Iterator[Equations]:
-        by_output: dict[int, list[tuple[Any, Indices]]] = {}
+    @lru_cache(maxsize=1)  # without the rounding, all columns have the same terms
+    def by_output(rounding: tuple[int, int] | None) -> dict[int, list[Any]]:
+        found: dict[int, list[tuple[Any, Indices]]] = {}
         for tree, _, at_ends in _coarse_terms(labels, rounds, rounding):
             closing, output = rounds[tree // size].closing, tree % size
             if len(closing) > 2 and output < len(closing[-2]):
-                by_output.setdefault(output, []).append((at_ends, unpack(closing[-2][output])[0]))
-        for output, found in by_output.items():
-            terms, totals = (np.array(its) for its in zip(*found, strict=True))
-            for place in np.flatnonzero(columns == column):
-                rows = np.flatnonzero(bins[column] == slots[place] - layout.offsets[column])
-                noise = _noise(len(rows)) * (rounding is None or labels.are_amounts)
-                at_ends = list(terms[:, :, rows].swapaxes(0, 1))
-                yield labels.block(output, rows, at_ends, totals[:, place], noise)
+                found.setdefault(output, []).append((at_ends, unpack(closing[-2][output])[0]))
+        return {n: [np.array(its) for its in zip(*found[n], strict=True)] for n in found}
+
+    def equations(digest: int | None) -> Iterator[Equations]:
+        for number, column in enumerate(its for its in layout.precedence if its in columns):
+            rounding = None if digest is None else (digest, number)
+            for output, (terms, totals) in by_output(rounding).items():
+                for place in np.flatnonzero(columns == column):
+                    rows = np.flatnonzero(bins[column] == slots[place] - layout.offsets[column])
+                    noise = _noise(len(rows)) * (digest is None or labels.are_amounts)
+                    at_ends = list(terms[:, :, rows].swapaxes(0, 1))
+                    yield labels.block(output, rows, at_ends, totals[:, place], noise)
 
     inference, empty = replace(CATEGORIES, control=_ROUNDING_KNOWN), "It saw no such total."
     return labels.from_messages(

@@ -123,6 +123,12 @@ def test_other_spellings_of_a_code_score_as_in_plain_prediction(model, twin):
     assert_agree(model.fit(table, "y").model_, pd.DataFrame({"code": names + spelt}))
 
 
+def test_other_spellings_need_no_spare_slot():
+    names = ("0389", "389", *map(str, range(10, 39)))
+    model = trees(features=(Feature("code", "text", names),))
+    assert_agree(model, pd.DataFrame({"code": ["0389", "x", *(f"{its}.0" for its in names[1:])]}))
+
+
 def test_scores_keep_their_digits_at_any_size():
     rows = pd.DataFrame({"dose": [0.0, 2.0]})
     tree = Tree([0, -1, -1], [1.0, -1.234567e-3, 7.654321e6], [True] * 3)

@@ -1,7 +1,7 @@
 """Finding a client's text among the owner's categories, with neither shown to the other."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,15 @@ from hedgerow.data.values import FLAG_PAIRS, canonical, is_numeral, places_of, u
 from hedgerow.vertical.oblivious.circuits import are_equal
 from hedgerow.vertical.oblivious.parties import Party
 from hedgerow.vertical.oblivious.rings import WORDS
+from hedgerow.vertical.oblivious.terms import Form
 from hedgerow.vertical.shares import Bits, Words
 
 _BLANK = 0  # the digest of a missing value
+_FORMS: dict[Form, Callable[[str], str]] = {
+    "unpadded": unpadded,
+    "canonical": canonical,
+    "folded": fold,
+}
 
 
 def slot_codes(feature: Feature) -> tuple[NDArray[np.int64], int]:
@@ -36,16 +42,15 @@ def slot_digests(features: Sequence[Feature], slots: int) -> Words:
     return digests
 
 
-def is_literal(feature: Feature) -> bool:
-    """Whether spelling tells some categories apart, as it does the diagnoses 0389 and 389."""
+def form_of(feature: Feature) -> Form:
+    """The loosest that tells all the categories apart, such as the diagnoses 0389 and 389."""
     names = set(map(fold, feature.categories))
-    return len(set(map(unpadded, names))) < len(names)
+    return next(form for form, of in _FORMS.items() if len(set(map(of, names))) == len(names))
 
 
-def cell_digests(column: Column, literal: bool) -> Words:
+def cell_digests(column: Column, form: Form) -> Words:
     text = column.as_text()
-    forms = map(fold if literal else unpadded, text.levels)
-    return np.array([*_digests(forms), _BLANK], np.uint64)[text.values]
+    return np.array([*_digests(map(_FORMS[form], text.levels)), _BLANK], np.uint64)[text.values]
 
 
 def matches(party: Party, slots: Words, cells: Words) -> Bits:
@@ -58,7 +63,7 @@ def matches(party: Party, slots: Words, cells: Words) -> Bits:
 def _codes(feature: Feature) -> dict[str, int]:
     """By the form that is hashed. Other spellings, such as Y for yes, take the spare slots."""
     names, codes = feature.categories, feature.codes
-    form = fold if is_literal(feature) else unpadded
+    form = _FORMS[form_of(feature)]
     known = {form(name): code for name, code in zip(names, codes, strict=True)}
     others = [word for pair in FLAG_PAIRS for word in pair]
     others += [canonical(name) + end for end in ("", ".0") for name in filter(is_numeral, names)]

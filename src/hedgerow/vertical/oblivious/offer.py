@@ -13,7 +13,7 @@ from hedgerow.models.classical.svm import SVMHead
 from hedgerow.models.model import Model
 from hedgerow.vertical.oblivious import linear
 from hedgerow.vertical.oblivious.answers import LINKS
-from hedgerow.vertical.oblivious.categories import is_literal
+from hedgerow.vertical.oblivious.categories import form_of
 from hedgerow.vertical.oblivious.layout import lay_out
 from hedgerow.vertical.oblivious.program import Program
 from hedgerow.vertical.oblivious.terms import Link, Terms
@@ -51,7 +51,7 @@ class Offer:
         terms = Terms(
             size=program.size,
             columns=[(feature.name, feature.kind) for feature in features],
-            literal=tuple(feature.name for feature in features if is_literal(feature)),
+            forms={its.name: form_of(its) for its in features if its.kind == "text"},
             offset=offset,
             classes=model.target.classes,
             link=link,

@@ -111,7 +111,7 @@ def _encoded(terms: Terms, table: Table) -> Rows:
         if not terms.size.splits:
             require_moderate(feature.name, out[~np.isnan(out)])
     for out, name in zip(rows.texts.T, terms.texts, strict=True):
-        out[:] = cell_digests(table[name], name in terms.literal)
+        out[:] = cell_digests(table[name], terms.forms.get(name, "unpadded"))
     if terms.offset:
         numbers(table, terms.offset, "offset")
     return rows

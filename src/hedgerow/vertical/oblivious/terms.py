@@ -23,6 +23,7 @@ _BATCH_BYTES = 1 << 22
 Link = Literal[
     "identity", "log", "logit", "softmax", "one_against_rest", "share", "shares", "count", "class"
 ]
+Form = Literal["unpadded", "canonical", "folded"]  # in which a text cell is hashed
 _FOR_MANY_CLASSES = ("softmax", "one_against_rest", "shares")
 
 
@@ -79,7 +80,7 @@ class Terms(Message, kw_only=True):
 
     size: Size
     columns: list[tuple[str, Kind]]
-    literal: tuple[str, ...] = ()  # text columns in which 07 and 7 may be two categories
+    forms: dict[str, Form] = msgspec.field(default_factory=dict)  # by text column
     offset: str | None = None  # a column of numbers that may have no blank
     classes: tuple[Class, ...]
     link: Link

@@ -1,0 +1,39 @@
+"""`hedgerow summary`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from hedgerow.cli import options
+from hedgerow.cli.display import print_json, print_table, save_columns
+from hedgerow.outputs import SUMMARY
+
+
+def summary(
+    model_file: options.ModelFile,
+    level: Annotated[float, Option(help="Of the confidence intervals.")] = 0.95,
+    out: options.TableOut = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Print a regression's coefficients, with standard errors, intervals and p-values; or the
+    centres of k-means."""
+    from hedgerow.models.glm.results import summary_of
+    from hedgerow.models.kmeans import KMeansPredictor
+    from hedgerow.runtime.vertical_model import load_any
+
+    if out:
+        options.check_output(out, [model_file, *model_file.glob("*.json")], SUMMARY)
+    model: Any = load_any(model_file)
+    if isinstance(getattr(model, "head", None), KMeansPredictor):
+        options.refuse_unless("a regression", level=level != 0.95)
+        columns = model.head.table(model.design)
+        if as_json:
+            print_json(columns)
+        else:
+            print_table(list(columns), zip(*columns.values(), strict=True))
+    else:
+        table = summary_of(model, level)
+        columns = table.columns()
+        (print_json if as_json else print)(table)
+    if out:
+        save_columns(out, columns)

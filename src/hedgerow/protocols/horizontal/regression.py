@@ -48,6 +48,7 @@ _LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made 
 
 class LinearJob(ClassicalJob, kw_only=True):
     settings: LinearSettings
+    has_person: bool | msgspec.UnsetType = msgspec.UNSET  # each site sets it, from its study
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -19,6 +19,8 @@ from hedgerow.runtime.options import MODELS, DifferentialPrivacy, Option, option
 
 _SPELLINGS = {
     "C": "--cost",
+    "contrasts": "--contrast",
+    "distribution": "--family",
     "hidden_layer_sizes": "--hidden",
     "l1_regularization": "--l1",
     "l2_regularization": "--l2",
@@ -33,6 +35,7 @@ _SPELLINGS = {
     "n_kept": "--keep-trees",
     "random_state": "--seed",
     "site_epsilons": "--site-epsilon",
+    "test_terms": "--test-term",
 }
 
 
@@ -96,6 +99,12 @@ def _centres(texts: list[str]) -> list[list[float]]:
     return [[float(number) for number in text.split(",")] for text in texts]
 
 
+def _contrasts(texts: list[str]) -> list[dict[str, float]]:
+    from hedgerow.models.glm.contrasts import parse_contrast  # NumPy is slow to import
+
+    return list(map(parse_contrast, texts))
+
+
 def _monotone(spelling: str, sign: int, help: str) -> Flag:
     return Flag(spelling, list[str], "COLUMN", lambda names: dict.fromkeys(names, sign), help)
 
@@ -111,6 +120,7 @@ _SPECIAL: dict[str, Sequence[Flag]] = {
         ),
         Flag("--class-weight", list[str], "CLASS=WEIGHT", _numbers_by_name, "One class's weight."),
     ],
+    "contrasts": [Flag(spelling_of("contrasts"), list[str], "SUM", _contrasts)],
     "hidden_layer_sizes": [Flag(spelling_of("hidden_layer_sizes"), list[int], "UNITS")],
     "init": [Flag("--init", list[str], "NUMBER,NUMBER,...", _centres)],
     "max_features": [
@@ -125,6 +135,7 @@ _SPECIAL: dict[str, Sequence[Flag]] = {
     "site_epsilons": [
         Flag(spelling_of("site_epsilons"), list[str], "SITE=EPSILON", _numbers_by_name)
     ],
+    "test_terms": [Flag(spelling_of("test_terms"), list[str], "TERM")],
 }
 
 

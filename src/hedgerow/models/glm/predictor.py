@@ -120,6 +120,11 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
     def other_columns(self) -> list[str]:
         return [self.offset] if self.offset else []
 
+    @property
+    def is_own_copy(self) -> bool:
+        """Whether it has figures that stay at one site."""
+        return self.own_baseline is not UNSET
+
     def for_sites(self) -> Self:
         return msgspec.structs.replace(self, own_baseline=UNSET)
 

@@ -262,21 +262,21 @@ class Releases(Database):
             with self._transaction() as database:
                 self._count(database, *retry)
 
-    def count_scores(self, ids: Iterable[str], model: str | None = None) -> None:
-        """One score for each of these canonical ids, or a refusal and none.
+    def count_scores(self, ids: Iterable[str], model: str | None = None, weight: int = 1) -> None:
+        """`weight` scores for each of these canonical ids, or a refusal and none.
 
         A `model` that uses this site's columns is counted too, since two models' scores may differ
         by one column's term.
         """
         if not self.quotas:
             return
-        people = np.sort(hash_texts(ids, self._secret()))
-        new = np.empty(len(people), _SCORE)
-        new["person"], new["second"] = people, int(time.time())
-        pages, starts = np.unique(people >> np.uint64(64 - _PAGE_BITS), return_index=True)
-        by_pages = np.split(new, starts[1:])
+        ids = list(ids)
         with self._transaction() as database:
-            most = 0
+            people = np.sort(hash_texts(ids, _secret(database))).repeat(weight)
+            new = np.empty(len(people), _SCORE)
+            new["person"], new["second"] = people, int(time.time())
+            pages, starts = np.unique(people >> np.uint64(64 - _PAGE_BITS), return_index=True)
+            by_pages, most = np.split(new, starts[1:]), 0
             for page, added in zip(pages.tolist(), by_pages, strict=False):
                 found = database.execute("SELECT entries FROM scores WHERE page = ?", [page])
                 entries = np.concatenate([*(_recent(stored) for (stored,) in found), added])
@@ -362,9 +362,9 @@ class Releases(Database):
         sketcher, names = sketcher or partial(sketch_rows, table), readable_names(table)
         while True:  # the slow part is outside the lock, so another process may get in between
             with self._transaction() as database:
-                earlier = _released(database, subset)
+                earlier, secret = _released(database, subset), _secret(database)
             narrower = {old.names for old in earlier if set(old.names) < set(names)}
-            new = sketcher(self._secret(), [names, *narrower])
+            new = sketcher(secret, [names, *narrower])
             with self._transaction() as database:
                 if len(_released(database, subset)) != len(earlier):
                     continue
@@ -447,12 +447,12 @@ class Releases(Database):
                 "one more."
             )
 
-    def _secret(self) -> bytes:
-        """Kept here, so that a new signing key does not make every person and row a new one."""
-        with self._transaction() as database:
-            if not (found := database.execute("SELECT secret FROM site").fetchone()):
-                database.execute("INSERT INTO site VALUES (?)", found := (secrets.token_bytes(16),))
-            return found[0]
+
+def _secret(database: sqlite3.Connection) -> bytes:
+    """Kept here, so that a new signing key does not make every person and row a new one."""
+    if not (found := database.execute("SELECT secret FROM site").fetchone()):
+        database.execute("INSERT INTO site VALUES (?)", found := (secrets.token_bytes(16),))
+    return found[0]
 
 
 def _hashed(identity: object) -> str:
@@ -471,8 +471,9 @@ def _n_jobs(database: sqlite3.Connection, kind: JobKind) -> int:
 def _add_model(database: sqlite3.Connection, page: int, scores: np.ndarray, model: int) -> int:
     """The most models that any of these people has now been scored by."""
     found = database.execute("SELECT entries FROM models WHERE page = ?", [page]).fetchone()
-    earlier, new = _recent(found[0] if found else b"", _MODEL), np.empty(len(scores), _MODEL)
-    new["person"], new["second"], new["model"] = scores["person"], scores["second"], model
+    people = np.unique(scores["person"])
+    earlier, new = _recent(found[0] if found else b"", _MODEL), np.empty(len(people), _MODEL)
+    new["person"], new["second"], new["model"] = people, scores["second"][0], model
     is_asked, is_other = np.isin(earlier["person"], new["person"]), earlier["model"] != model
     entries = np.concatenate([earlier[is_other | ~is_asked], new])
     database.execute("REPLACE INTO models VALUES (?, ?)", (page, entries.tobytes()))

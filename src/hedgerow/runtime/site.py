@@ -227,7 +227,7 @@ class Site:
             result = serve_rows(job, table, channel, self.vault, scope, self.secret)
         usual = inspection.settle(admitted, inspected, channel)
         result = inspection.with_usual(result, usual)
-        if isinstance(result, ClassicalModel) and getattr(result.head, "own_baseline", None):
+        if isinstance(result, ClassicalModel) and getattr(result.head, "is_own_copy", False):
             self.vault.put(own_copy_name(result), result)
         if isinstance(result, AnyModel):
             self.keep(result)

@@ -98,10 +98,14 @@ class LinearPart(VerticalFile, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     label: LinearLabel | None = None
     lineage: str | UnsetType = UNSET  # a hash of the job and all sites' tables
+    distinct: list[int] | UnsetType = UNSET  # features that count in a reason group
+    means: tuple[Finite, ...] | UnsetType = UNSET  # of the design's columns, over the common rows
+    own: ClassicalModel | UnsetType = UNSET  # the label holder's, for ids that others lack
 
     def __post_init__(self) -> None:
         is_holder = self.outline.sites.index(self.site) == self.outline.label_holder
         fits = self.head.suits(Target("", "regression"), self.design)
+        fits &= self.means is UNSET or len(self.means) == self.design.width
         if not fits or is_holder != bool(self.label):
             raise ValueError("The part does not fit its public structure")
 

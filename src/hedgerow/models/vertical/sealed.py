@@ -109,6 +109,10 @@ class Part(VerticalFile, frozen=True, kw_only=True):
     label: Label | None = None
     n_varying: int | msgspec.UnsetType = msgspec.UNSET  # columns whose splits divide the rows
     lineage: str | msgspec.UnsetType = msgspec.UNSET  # a hash of the job and all sites' tables
+    distinct: list[int] | msgspec.UnsetType = msgspec.UNSET  # features that count in a reason group
+    # In sealed training: the entropy of its columns as they are split, added up over the rows.
+    training_bits: float | msgspec.UnsetType = msgspec.UNSET
+    own: Model | msgspec.UnsetType = msgspec.UNSET  # the label holder's, for ids that others lack
 
     def __post_init__(self) -> None:
         number = self.outline.sites.index(self.site)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Token, require
 from hedgerow.files import PathLike, write_atomically
+from hedgerow.models.contributions import MAX_REASONS
 from hedgerow.models.losses import AnyLoss
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.target import Target
@@ -52,6 +53,8 @@ class JointScoringJob(Job, kw_only=True):
     outline: Any = None  # at the coordinator only
     part: Any = None  # filled in by each site
     person_columns: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # likewise, from its study
+    groups: dict[str, Sequence[str]] | msgspec.UnsetType = msgspec.UNSET  # likewise, for reasons
+    reasons: Annotated[int, msgspec.Meta(ge=1, le=MAX_REASONS)] | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def named(self) -> Named:

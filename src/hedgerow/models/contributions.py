@@ -1,0 +1,208 @@
+"""What each column adds to a row's score, and the reason codes that follow from that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hedgerow.data.encoding import encode_table
+from hedgerow.data.roles import numbers
+from hedgerow.data.table import Table
+from hedgerow.errors import DataError, SettingError
+from hedgerow.models.design import Design, Floats
+from hedgerow.models.fitted import AnyModel
+from hedgerow.models.glm.predictor import LinearPredictor
+from hedgerow.models.model import Model
+from hedgerow.models.offsets import read_offsets
+from hedgerow.models.trees.shapley import Games, Paths, joined
+from hedgerow.native import in_parallel
+
+MAX_REASONS = 1000
+FEWEST_BACKGROUND_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Contributions:
+    """Shapley values. A row's scores, before any link, are its `base` plus all its `values`.
+
+    Parameters
+    ----------
+    names : tuple of str
+        Columns and, in a vertical model, partners or their groups of columns.
+    base : ndarray of shape (rows, outputs)
+        The expected score.
+    values : ndarray of shape (rows, outputs, names)
+        Two classes have one output, for the second.
+
+    Examples
+    --------
+    >>> explained = hr.explain(hr.load("model.json"), "new_patients.csv")
+    >>> list(explained.reasons(1))
+    ['reason_1', 'contribution_1', 'base_value']
+    """
+
+    names: tuple[str, ...]
+    base: Floats
+    values: Floats
+
+    @property
+    def scores(self) -> Floats:
+        """As (rows, outputs)."""
+        return self.base + self.values.sum(axis=2)
+
+    def reasons(self, n: int) -> dict[str, NDArray[Any]]:
+        """The columns that `predict --reasons` adds: what raises each row's score, the most first.
+
+        With more than two classes, that is the score of the likeliest.
+
+        Parameters
+        ----------
+        n : int
+            How many. Any beyond the number of `names` are blank.
+        """
+        check_reasons(n)
+        base, values = self._of_one_output()
+        values = np.column_stack([values, np.full(len(values), np.nan)])
+        order = np.argsort(-values, axis=1, kind="stable")
+        order = order[:, np.minimum(np.arange(n), len(self.names))].T
+        amounts = np.take_along_axis(values.T, order, axis=0)
+        names = np.array([*self.names, None], object)[np.where(np.isnan(amounts), -1, order)]
+        return (
+            {f"reason_{k}": column for k, column in enumerate(names, 1)}
+            | {f"contribution_{k}": column for k, column in enumerate(amounts, 1)}
+            | {"base_value": base}
+        )
+
+    def to_frame(self) -> Any:
+        """A pandas frame, with a column for each name and `base_value`, for the same output as
+        `reasons`."""
+        import pandas as pd
+
+        base, values = self._of_one_output()
+        return pd.DataFrame(np.column_stack([values, base]), columns=[*self.names, "base_value"])
+
+    def _of_one_output(self) -> tuple[Floats, Floats]:
+        rows = np.arange(len(self.base))
+        is_multiclass = self.base.shape[1] > 2
+        output = (self.base + np.nansum(self.values, 2)).argmax(axis=1) if is_multiclass else -1
+        return self.base[rows, output], self.values[rows, output]
+
+
+def check_reasons(n: int) -> None:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REASONS:
+        raise SettingError(f"The number of reasons must be from 1 to {MAX_REASONS:,}.")
+
+
+def needs_background(model: AnyModel) -> bool:
+    return isinstance(model, Model) and not model.has_statistics
+
+
+class Explainer:
+    """Gives a table's `Contributions` under trees or a regression.
+
+    Trees' branches are weighted by the `background` rows, or else by the training rows. A
+    regression's terms are measured from the background's means, or else from the training means of
+    numbers and the reference levels of categories.
+    """
+
+    def __init__(self, model: AnyModel, background: Table | None = None) -> None:
+        self._model = model
+        if background is not None and not background.n_rows:
+            raise DataError("The background has no rows.")
+        if isinstance(model, Model):
+            self._prepare_trees(model, background)
+        elif isinstance(model.head, LinearPredictor):
+            self._means = None if background is None else column_means(model.design, background)
+        else:
+            raise SettingError(f"Reasons are for trees and regressions, not {model.headline}.")
+
+    def __call__(self, table: Table) -> Contributions:
+        model, names = self._model, tuple(feature.name for feature in self._model.features)
+        if isinstance(model, Model):
+            base, values = self._base, self._tree_values(model, table)
+            offset = model.offset_column or None
+            offsets = read_offsets(table, offset, model.target) if offset else None
+        else:
+            assert isinstance(head := model.head, LinearPredictor)
+            names, base, values = linear_terms(model.design, head, table, self._means)
+            offset, offsets = head.offset, head.offset and numbers(table, head.offset, "offset")
+        explained = Contributions(names, np.tile(base, (table.n_rows, 1)), values)
+        return with_offsets(explained, offset, offsets)
+
+    def _prepare_trees(self, model: Model, background: Table | None) -> None:
+        trees, n_outputs = model.trees, len(model.base)
+        self._paths = paths = Paths(trees, len(model.features))
+        if background is not None:
+            columns = encode_table(model.features, background)
+            sizes = sum(paths.count(columns, rows) for rows in self._batches(background))
+        elif needs_background(model):
+            raise SettingError(
+                "This copy of the model has no node sizes, so reasons need a background: rows "
+                "like those of training, such as the site's own table. Give --background FILE "
+                "(in Python, background=)."
+            )
+        else:
+            sizes = joined([tree.rows for tree in trees], float)
+        leaves, tree_of = paths.leaves, paths.tree_of[paths.leaves]
+        if model.has_vectors:
+            values = np.array([leaf for tree in trees for leaf in tree.vectors])
+            outputs = np.tile(np.arange(n_outputs), (len(leaves), 1))
+        else:
+            values = joined([tree.value for tree in trees], float)[leaves, None]
+            outputs = tree_of[:, None] % n_outputs
+        values = values * np.array(model.weights)[tree_of, None] if model.weights else values
+        starts = np.arange(len(leaves) + 1) * values.shape[1]
+        self._games = Games(leaves, np.zeros_like(leaves), starts, outputs.ravel(), values.ravel())
+        self._shares = paths.shares(np.asarray(sizes))
+        means = values * paths.chances(np.asarray(sizes))[leaves, None]
+        self._base = np.bincount(outputs.ravel(), means.ravel(), n_outputs) + model.base
+        self._base += model.offset
+
+    def _tree_values(self, model: Model, table: Table) -> Floats:
+        columns, paths = encode_table(model.features, table), self._paths
+        values = np.empty((table.n_rows, len(model.base), len(columns)))
+
+        def explain(rows: slice) -> None:
+            out = np.zeros((*values.shape[1:], rows.stop - rows.start))
+            paths.shapley(
+                self._games, self._shares, paths.follows(columns, rows), len(columns), out
+            )
+            values[rows] = out.transpose(2, 0, 1)
+
+        in_parallel(explain, self._batches(table))
+        return values
+
+    def _batches(self, table: Table) -> list[slice]:
+        size, n_rows = self._paths.batch_rows, table.n_rows
+        return [slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size)]
+
+
+def with_offsets(explained: Contributions, name: str | None, offsets: Any) -> Contributions:
+    """An offset is a term of its own."""
+    if not name:
+        return explained
+    added = np.broadcast_to(offsets[:, None, None], (*explained.base.shape, 1))
+    values = np.concatenate([explained.values, added], axis=2)
+    return Contributions((*explained.names, name), explained.base, values)
+
+
+def column_means(design: Design, table: Table) -> Floats:
+    return design.encode(table).sums(np.full((1, table.n_rows), 1 / table.n_rows))[0]
+
+
+def linear_terms(
+    design: Design, head: LinearPredictor, table: Table, means: Sequence[float] | Floats | None
+) -> tuple[tuple[str, ...], Floats, Floats]:
+    """The features' names, the scores at the design's `means`, and each feature's term less its
+    value there, as (rows, outputs, features). For a sum of terms, these are the Shapley values."""
+    names, matrix = tuple(feature.name for feature in design.features), design.encode(table)
+    slopes = np.array(head.coefficients).reshape(len(head.intercepts), design.width)
+    centre = np.zeros(design.width) if means is None else np.asarray(means)
+    owners = np.array([names.index(feature.name) for feature, _ in design.columns], np.int64)
+    by_feature = slopes[:, None] * (owners == np.arange(len(names))[:, None])
+    by_feature = by_feature.reshape(len(slopes) * len(names), design.width)
+    terms = matrix.times(by_feature).T - by_feature @ centre
+    shape = table.n_rows, len(slopes), len(names)
+    return names, head.intercepts + slopes @ centre, terms.reshape(shape)

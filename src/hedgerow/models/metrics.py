@@ -10,6 +10,7 @@ from hedgerow.models.losses import FailureTime, Logistic, Loss, Softmax
 from hedgerow.native import kernel
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
 RowMetric = Callable[[Floats, Floats], Floats]
 _HIGHEST_LOG_RATE = 58.0  # just above the largest label, 1e25
 LOWER_IS_BETTER = (
@@ -102,30 +103,51 @@ def concordant_pairs(labels: Floats, risks: Floats) -> tuple[int, int]:
 
     Ties in risk count half. Someone censored at an event's time has outlived it.
     """
-    order = np.lexsort((labels[:, 1], -labels[:, 0]))
-    distinct, ranks = np.unique(risks[order], return_inverse=True)
-    times, events = labels[order].T.copy()
-    return _count_pairs(times, events, ranks + 1, np.zeros(len(distinct) + 1, np.int64))
+    order, ends, ranks, events = _latest_first(labels, risks)
+    agreeing, pairs = _count_pairs(ends, ranks, events, np.ones(len(order), bool)).sum(axis=1)
+    return int(agreeing), int(pairs)
+
+
+def pairs_by_row(labels: Floats, risks: Floats) -> Indices:
+    """(2, rows): each row's `concordant_pairs`, whether it ends first or last."""
+    order, ends, ranks, events = _latest_first(labels, risks)
+    all_rows, counts = np.ones(len(order), bool), np.empty((2, len(order)), np.int64)
+    as_last = _count_pairs(-ends[::-1], len(order) - 1 - ranks[::-1], all_rows, events[::-1].copy())
+    counts[:, order] = _count_pairs(ends, ranks, events, all_rows) + as_last[:, ::-1]
+    return counts
+
+
+def _latest_first(
+    labels: Floats, risks: Floats
+) -> tuple[Indices, Indices, Indices, NDArray[np.bool_]]:
+    """The order, and in it: the ranks of the times and of the risks, and the events."""
+    times, ranks = (np.unique(values, return_inverse=True)[1] for values in (labels[:, 0], risks))
+    ends = 2 * times + (labels[:, 1] == 0)
+    order = np.argsort(-ends)
+    return order, ends[order], ranks[order], labels[order, 1] > 0
 
 
 @kernel
 def _count_pairs(
-    times: Floats, events: Floats, ranks: NDArray[np.int64], fenwick: NDArray[np.int64]
-) -> tuple[int, int]:
-    """Rows come latest first. The Fenwick tree counts the ranks of the first `outlived` rows."""
-    agreeing = pairs = outlived = 0
-    for row in range(times.size):
-        if not events[row]:
+    ends: Indices, ranks: Indices, asks: NDArray[np.bool_], counts: NDArray[np.bool_]
+) -> Indices:
+    """For each row that `asks`, among those with a later end that `counts` marks: twice the number
+    with a lower rank, and twice the number. A Fenwick tree holds their ranks."""
+    found, fenwick = np.zeros((2, ends.size), np.int64), np.zeros(ends.size + 1, np.int32)
+    passed = n_later = 0
+    for row in range(ends.size):
+        if not asks[row]:
             continue
-        while times[outlived] > times[row] or not events[outlived]:
-            at = ranks[outlived]
-            while at < fenwick.size:
+        while ends[passed] > ends[row]:
+            at = ranks[passed] + 1
+            while counts[passed] and at < fenwick.size:
                 fenwick[at] += 1
                 at += at & -at
-            outlived += 1
-        for at in (ranks[row] - 1, ranks[row]):
+            n_later += counts[passed]
+            passed += 1
+        for at in (ranks[row], ranks[row] + 1):
             while at > 0:
-                agreeing += fenwick[at]
+                found[0, row] += fenwick[at]
                 at -= at & -at
-        pairs += 2 * outlived
-    return agreeing, pairs
+        found[1, row] = 2 * n_later
+    return found

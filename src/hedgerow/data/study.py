@@ -65,6 +65,8 @@ class Study:
         New columns, as DuckDB expressions of one row. They are evaluated in order.
     subsets : mapping of str to str, optional
         Boolean expressions, each of which a job may name as its `subset`.
+    reasons : mapping of str to list of str, optional
+        A partner's reason groups, each of three or more columns. The label holder sees their names.
 
     Raises
     ------
@@ -97,11 +99,13 @@ class Study:
     ids: Mapping[str, Any] = field(default_factory=dict)
     derive: Mapping[str, str] = field(default_factory=dict)
     subsets: Mapping[str, str] = field(default_factory=dict)
+    reasons: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         try:
             vars(self).update({key: _names(key, getattr(self, key)) for key in _LISTS})
             vars(self).update(columns=_domains(self.columns), ids=_id_kinds(self.ids))
+            vars(self).update(reasons=_reason_groups(self.reasons))
             self._check()
         except ValueError as error:
             raise SettingError(f"The study cannot be used: {error}.") from error
@@ -198,6 +202,9 @@ class Study:
         kept |= {key: [name for name in self.names(key) if has(fold(name))] for key in _LISTS}
         for key in ("columns", "ids"):
             kept[key] = {n: entry for n, entry in getattr(self, key).items() if has(fold(n))}
+        kept["reasons"] = {
+            n: own for n, own in self.reasons.items() if any(map(has, map(fold, own)))
+        }
         return replace(self, **kept)
 
     def check_columns(self, columns: Sequence[str], holder: str = "the table has no") -> None:
@@ -220,6 +227,7 @@ class Study:
             require(self.names(key), f"`{key}`")
         require(self.columns, "[columns]")
         require(self.ids, "[ids]")
+        require((name for own in self.reasons.values() for name in own), "[reasons]")
 
     def _check(self) -> None:
         if self.version != VERSION:
@@ -318,6 +326,19 @@ def _names(key: str, given: object) -> tuple[str, ...]:
     if not isinstance(names, list | tuple) or not all(isinstance(n, str) and n for n in names):
         raise ValueError(f"`{key}` must be a column's name, or a list of names")
     return tuple(names)
+
+
+def _reason_groups(groups: object) -> dict[str, tuple[str, ...]]:
+    if not isinstance(groups, Mapping) or len(groups) > 64:
+        raise ValueError('[reasons] must be a table of up to 64 lines NAME = ["column", ...]')
+    named = {str(name): _names(str(name), columns) for name, columns in groups.items()}
+    for name, columns in named.items():
+        if not (0 < len(name) <= 100 and name.isprintable()) or len(columns) < 3:
+            raise ValueError(f"[reasons] {name!r} needs a short name, and three columns or more")
+    listed = [fold(column) for columns in named.values() for column in columns]
+    if len(set(listed)) < len(listed):
+        raise ValueError("[reasons] has a column twice")
+    return named
 
 
 def _domains(columns: object) -> dict[str, Domain]:

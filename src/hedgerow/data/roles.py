@@ -17,7 +17,16 @@ from hedgerow.errors import DataError
 
 NO_LABEL = ""
 Role = Literal[
-    "label", "event", "weight", "person", "validation", "offset", "entry", "id", "groups"
+    "label",
+    "event",
+    "weight",
+    "person",
+    "validation",
+    "offset",
+    "entry",
+    "id",
+    "groups",
+    "treatment",
 ]
 Named = list[tuple[Role, str]]  # columns, each with the role that a job gives it
 
@@ -47,7 +56,7 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     @property
     def named(self) -> Named:
-        roles = (role for role in get_args(Role) if role not in ("id", "groups"))
+        roles = (role for role in get_args(Role) if role in self.__struct_fields__)
         return named_roles(**{role: getattr(self, role) for role in roles})
 
     @property
@@ -98,6 +107,14 @@ def named_roles(**columns: Any) -> Named:
 def without(columns: Sequence[str], unwanted: Sequence[str]) -> list[str]:
     folded = set(map(fold, unwanted))
     return [name for name in columns if fold(name) not in folded]
+
+
+def is_complete(table: Table, names: Sequence[str]) -> NDArray[np.bool_]:
+    """Whether each row has a value in all these columns."""
+    has_blank = np.zeros(table.n_rows, bool)
+    for name in names:
+        has_blank |= table[name].missing()
+    return ~has_blank
 
 
 def require_complete(table: Table, name: str, role: str) -> None:

@@ -25,6 +25,7 @@ VERSION = FORMATS["study"].version
 ROLES: tuple[Role, ...] = get_args(Role)
 Names = str | Sequence[str]
 _LISTS = (*ROLES, "also_features", "unchecked")
+_IMPLIED_BY = {"label": ["treatment"], "groups": ["treatment"], "treatment": ["label", "groups"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class Study:
         The columns that jobs may name in the options of those names.
     groups : str or list of str, optional
         What statistics may be grouped by.
+    treatment : str or list of str, optional
+        Columns that may be a propensity model's label, a group, and a feature of other models.
     also_features : str or list of str, optional
         Columns that stay features although a label, event, id or person is derived from them.
     unchecked : str or list of str, optional
@@ -91,6 +94,7 @@ class Study:
     entry: Names = ()
     validation: Names = ()
     groups: Names = ()
+    treatment: Names = ()
     also_features: Names = ()
     unchecked: Names = ()
     private: bool = False
@@ -137,7 +141,7 @@ class Study:
         return [name for role in roles for name in getattr(self, role)]
 
     def declares(self, role: Role, name: str) -> bool:
-        return is_named(name, self.names(role))
+        return is_named(name, self.names(role, *_IMPLIED_BY.get(role, ())))
 
     def only(self, role: Role) -> str | None:
         """The column with this role, if there is just one."""
@@ -180,6 +184,8 @@ class Study:
     def digests(self) -> dict[str, str]:
         """A hash for each key, ignoring comments, spacing, letter case and irrelevant order."""
         parts: dict[str, Any] = {key: sorted(map(fold, self.names(key))) for key in _LISTS}
+        if not self.treatment:
+            del parts["treatment"]
         parts["id"] = list(map(fold, self.id))
         parts["private"] = self.private
         parts |= {"sealed": True} if self.sealed else {}
@@ -291,6 +297,7 @@ _MEANINGS = {
     "entry": "for survival: when a row came under study",
     "validation": "true for the rows to hold back",
     "groups": "what statistics may be divided by, or a list",
+    "treatment": "a propensity model's label, which may also be a group and a feature",
 }
 _BLANKS = {
     "number": "range = []  # such as [0, 120]",

@@ -12,7 +12,7 @@ import numpy as np
 
 from hedgerow.data.deriving import as_listed, subset_columns, subset_rows
 from hedgerow.data.encoding import as_flags
-from hedgerow.data.roles import Named, without
+from hedgerow.data.roles import Named, is_complete, without
 from hedgerow.data.schema import Domain, Schema
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Table, fold
@@ -30,6 +30,7 @@ _ROLE_WORDS = {
     "weight": "a weight",
     "offset": "an offset",
     "groups": "a group",
+    "treatment": "a treatment, a label or a group",
 }
 NEARLY_ALL = 0.9  # of a text column's values are distinct, if it holds such things as names
 FEWEST_TO_TELL = 20  # values at a site
@@ -173,6 +174,19 @@ class TableProfile(NamedTuple):
         return (
             None if n_values < FEWEST_TO_TELL else len(self.levels[name]) >= NEARLY_ALL * n_values
         )
+
+
+def n_incomplete(table: Table, scope: Scope, names: Sequence[str]) -> int:
+    table = scope.view(table)
+    return int(np.count_nonzero(~is_complete(table, [name for name in names if name in table])))
+
+
+def listed_venn(table: Table, study: Study, comparisons: Comparisons) -> Venn:
+    """For sets of complete cases, in which a value that the study does not list is a blank."""
+    readable = {n: c for n in table.names if isinstance(c := table.stored(n), Column)}
+    domains = {name: domain for name in readable if (domain := study.domain(name))}
+    listed = {n: as_listed(d, readable[n]) for n, d in domains.items() if d.categories}
+    return comparisons.venn(table.with_columns(listed))
 
 
 def has_small_cell(table: Table, name: str, floor: int) -> bool:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from hedgerow.data.deriving import subset_rows
 from hedgerow.data.encoding import finite, truths
 from hedgerow.data.fingerprint import mix_each
-from hedgerow.data.roles import Named
+from hedgerow.data.roles import Named, is_complete
 from hedgerow.data.study import Study
 from hedgerow.data.table import Column, Table, fold
 from hedgerow.disclosure.cells import n_unusual
@@ -29,7 +29,7 @@ from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.query import HiddenAggregator
 
-Condition = tuple[str, str, bool]  # a subset or a role, its name, and whether it is to hold
+Condition = tuple[str, str, bool]  # a subset, a role or "complete"; names; whether it holds
 Rows = tuple[Condition, ...]  # those that meet all of them
 Floats = NDArray[np.float64]
 _EPSILON = 2.0**-50  # a few of a double's last places
@@ -73,11 +73,23 @@ class Comparisons(NamedTuple):
     summarised: Sequence[str] = ()  # columns whose blanks make other sets of the declared ones
 
     @classmethod
-    def of(cls, study: Study, named: Named, subset: str | None, floor: Floor) -> "Comparisons":
+    def of(
+        cls,
+        study: Study,
+        named: Named,
+        subset: str | None,
+        floor: Floor,
+        complete: Sequence[str] = (),
+        earlier: Sequence[Rows] = (),
+    ) -> "Comparisons":
+        """A job on the rows that are `complete` in some columns is also compared with the sets of
+        `earlier` such jobs, which no study could list."""
         weights: Rows = tuple((r, fold(name), True) for r, name in named if r == "weight")
         flags = [fold(name) for role, name in named if role == "validation"]
         sides: list[Rows] = [(), *_each("validation", flags), *_each("validation", flags, False)]
         chosen: Rows = () if subset is None else (("subset", subset, True),)
+        if complete:
+            chosen += (("complete", "\0".join(sorted(set(map(fold, complete)))), True),)
         used = [
             *filter(None, dict.fromkeys([chosen, *(chosen + side + weights for side in sides)]))
         ]
@@ -85,12 +97,15 @@ class Comparisons(NamedTuple):
         if not used:
             return cls(floor, adjustments=adjustments)
         parts = [side + w for side in sides[: 1 + len(flags)] for w in [(), weights]]
-        subsets = _each("subset", sorted(study.subsets))
+        subsets = _each("subset", sorted(study.subsets)) + [chosen] * bool(complete)
         # A subset's parts are released only by jobs on a subset, so it is enough to refuse those.
         declared = parts + [rows + part for rows in subsets for part in (parts if chosen else [()])]
         all_flags = _each("validation", sorted(map(fold, study.validation)))
         all_weights = _each("weight", sorted(map(fold, study.weight)))
         declared += all_flags + all_weights
+        declared += [
+            r for r in earlier if all(k != "subset" or n in study.subsets for k, n, _ in r)
+        ]
         if flags or weights:  # the same job could name any other
             declared += [chosen + a + b for a in [(), *all_flags] for b in [(), *all_weights]]
         return cls(floor, used, [*dict.fromkeys(declared)], used[-1], adjustments)
@@ -155,6 +170,11 @@ class Comparisons(NamedTuple):
                     f"than {self.floor.rows} rows, which results with and without it would reveal. "
                     "Give them that value, or ask the sites for a lower min_leaf."
                 )
+
+    def are_apart(self, venn: Venn, coordinator: SiteChannel) -> bool:
+        """Over all the sites, as `require_apart` judges the sets."""
+        (whole,), (kept,) = self._gram_matrices(venn, venn.sizes[None], coordinator)
+        return not self._too_near(whole, kept)
 
     def thin_columns(self, venn: Venn, coordinator: SiteChannel) -> list[str]:
         """The summarised columns in which a sum or difference of the sets has only a few values."""
@@ -262,6 +282,9 @@ def _holds(table: Table, condition: Condition) -> NDArray[np.bool_]:
     kind, name, wanted = condition
     if kind == "subset":
         return subset_rows(table, name) == wanted
+    if kind == "complete":
+        known = [n for n in name.split("\0") if _column(table, (kind, n, wanted)) is not None]
+        return is_complete(table, known) == wanted
     if (column := _column(table, condition)) is None:
         return np.full(table.n_rows, wanted == (kind == "weight"))
     if kind == "weight":

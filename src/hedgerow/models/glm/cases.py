@@ -1,0 +1,81 @@
+"""Which rows a regression rests on: what was done about blanks, and how the rows were weighted."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+Blanks = Literal["mean", "complete", "impute"]
+Estimand = Literal["ate", "att", "overlap"]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+Degrees = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_POPULATIONS: dict[Estimand, str] = {
+    "ate": "everyone (ATE)",
+    "att": "the treated (ATT)",
+    "overlap": "the overlap population",
+}
+
+
+class Weights(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A description of propensity weights."""
+
+    treatment: str
+    estimand: Estimand
+    stabilised: bool
+    model: str  # the propensity model's hash
+    are_capped: bool = False
+
+    @property
+    def remark(self) -> str:
+        return (
+            f"Weights: {'stabilised ' * self.stabilised}propensity weights for {self.treatment!r}, "
+            f"for the effect in {_POPULATIONS[self.estimand]}, from the model {self.model[:12]}."
+            + " The largest are capped." * self.are_capped
+        )
+
+
+class Imputed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Multiple imputation. The figures are laid out like `Inference.errors`, if there are any."""
+
+    imputations: Count
+    columns: tuple[str, ...]
+    degrees_of_freedom: tuple[tuple[Degrees | None, ...], ...] = ()
+    missing_information: tuple[tuple[Share | None, ...], ...] = ()
+
+
+class Cases(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How an analysis chose, filled and weighted its rows.
+
+    Attributes
+    ----------
+    blanks : {"mean", "complete", "impute"}
+    excluded : int
+        The rows that were left out for a blank, with any that were drawn to hide them.
+    is_padded : bool
+        Whether any were so drawn.
+    imputed : Imputed or None
+        The number of `imputations`, and the `columns` that had blanks.
+    weights : Weights or None
+        The `treatment`, the `estimand` and the hash of the propensity `model`.
+    """
+
+    blanks: Blanks
+    excluded: Count = 0
+    is_padded: bool = False
+    imputed: Imputed | None = None
+    weights: Weights | None = None
+
+    @property
+    def remarks(self) -> list[str]:
+        method = "complete cases" if self.blanks == "complete" else "the mean, and an indicator"
+        if self.blanks == "impute":
+            method = "there were none to impute"
+        if self.imputed:
+            method = (
+                f"{self.imputed.imputations} imputations by chained equations, of "
+                f"{', '.join(map(repr, self.imputed.columns))}, pooled by Rubin's rules"
+            )
+        rows = "1 row was" if self.excluded == 1 else f"{self.excluded or 'No'} rows were"
+        hiding = ", some of them complete rows drawn at random" * self.is_padded
+        weights = [self.weights.remark] if self.weights else []
+        return [f"Blanks: {method}. {rows} excluded{hiding}.", *weights]

@@ -103,7 +103,7 @@ class OwnColumns:
         or, past `FEW_COLUMNS`, from each other. Only `distinct_columns` count.
         """
         cells, count = np.zeros(1, np.intp), 0
-        for own in self._cells(trees):
+        for own in self._cells(trees).values():
             if count == 0 or count >= FEW_COLUMNS:  # by then few rows are left together
                 cells = np.zeros_like(own)
             keys = cells * len(own) + own
@@ -114,24 +114,32 @@ class OwnColumns:
                 cells, count = finer, count + 1
         return count
 
+    def varying(self, trees: Sequence[Mapping[int, Split]]) -> list[int]:
+        """The distinct columns whose own splits set enough rows apart."""
+        cells = self._cells(trees).items()
+        return [
+            at for at, own in cells if np.bincount(own).max() <= (1 - _VARYING_SHARE) * len(own)
+        ]
+
     def entropy(self, trees: Sequence[Mapping[int, Split]]) -> float:
         """In bits, of the cells into which the trees divide each column, summed over columns."""
-        shares = (np.bincount(cells) / len(cells) for cells in self._cells(trees))
+        shares = (np.bincount(cells) / len(cells) for cells in self._cells(trees).values())
         return sum(float(p @ np.log2(1 / p)) for p in shares)
 
-    def _cells(self, trees: Sequence[Mapping[int, Split]]) -> Iterator[NDArray[np.intp]]:
+    def _cells(self, trees: Sequence[Mapping[int, Split]]) -> dict[int, NDArray[np.intp]]:
         """For each distinct column that is split, numbers for the rows that stay together."""
         rows = slice(None, None, -(-self.n_rows // _VARYING_ROWS))
         by_column: dict[int, dict[bytes, Split]] = defaultdict(dict)
         for split in (split for splits in trees for split in splits.values()):
             by_column[split.feature][encode(split)] = split
-        used = sorted(by_column)
+        used, cells = sorted(by_column), {}
         for column in (used[at] for at in distinct_columns(self.encoded[f] for f in used)):
             values = self.encoded[column][rows]
             keys = np.zeros(len(values), np.uint64)
             for split in by_column[column].values():
                 keys = mix_each(keys) ^ split.goes_left(values)
-            yield np.unique(keys, return_inverse=True)[1]
+            cells[column] = np.unique(keys, return_inverse=True)[1]
+        return cells
 
 
 class BinnedColumns(OwnColumns):

@@ -18,9 +18,9 @@ surely mean the same id are merged:
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -98,6 +98,7 @@ class Ids:
 
     data: Bytes
     offsets: Offsets
+    may_repeat: bool = False  # as a label holder's may, if it has several rows for a customer
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -114,24 +115,47 @@ class Ids:
         raw = self.data.tobytes()
         return [_decode(raw[start:end]) for start, end in pairwise(self.offsets.tolist())]
 
-    def refuse_repeats(self) -> None:
-        """Raise DataError if two rows have the same id. Blanks are not ids."""
-        hashes = np.empty(len(self), np.uint64)
+    @cached_property
+    def firsts(self) -> Offsets:
+        """For each row, the first that has its id. Blanks are not ids, so each is its own."""
+        hashes, firsts = np.empty(len(self), np.uint64), np.arange(len(self))
         _hash(self.data, self.offsets, hashes)
         ordered = np.sort(hashes[~self.blank()])
         shared = ordered[1:][ordered[1:] == ordered[:-1]]
         # Equal hashes only make rows suspects; their text decides.
-        counts = Counter(self[row] for row in np.flatnonzero(np.isin(hashes, shared)).tolist())
-        repeats = {text: count for text, count in counts.items() if text and count > 1}
-        if repeats:
-            subject = "1 id is" if len(repeats) == 1 else f"{len(repeats):,} ids are"
-            example = next(iter(repeats)).replace(SEPARATOR, ", ")
-            raise DataError(
-                "Ids must not repeat. Keep one row for each id, or add a column to the id that "
-                "tells the rows apart.",
-                private=f"{subject} repeated, in {sum(repeats.values()):,} rows. "
-                f"One is {example[:80]!r}.",
-            )
+        suspects = np.flatnonzero(np.isin(hashes, shared) & ~self.blank())
+        if len(suspects):
+            raw, seen = self.data.tobytes(), dict[bytes, int]()
+            spans = np.column_stack([suspects, self.offsets[suspects], self.offsets[suspects + 1]])
+            firsts[suspects] = [seen.setdefault(raw[a:b], row) for row, a, b in spans.tolist()]
+        return firsts
+
+    @property
+    def is_repeat(self) -> NDArray[np.bool_]:
+        return self.firsts != np.arange(len(self))
+
+    def distinct(self) -> "Ids":
+        """With a blank in place of each id that an earlier row has."""
+        if not (is_repeat := self.is_repeat).any():
+            return self
+        lengths = np.diff(self.offsets)
+        offsets = np.concatenate([[0], np.cumsum(lengths * ~is_repeat)])
+        return Ids(self.data[(~is_repeat).repeat(lengths)], offsets)
+
+    def refuse_repeats(self) -> None:
+        """Raise DataError if two rows have the same id, unless they may."""
+        if self.may_repeat or not len(repeats := self.firsts[self.is_repeat]):
+            return
+        n_ids = len(np.unique(repeats))
+        subject = "1 id is" if n_ids == 1 else f"{n_ids:,} ids are"
+        example = self[int(repeats.min())].replace(SEPARATOR, ", ")
+        raise DataError(
+            "Ids must not repeat. Keep one row for each id, or add a column to the id that "
+            "tells the rows apart. A label holder may have several rows for an id, if the job "
+            "names that column as the person too.",
+            private=f"{subject} repeated, in {len(repeats) + n_ids:,} rows. "
+            f"One is {example[:80]!r}.",
+        )
 
 
 class _Part(NamedTuple):
@@ -142,7 +166,7 @@ class _Part(NamedTuple):
     lengths: Offsets
 
 
-def canonical_ids(table: Table, names: Sequence[str]) -> Ids:
+def canonical_ids(table: Table, names: Sequence[str], may_repeat: bool = False) -> Ids:
     """The id of each row, made of the named columns in the order given."""
     if not names:
         raise SettingError("Name at least one id column.")
@@ -155,7 +179,7 @@ def canonical_ids(table: Table, names: Sequence[str]) -> Ids:
     for part in parts:
         _copy(part.data, part.starts, part.lengths * present, data, places)
         places += part.lengths + 1
-    return Ids(data, offsets)
+    return Ids(data, offsets, may_repeat)
 
 
 def _decode(raw: bytes) -> str:

@@ -7,8 +7,10 @@ import msgspec
 
 from hedgerow.data.encoding import Feature
 from hedgerow.data.fingerprint import fingerprints
-from hedgerow.data.roles import Named, Roles, named_roles, without
+from hedgerow.data.ids import Ids, canonical_ids
+from hedgerow.data.roles import Fold, Named, Roles, named_roles, without
 from hedgerow.data.source import IdName
+from hedgerow.data.study import Study
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
@@ -30,6 +32,30 @@ CHANGED_TABLE = (
 IdColumns = Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=16)]
 
 
+class OwnNames(msgspec.Struct, frozen=True):
+    """A site's name, and what other parties may call each of its columns."""
+
+    site: str
+    shown: dict[str, str]  # by column
+
+    @classmethod
+    def of(cls, site: str, columns: Sequence[str], study: Study | None) -> "OwnNames":
+        """Under a study, a column that it does not show goes by its number."""
+        if study is None:
+            return cls(site, dict(zip(columns, columns, strict=True)))
+        shown = {fold(column): name for column, name in study.shown.items()}
+        return cls(site, {c: shown.get(fold(c), f"column_{n}") for n, c in enumerate(columns, 1)})
+
+    def column(self, name: str) -> str:
+        """The column that `SITE.NAME` means here, or else `name`."""
+        if not fold(name).startswith(prefix := fold(self.site) + "."):
+            return name
+        meanings = {prefix + fold(column): column for column in self.shown}
+        meanings |= {prefix + fold(shown): column for column, shown in self.shown.items()}
+        meanings |= {fold(column): column for column in self.shown}
+        return meanings.get(fold(name), name)
+
+
 class VerticalJob(Job, kw_only=True):
     """Training on sites that are matched by an id. Each kind narrows the type of `settings`.
 
@@ -41,12 +67,38 @@ class VerticalJob(Job, kw_only=True):
     settings: Any
     task: WantedTask = None
     label_site: str | None = None  # needed only if several sites have a column of the label's name
+    test_fold: Fold | msgspec.UnsetType = msgspec.UNSET  # left out, like the rows of `roles.test`
+    own_names: OwnNames | msgspec.UnsetType = msgspec.UNSET  # each site fills it in
 
     def __post_init__(self) -> None:
         if len(set(map(fold, self.roles.special))) < len(self.roles.special):
             raise SettingError("One column cannot have two roles, such as label and weight.")
         if not without([self.roles.label], self.id_columns):
             raise SettingError("The label cannot also be the id.")
+        if self.test_fold and self.test_fold.by_site:
+            raise SettingError("Sites that are matched by an id have no folds by site.")
+        if self.test_fold and self.roles.test:
+            raise SettingError("Folds do not go with a test column.")
+
+    def column(self, name: str) -> str:
+        """A name in the job's options, as this site's table has it."""
+        return self.own_names.column(name) if self.own_names else name
+
+    @property
+    def dropped(self) -> list[str]:
+        return list(map(self.column, self.roles.drop))
+
+    @property
+    def repeats_ids(self) -> bool:
+        """Whether the label holder may have several rows for an id, which is then the person."""
+        return list(map(fold, self.id_columns)) == [fold(self.roles.person or "")]
+
+    def holds_label(self, table: Table, site: str) -> bool:
+        return self.roles.label in table and self.label_site in (None, site)
+
+    def ids(self, table: Table, site: str) -> Ids:
+        may_repeat = self.repeats_ids and self.holds_label(table, site)
+        return canonical_ids(table, self.id_columns, may_repeat)
 
     @property
     def named(self) -> Named:
@@ -54,7 +106,7 @@ class VerticalJob(Job, kw_only=True):
 
     @property
     def named_features(self) -> Sequence[str]:
-        return [*self.roles.categorical, *self.constraints]
+        return [*self.roles.categorical, *map(self.column, self.constraints)]
 
     @property
     def hides_rows(self) -> bool:
@@ -83,7 +135,7 @@ class VerticalJob(Job, kw_only=True):
 
     def used_columns(self, columns: Sequence[str]) -> list[str]:
         """What the job reads at a site that has these columns."""
-        return [*self.id_columns, *without(columns, [*self.id_columns, *self.roles.drop])]
+        return [*self.id_columns, *without(columns, [*self.id_columns, *self.dropped])]
 
     def text_columns(self) -> Sequence[str]:
         return [*map(IdName, self.id_columns), *self.roles.text_columns]

@@ -17,6 +17,7 @@ from hedgerow.errors import SettingError
 MAX_FOREST_DEPTH = 64
 MAX_CLUSTERS = 1000
 MAX_COMPONENTS = 16_384
+MAX_CONTRASTS = 20  # each is an equation in the covariance matrix
 USUAL_NEWTON_SIZE = 500  # coefficients
 _USUAL_COMPONENTS = 1024
 _SMALL_CLUSTER = 200  # rows
@@ -229,6 +230,35 @@ class LinearSettings(ClassicalSettings, frozen=True, kw_only=True, tag="linear")
     stratify: Annotated[
         bool, about("For Cox regression: a baseline hazard, and risk sets, for each site.")
     ] = False
+    distribution: Annotated[
+        Literal["gamma", "negative_binomial"] | UnsetType,
+        about("For positive amounts, or overdispersed counts. Both have a log link."),
+    ] = UNSET
+    errors: Annotated[
+        Literal["model", "robust"] | UnsetType,
+        about(
+            "Standard errors: model-based, or sandwich errors, which are clustered if there is a "
+            "person. By default robust if there are weights or a person."
+        ),
+    ] = UNSET
+    random_intercept: Annotated[
+        bool | UnsetType, about("For linear and logistic models: a random intercept by site.")
+    ] = UNSET
+    reml: Annotated[
+        bool | UnsetType,
+        about(
+            "With a linear model's `random_intercept`: REML, the default, or maximum likelihood, "
+            "which likelihood-ratio tests need."
+        ),
+    ] = UNSET
+    contrasts: Annotated[
+        Annotated[tuple[dict[str, Weight], ...], Meta(max_length=MAX_CONTRASTS)] | UnsetType,
+        about("Sums of coefficients to estimate, such as 'ward=north - ward=south'."),
+    ] = UNSET
+    test_terms: Annotated[
+        Annotated[tuple[str, ...], Meta(max_length=MAX_CONTRASTS)] | UnsetType,
+        about("Terms for a Wald test that all their coefficients are 0, such as a text column."),
+    ] = UNSET
 
     @property
     def may_choose_penalty(self) -> bool:

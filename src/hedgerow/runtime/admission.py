@@ -38,6 +38,7 @@ from hedgerow.models.settings import TreeSettings
 from hedgerow.protocols.horizontal.dp.job import PrivateJob
 from hedgerow.protocols.horizontal.job import RowsJob
 from hedgerow.protocols.horizontal.kaplan_meier import KaplanMeierJob
+from hedgerow.protocols.horizontal.regression import LinearJob
 from hedgerow.protocols.horizontal.setup.columns import site_list
 from hedgerow.protocols.horizontal.trees.local_forest import LocalForestJob
 from hedgerow.protocols.scoring.joint import JointScoringJob
@@ -145,6 +146,8 @@ class Admission:
         if isinstance(job, KaplanMeierJob):
             groups = tuple(sorted(study.names("groups"), key=fold))
             job = msgspec.structs.replace(job, declared_groups=groups)
+        if isinstance(job, LinearJob):
+            job = msgspec.structs.replace(job, has_person=bool(study.person) or msgspec.UNSET)
         scope = Scope(keys, job.subset or None, is_private=isinstance(job, PrivateJob))
         admission = cls(job, site, study, whole, named, job.demands(names), scope)
         admission.has_study = own_study is not None

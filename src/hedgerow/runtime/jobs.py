@@ -77,6 +77,8 @@ def training_job(
 
     if model == "linear":
         _take_penalty(given, aliases)
+        if "distribution" in given and task in (None, "regression"):
+            task = "poisson"
 
     if "epsilon" in given:
         require_private_form(model, task == "survival" or roles.event is not None)

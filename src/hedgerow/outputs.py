@@ -22,6 +22,9 @@ _SIGNS = {
     ),
     REPORT: re.compile(rb"<!DOCTYPE html>\s.{,400}<title>Hedgerow: ", re.S),
 }
+_PREDICTED = re.compile(
+    r"(probability|survival)_.*|source|(reason|contribution)_\d+|base_value", re.S
+)
 _HEADERS = {  # with a line break after each column's name
     SUMMARY: re.compile(
         r"term\n(outcome\n)?coefficient\nstandard_error\nstatistic\np_value\nlow\nhigh\n"
@@ -45,10 +48,10 @@ def kind_of(path: Path, ids: Collection[str] = ()) -> str | None:
     if "prediction" in header:
         place = header.index("prediction")
         before, after = header[:place], header[place + 1 :]
-        is_ours = all(name.startswith(("probability_", "survival_")) for name in after)
+        is_ours = all(map(_PREDICTED.fullmatch, after))
         # Anybody's table may end with a column called prediction.
         has_ids = {name.casefold() for name in before} <= {name.casefold() for name in ids}
-        if is_ours and (has_ids or (len(before) == 1 and after)):
+        if is_ours and (has_ids or (len(before) == 1 and set(after) - {"source"})):
             return PREDICTIONS
     names = "".join(f"{name}\n" for name in header)
     return next((kind for kind, form in _HEADERS.items() if form.fullmatch(names)), None)

@@ -35,6 +35,8 @@ class Demands:
     local_epsilons: tuple[float, float] | None = None  # of noisy buckets: for a column, and a row
     shows_columns: bool = False
     shows_bins: bool = False
+    shows_reasons: bool = False  # a partner's contributions to scores
+    shows_sizes: bool = False  # of more nodes than a partner's training rows can bear
     is_sealed: bool = False  # horizontal trees whose splits are chosen on secret shares
     is_private: bool = False  # all that leaves the site is charged to its ledger
     person: str | None = None  # the unit of privacy

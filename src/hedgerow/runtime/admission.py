@@ -143,6 +143,7 @@ class Admission:
         keys = study.names("person") or study.names("id")
         if isinstance(job, JointScoringJob):
             job = msgspec.structs.replace(job, person_columns=tuple(keys))
+            job = msgspec.structs.replace(job, groups=dict(study.reasons) or msgspec.UNSET)
         if isinstance(job, KaplanMeierJob):
             groups = tuple(sorted(study.names("groups"), key=fold))
             job = msgspec.structs.replace(job, declared_groups=groups)

@@ -58,6 +58,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         The label holder's consent to options that show its partners more of the labels.
     allow_weights : bool
         A partner's consent to weights or an offset in two-party training.
+    allow_reasons : bool
+        A partner's consent to reason codes. A score with reasons counts as two.
     require_sealed : bool
         Refuse exact joint trees unless their protocol is sealed.
     approve_each_job : bool
@@ -100,6 +102,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     allow_gradient_sampling: bool = False
     allow_class_weights: bool = False
     allow_weights: bool = False
+    allow_reasons: bool = False
     require_sealed: bool = False
     approve_each_job: bool = False
     privacy: Limits = Limits()
@@ -201,6 +204,14 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             yield (
                 "The scores of so few trees show the label holder which rows share a leaf; "
                 "allow_few_trees = true permits them."
+            )
+        if demands.shows_reasons and not self.allow_reasons:
+            yield "Reasons tell more than a score; allow_reasons = true permits them."
+        if demands.shows_sizes and not self.allow_few_columns:
+            yield (
+                "For reasons, the label holder learns the sizes of a sealed model's nodes, and so "
+                "many could show it this site's values. Train again, with fewer or shallower "
+                "trees or more rows; allow_few_columns = true permits this model."
             )
         if demands.shows_columns and not self.allow_few_columns:
             yield (

@@ -19,6 +19,8 @@ import numpy as np
 
 import hedgerow as hr
 from hedgerow.federation.channel import SiteChannel
+from hedgerow.models.metrics import NAMES
+from hedgerow.protocols.horizontal.evaluation import evaluation_job
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.messages import job_hash
 from tests.helpers import LOSSES, estimator, patients
@@ -50,15 +52,16 @@ def train(model, loss, rules, **roles):
     if isinstance(model, hr.KMeans | hr.MiniBatchKMeans):
         return outputs(model.fit(sites, drop=["y", "w"]), frame)
     model.fit(sites, "y", **roles)
-    return outputs(model, frame), None if model.get_params().get("epsilon") else model.evaluate(
-        sites
-    )
+    is_private = model.get_params().get("epsilon")
+    metrics = None if is_private else sites.run(evaluation_job(model.model_)).result
+    return outputs(model, frame), metrics
 
 
 def train_vertical(model, loss, rules, n_sites=2):
     sites = hr.simulate(tables(patients(loss, ROWS), n_sites), id="id", **rules)
     model.fit(sites, "y")
-    return outputs(model, sites), model.evaluate(sites)
+    names = ("rows", "unmatched_rows", *NAMES)
+    return outputs(model, sites), {k: v for k, v in model.evaluate(sites).items() if k in names}
 
 
 def score_privately(model, loss):

@@ -60,7 +60,7 @@ def train(
     job, ids = job_for(None), request.id_columns or ()
     if where.allow_dropouts and request.settings.get("epsilon") is not None:
         raise SettingError("--allow-dropouts does not apply with --epsilon.")
-    inputs = [*where.inputs, request.settings.get("schema"), warm_start]
+    inputs = [*where.inputs, *map(request.settings.get, ("schema", "propensity")), warm_start]
     if out:
         options.check_model_output(out, inputs, is_folder=bool(ids))
     if report:
@@ -105,7 +105,8 @@ def _boosted_model(path: Path) -> Any:
 
 
 def _open(job: "TrainingJob", where: options.Sites, **others: Any) -> "Federation":
-    start = getattr(job, "start", None)
+    weighting = getattr(job, "weighting", None)
+    start = weighting.model if weighting else getattr(job, "start", None)
     return where.open(
         job.text_columns(),
         id_columns=getattr(job, "id_columns", ()),

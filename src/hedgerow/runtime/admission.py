@@ -22,12 +22,14 @@ from hedgerow.disclosure.scope import (
     Scope,
     TableProfile,
     contradictions,
+    listed_venn,
+    n_incomplete,
     non_features,
     refusal_of_feature,
     undeclared,
     unused_roles,
 )
-from hedgerow.disclosure.sets import Comparisons
+from hedgerow.disclosure.sets import Comparisons, Rows, Venn
 from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
@@ -54,17 +56,20 @@ from hedgerow.statistics.job import StatisticsJob
 log = logging.getLogger(__name__)
 REFUSAL = "Its study refuses the job."
 _NO_SITE = ""
+CompleteSets = Annotated[tuple[Rows, ...], msgspec.Meta(max_length=2000)]
 
 
 class StudyCopy(Message):
     digests: Annotated[dict[str, str], msgspec.Meta(max_length=100)]
     texts: tuple[str, ...] = ()  # the site's unlisted features of text
     summarised: tuple[str, ...] = ()  # its columns, in statistics on a subset
+    complete_sets: CompleteSets | msgspec.UnsetType = msgspec.UNSET  # for a job on complete cases
 
 
 class Texts(Message):
     names: tuple[str, ...]
     summarised: tuple[str, ...] = ()
+    complete_sets: CompleteSets | msgspec.UnsetType = msgspec.UNSET
 
 
 class Settled(Message):
@@ -89,7 +94,12 @@ def coordinate(job: Job, sites: CoordinatorChannel) -> None:
     if not isinstance(job, PrivateJob):
         texts = {name for copy in copies.values() for name in copy.texts}
         summarised = {name for copy in copies.values() for name in copy.summarised}
-        sites.broadcast(Texts(tuple(sorted(texts)), tuple(sorted(summarised))))
+        sets = tuple(
+            sorted({rows for copy in copies.values() for rows in copy.complete_sets or ()})
+        )
+        sites.broadcast(
+            Texts(tuple(sorted(texts)), tuple(sorted(summarised)), sets or msgspec.UNSET)
+        )
         sites.conclusion(Settled)
 
 
@@ -125,6 +135,7 @@ class Admission:
     secret_objections: list[str] = field(default_factory=list)  # a partner's names stay with it
     notes: list[str] = field(default_factory=list)
     has_study: bool = False  # of its own
+    complete_sets: Sequence[Rows] = ()  # behind exact results: earlier jobs', and then this one's
 
     @classmethod
     def of(cls, job: Job, whole: Table, site: str, own_study: Study | None) -> "Admission":
@@ -262,12 +273,16 @@ class Admission:
         texts = [] if self.scope.is_private else list(map(fold, self._texts()))
         is_summary = isinstance(self.job, StatisticsJob) and self.scope.subset is not None
         summarised = tuple(map(fold, self.demands.columns if is_summary else ()))
-        coordinator.send(StudyCopy(self.study.digests(), tuple(texts), summarised))
+        complete = self._complete_columns()
+        own_sets = tuple(self.complete_sets if complete else ())
+        digests = self.study.digests()
+        coordinator.send(StudyCopy(digests, tuple(texts), summarised, own_sets or msgspec.UNSET))
         if self.scope.is_private:
             return
-        everyones, columns = msgspec.structs.astuple(coordinator.receive(Texts))
+        everyones, columns, sets = msgspec.structs.astuple(coordinator.receive(Texts))
         is_whole = set(texts) <= set(everyones) and set(summarised) <= set(columns)
         require(is_whole, "this site's columns were not passed on")
+        require(set(own_sets) <= set(sets or ()), "this site's earlier sets were not passed on")
         require(is_summary or not columns, "only statistics on a subset summarise columns")
         comparisons = self._comparisons(coordinator.floor)._replace(summarised=columns)
         listed = sorted(map(fold, self.study.columns))
@@ -281,9 +296,13 @@ class Admission:
             [verdict is False for verdict in verdicts],
         ]
         flags.append([name in unlisted for name in listed])
-        counts, distinct, repeating, strays = coordinator.hidden_total(
+        lacking = (
+            [sum(each_shard(self.whole, n_incomplete, self.scope, complete))] if complete else []
+        )
+        counts, distinct, repeating, strays, *incomplete = coordinator.hidden_total(
             counted(coordinator, np.minimum(survey.venn.counts, coordinator.floor.rows)),
             *((Integers((len(row),), 32), np.array(row, np.int64)) for row in flags),
+            *(part for n in lacking for part in ((Integers((), 32), n), counted(coordinator, n))),
         )
         comparisons.require_sizes(counts)
         if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
@@ -296,7 +315,28 @@ class Admission:
             [everyones[at] for at in np.flatnonzero((distinct > 0) & (repeating == 0))],
             [listed[at] for at in np.flatnonzero(strays)],
         )
+        if incomplete:
+            standing = self._standing(*map(int, incomplete), sets or (), coordinator)
+            self.job = msgspec.structs.replace(self.job, standing=standing)
         coordinator.conclude(Settled())
+
+    def _complete_columns(self) -> list[str]:
+        return getattr(self.job, "complete_columns", lambda _: [])(self.table.names)
+
+    def _standing(
+        self, n_rows: int, n_counted: int, earlier: Sequence[Rows], coordinator: SiteChannel
+    ) -> str:
+        """Of a job's complete cases, given the rows that they leave out. See `blanks.py`."""
+        if n_counted < coordinator.floor.rows:
+            return "near" if n_rows else "whole"
+        terms = self.study, self.named, self.scope.subset, coordinator.floor
+        sets = Comparisons.of(*terms, self._complete_columns(), earlier)._replace(adjustments=())
+        if len(sets.declared) > 2:  # besides the whole table and the complete cases
+            venn = Venn.joined(each_shard(self.whole, listed_venn, self.study, sets))
+            if not sets.are_apart(venn, coordinator):
+                return "near"
+        self.complete_sets = [*earlier, *sets.used]
+        return "apart"
 
     @property
     def _is_statistics(self) -> bool:

@@ -21,6 +21,7 @@ from hedgerow.models.target import WantedTask
 from hedgerow.protocols.horizontal.dp.job import job_fields, private_settings, take_privacy
 from hedgerow.protocols.vertical.job import USUAL_BINS, USUAL_FOREST_DEPTH, VerticalJob
 from hedgerow.protocols.vertical.label_led.job import take_protocol
+from hedgerow.runtime.analyses import take_analysis, with_analysis
 from hedgerow.runtime.options import FIXED, MODELS, Penalty
 from hedgerow.runtime.registry import TrainingJob, methods_for, spec_of
 
@@ -55,6 +56,7 @@ def training_job(
         values, person = private_terms(values, roles.person, study)
         roles = replace(roles, person=person)
     given = {name: value for name, value in values.items() if value is not None}
+    analysis = take_analysis(given)
     if roles.offset and model not in ("linear", "boosting"):
         raise SettingError(f"An offset is for 'linear' and 'boosting', not the model {model!r}.")
     if roles.entry and (model != "linear" or task != "survival"):
@@ -88,6 +90,7 @@ def training_job(
         spec = methods_for(model, "horizontal")["private"]
         settings = private_settings(spec.settings, model, given, task, aliases)
         job = cast(Any, spec.job)(settings=settings, **job_fields(privacy, roles, task, aliases))
+        job = with_analysis(job, analysis, aliases)
         studies = [Study.of(source) for source in (study, schema) if source is not None]
         is_declared = any(each.declares("label", roles.label) for each in studies)
         return _allowed(replace(job, keeps_order=True) if is_declared else job)
@@ -106,7 +109,8 @@ def training_job(
         fields |= {"strategy": strategy, "combining": combining, "start": start}
     kind: Any = specs[method].job
     # What a job has no field for has been refused above, unless it is at its default.
-    return _allowed(kind(**{k: v for k, v in fields.items() if k in kind.__struct_fields__}))
+    job = kind(**{k: v for k, v in fields.items() if k in kind.__struct_fields__})
+    return _allowed(with_analysis(job, analysis, aliases))
 
 
 def private_terms(

@@ -52,6 +52,30 @@ class Penalty(Struct, forbid_unknown_fields=True):
     l1_ratio: Annotated[float, about("The share of that penalty that is L1.", ge=0, le=1)] = 0.0
 
 
+class Analysis(Struct, forbid_unknown_fields=True):
+    """For a horizontal regression: its blanks, and its propensity weights."""
+
+    blanks: Annotated[
+        Literal["mean", "complete", "impute"] | None,
+        about(
+            "For a regression's blanks: the mean and an indicator, complete cases, or multiple "
+            "imputation. The default is complete with a formula, and otherwise mean."
+        ),
+    ] = None
+    imputations: Annotated[int, about("For multiple imputation: how many.", ge=2, le=200)] = 20
+    propensity: Annotated[
+        PathLike[str] | None,
+        about("A fitted model of the treatment, from which each site weights its rows."),
+    ] = None
+    estimand: Annotated[
+        Literal["ate", "att", "overlap"],
+        about("With `propensity`: the effect in everyone, in the treated, or where arms overlap."),
+    ] = "ate"
+    stabilised: Annotated[
+        bool, about("With `propensity`, for ate: multiply the weights by each arm's share.")
+    ] = False
+
+
 _PROTOCOL = about(
     "For vertical sites, sealed needs a third party as the coordinator, and the others do not. The "
     "default is sealed, or two-party when a real label holder coordinates one partner. For "
@@ -125,7 +149,7 @@ MODELS: dict[str, tuple[type[Struct], ...]] = {  # its settings, then its other 
     "forest": _FOREST,
     "extra-trees": _FOREST,
     "tree": _FOREST,
-    "linear": (settings.LinearSettings, Penalty, SealedProtocol, DifferentialPrivacy),
+    "linear": (settings.LinearSettings, Penalty, Analysis, SealedProtocol, DifferentialPrivacy),
     "svm": (settings.SVMSettings,),
     "kmeans": (settings.KMeansSettings, DifferentialPrivacy),
     "mlp": (settings.MLPSettings,),

@@ -14,7 +14,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_type_hints
 from hedgerow.errors import SettingError
 from hedgerow.federation.job import Job
 from hedgerow.models.losses import LOSSES
-from hedgerow.protocols.horizontal import evaluation, kaplan_meier, kmeans, mlp, regression, svm
+from hedgerow.protocols.horizontal import (
+    analysis,
+    evaluation,
+    kaplan_meier,
+    kmeans,
+    mlp,
+    regression,
+    svm,
+)
 from hedgerow.protocols.horizontal.dp import boosting as dp_boosting
 from hedgerow.protocols.horizontal.dp import forest as dp_forest
 from hedgerow.protocols.horizontal.dp import kmeans as dp_kmeans
@@ -111,6 +119,7 @@ _SPECS = [
         ("sealed",),
     ),
     _spec(regression.LinearJob, regression, "linear", on_dask=True),
+    _spec(analysis.AnalysisJob, analysis, on_dask=True),
     _spec(kmeans.KMeansJob, kmeans, "kmeans", on_dask=True),
     _spec(svm.SVMJob, svm, "svm"),
     _spec(mlp.MLPJob, mlp, "mlp"),

@@ -7,8 +7,8 @@ import pytest
 from scipy.optimize import linprog
 
 import hedgerow as hr
+from hedgerow.disclosure import tables as module
 from hedgerow.federation.messages import Message
-from hedgerow.statistics import crosstab as module
 from tests.deployment.consortium import hedgerow
 from tests.helpers import scatter
 
@@ -107,7 +107,8 @@ def test_a_floor_of_one_shows_every_cell():
     counts = [[0, 3], [1, 50]]
     sites = sites_of(with_counts(counts), hr.Policy(actions=("stats",), min_leaf=1))
     table = hr.crosstab(sites, "a", "b")
-    assert (table.counts, table.notes) == (counts, [])
+    assert table.counts == counts
+    assert [note[:25] for note in table.notes] == ["Some cells expect under 5"]
 
 
 def test_rare_values_are_pooled():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import UNSET, Raw, UnsetType
 
-from hedgerow.data.roles import NO_LABEL, Roles, without
+from hedgerow.data.roles import NO_LABEL, Named, Roles, without
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -38,9 +38,14 @@ class StatisticsJob(Job, kw_only=True):
     # Those in which the subset differs from other sets by a few values. Each site fills them in.
     thin_columns: tuple[str, ...] = ()
     statistic: AnyStatistic | UnsetType = UNSET  # the summary of every column, if unset
+    declared_groups: tuple[str, ...] | UnsetType = UNSET  # each site fills them in from its study
 
     def __post_init__(self) -> None:
         _check_drop(self)
+
+    @property
+    def named(self) -> Named:
+        return (self.statistic or _DEFAULT).named
 
     @property
     def named_features(self) -> Sequence[str]:
@@ -63,9 +68,9 @@ def coordinate(job: StatisticsJob, sites: CoordinatorChannel, hooks: Hooks) -> A
 
 
 def serve(job: StatisticsJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
-    table = _used_part(job, table)
-    kinds = share_columns(coordinator, table, job.drop)
-    result = (job.statistic or _DEFAULT).compute(table, kinds, coordinator, job.thin_columns)
+    kinds = share_columns(coordinator, _used_part(job, table), job.drop)
+    statistic = (job.statistic or _DEFAULT).at_site(job.declared_groups or (), bool(job.subset))
+    result = statistic.compute(table, kinds, coordinator, job.thin_columns)
     coordinator.conclude(Summarised(Raw(encode(result))))
 
 

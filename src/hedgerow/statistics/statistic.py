@@ -1,13 +1,14 @@
 """What a statistic must define. To add one, put a subclass in a module of this package."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import msgspec
 
+from hedgerow.data.roles import Named
 from hedgerow.data.schema import Schema
 from hedgerow.data.table import Kind, Table
-from hedgerow.errors import SettingError
+from hedgerow.errors import SettingError, escaped
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.protocols.horizontal.dp.aggregator import GaussianMechanism, NoisyAggregator
 
@@ -25,6 +26,15 @@ class Statistic(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=Tru
     def named_columns(self) -> Sequence[str]:
         """The only columns that it uses. If it names none, it gets all that the job may see."""
         return ()
+
+    @property
+    def named(self) -> Named:
+        """The columns that it gives a role, which the study must declare."""
+        return []
+
+    def at_site(self, declared_groups: tuple[str, ...], is_subset: bool) -> Self:
+        """The statistic, completed from the site's study and the job."""
+        return self
 
     def compute(
         self, table: Table, kinds: Mapping[str, Kind], coordinator: SiteChannel, thin: Sequence[str]
@@ -49,3 +59,19 @@ class Statistic(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=Tru
     def serve_private(self, mechanism: GaussianMechanism) -> None:
         """A site's side of `coordinate_private`."""
         raise NotImplementedError
+
+
+def as_text(lines: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
+    """A result's table and notes, as Python prints them."""
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    table = [
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for label, *cells in lines
+    ]
+    return escaped("\n".join([*table, *notes]))
+
+
+def as_frame(columns: Mapping[str, Sequence[Any]]) -> Any:
+    import pandas as pd  # type: ignore[import-untyped]
+
+    return pd.DataFrame(columns)

@@ -1,6 +1,6 @@
 """A summary of every column: counts, missing shares, moments, quantiles and categories."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from math import isnan
 from typing import Any, ClassVar
@@ -33,10 +33,12 @@ from hedgerow.protocols.horizontal.dp.queries import (
     coordinate_moments,
     serve_moments,
 )
-from hedgerow.statistics.statistic import Statistic
+from hedgerow.statistics.statistic import Statistic, as_frame
 
 SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)  # the quantiles' levels
-_FEW_VALUES = 6
+_QUANTILES = {f"quantile_{round(100 * share)}": share for share in SHARES}
+FIELDS = ("column", "level", "count", "share", "mean", "std", *_QUANTILES)  # of the long form
+FEW_VALUES = 6
 _ROWS_SHARE, _MOMENTS_SHARE = 0.05, 0.35
 _TAIL_STDS, _MAX_TAIL = 4, 0.02
 _VARIANCE_NOISE = 0.001  # in squared widths of the trimmed range: the most that widening may bring
@@ -74,6 +76,27 @@ class Summary(msgspec.Struct):
 
     rows: int
     columns: dict[str, ColumnSummary]
+
+    def long_form(self) -> dict[str, list[Any]]:
+        """A row for each column and category, as `--out` writes it."""
+        rows = list(long_rows(self.rows, self.columns))
+        return {field: [row.get(field) for row in rows] for field in FIELDS}
+
+    def to_frame(self) -> Any:
+        return as_frame(self.long_form())
+
+
+def long_rows(n_rows: int, columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Of a group or of the whole: its size, and each column's values and then its categories."""
+    yield {"count": n_rows}
+    for name, column in columns.items():
+        found = msgspec.structs.asdict(column) | {"column": name}
+        share = None if column.missing_share is None else 1 - column.missing_share
+        yield found | {"share": share} | {k: column.quantiles.get(q) for k, q in _QUANTILES.items()}
+        for level, count in column.categories.items():
+            share = found["shares"][level] if "shares" in found else count / n_rows
+            row = {"column": name, "level": level, "count": count, "share": share}
+            yield row | {"difference": found.get("differences", {}).get(level)}
 
 
 Summaries = dict[str, ColumnSummary]
@@ -205,6 +228,31 @@ class Moments(Query[Table, Any]):
         return np.array(totals, object).reshape(-1, 3)
 
 
+def value_counts(coordinator: SiteChannel, columns: Sequence[Sequence[Floats]]) -> list[Cells]:
+    """Histograms of `columns[column][group]`, of the rows that count towards the floor. They tell
+    a column's or a group's values apart if there are few, and find one in nearly all rows."""
+    floor = coordinator.floor.rows
+
+    def is_worth_refining(_number: int, cells: Cells) -> Any:
+        is_held = cells.counts > 0
+        is_wanted = cells.counts > cells.counts.sum(axis=0) - floor
+        is_wanted |= is_held.sum(axis=0) <= FEW_VALUES
+        return (is_held & is_wanted).any(axis=1) | _has_few_unknowns(cells, floor)
+
+    counted = [[counted_values(coordinator, group) for group in groups] for groups in columns]
+    return search(coordinator, len(columns), counter(counted), is_worth_refining)
+
+
+def has_rare_values(cells: Cells, floor: int) -> bool:
+    """Whether there are so few that the mean and the deviation would give their counts."""
+    return _has_few_unknowns(cells, floor) and bool((cells.sizes < floor).any())
+
+
+def _has_few_unknowns(cells: Cells, floor: int) -> bool:
+    n_rare = int((cells.sizes < floor).sum())
+    return n_rare <= FEW_VALUES and len(cells.low) - n_rare <= MAX_CODES
+
+
 def _add_categories(coordinator: SiteChannel, table: Table, columns: Summaries) -> None:
     """Those that reach the floor, commonest first, with complementary suppression."""
     floor, judged = coordinator.floor, counted_rows(coordinator)
@@ -258,17 +306,10 @@ def _round_moments(
     """An exact mean shows a `hidden` count of blanks, or the few values by which a subset differs
     from other sets. With the deviation, it also gives the counts of a few rare values, since the
     common ones' are known from a summary that reads the column as categories."""
-    floor = coordinator.floor.rows
-
-    def has_few_unknowns(_number: int, cells: Cells) -> bool:
-        n_rare = int((cells.sizes < floor).sum())
-        return n_rare <= _FEW_VALUES and len(cells.low) - n_rare <= MAX_CODES
-
-    count = counter([[counted_values(coordinator, table[name].values)] for name in columns])
-    found = search(coordinator, len(columns), count, has_few_unknowns)
-    rounded = []
+    floor, rounded = coordinator.floor.rows, []
+    found = value_counts(coordinator, [[table[name].values] for name in columns])
     for (name, summary), cells in zip(columns.items(), found, strict=True):
-        has_rare = has_few_unknowns(0, cells) and cells.sizes.min() < floor
+        has_rare = has_rare_values(cells, floor)
         if summary.mean is not None and summary.std and (has_rare or not without([name], hidden)):
             digits = -int(np.floor(np.log10(summary.std * floor / summary.count)))
             summary.mean, summary.std = round(summary.mean, digits), round(summary.std, digits)

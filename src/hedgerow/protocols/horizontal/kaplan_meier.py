@@ -4,7 +4,6 @@ The sites work a curve out from a hidden life table, whose cells they subdivide 
 the rows within a cell no longer matters. The coordinator gets only the steps.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,6 +20,8 @@ from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.categories import common_categories
 from hedgerow.disclosure.cells import counted_values
 from hedgerow.disclosure.floor import RowCounts, merge_neighbours
+from hedgerow.disclosure.groups import gaps_to_unions
+from hedgerow.disclosure.tables import round_unit
 from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
@@ -40,7 +41,7 @@ from hedgerow.protocols.horizontal.event_times import (
     roundest,
 )
 
-_MOST_STEPS, _MOST_GROUPINGS = 4096, 64
+_MOST_STEPS = 4096
 _NEGLIGIBLE = 0.01  # a share of a group's rows
 _HALF = 0.5 + 1e-12  # with room for rounding
 # In standard errors, the most that survival may lose to the order within cells, and to rounding.
@@ -245,18 +246,11 @@ def _require_apart(
 ) -> None:
     """Against differencing: each curve must differ by no rows, or by the floor, from the one with
     no entry column and from the nearest union of each other declared column's groups."""
-    others = [name for name in job.declared_groups if job.by and fold(name) != fold(job.by)]
-    gaps = np.zeros((len(members), 1 + _MOST_GROUPINGS), np.int64)
+    unions = gaps_to_unions(table, job.by, job.declared_groups, members)
+    gaps = np.column_stack([np.zeros(len(members), np.int64), unions])
     for own, rows, late, times in zip(gaps, members, placed, tables, strict=True):
         first = times.high[np.flatnonzero(times.events)[0]]  # an earlier entry changes little
         own[0] = np.count_nonzero(rows & ~is_at_risk) + np.count_nonzero(late.late >= first)
-    for place, name in enumerate(others[:_MOST_GROUPINGS], 1):
-        if name in table:
-            _, levels, sizes = np.unique(
-                table[name].values, return_inverse=True, return_counts=True
-            )
-            inside = np.array([np.bincount(levels[m], minlength=len(sizes)) for m in members])
-            gaps[:, place] = np.minimum(inside, sizes - inside).sum(axis=1)
     gaps, floor = HiddenAggregator(coordinator).ask(RowCounts(gaps)), coordinator.floor.rows
     if (is_near := ((gaps > 0) & (gaps < floor)).any(axis=0)).any():
         what = f"the entry column {job.entry!r}" if is_near[0] else f"the groups {job.by!r}"
@@ -340,7 +334,9 @@ class _Steps:
             spread = NormalDist().inv_cdf(0.975) * greenwood / -np.log(survival)
             errors = np.nan_to_num(survival * greenwood)
         figures = [survival ** np.exp(sign * np.nan_to_num(spread)) for sign in (0, 1, -1)]
-        units = np.array([_unit(2 * _ROUNDING_ERROR * is_rough * se) for se in errors.tolist()])
+        units = np.array(
+            [round_unit(2 * _ROUNDING_ERROR * is_rough * se) for se in errors.tolist()]
+        )
         survival, low, high = ((np.rint(figure / units) * units).round(12) for figure in figures)
         times = self.scale.times(self.ends) + residuals / (life.events + life.censored)[lasts]
         crossing, median = int(np.argmax(by_cell <= _HALF)), None
@@ -443,9 +439,3 @@ def _released_counts(
     gone[(2 * due > most + spare) & (spare >= floor)] = spare
     at_risk = n_rows - (rough - released) - np.maximum.accumulate(gone)
     return np.maximum(at_risk - (waiting + floor // 2) // floor * floor, released), released, True
-
-
-def _unit(most: float) -> float:
-    """The largest of 1, 2 and 5 times a power of ten that is no more, and at least 1e-12."""
-    power = 10.0 ** math.floor(math.log10(most := max(most, 1.5e-12)))
-    return next(power * factor for factor in (5, 2, 1, 0.5) if power * factor <= most)

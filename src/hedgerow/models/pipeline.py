@@ -9,6 +9,7 @@ from hedgerow.data.encoding import Feature
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.models.design import Design, Floats
+from hedgerow.models.glm.cases import Cases
 from hedgerow.models.glm.predictor import LinearPredictor
 from hedgerow.models.kmeans import KMeansPredictor
 from hedgerow.models.losses import Loss
@@ -33,6 +34,7 @@ class ClassicalModel(msgspec.Struct, Stored, frozen=True, kw_only=True, forbid_u
     settings: AnyClassicalSettings
     head: AnyPredictor
     notes: tuple[str, ...] = ()  # what a user should know of the fit, such as columns left out
+    cases: Cases | msgspec.UnsetType = msgspec.UNSET  # if rows were excluded, imputed or weighted
     record: Record | None = None  # in the coordinator's copy only
 
     def __post_init__(self) -> None:
@@ -58,6 +60,8 @@ class ClassicalModel(msgspec.Struct, Stored, frozen=True, kw_only=True, forbid_u
     def details(self) -> dict[str, Any]:
         """What a summary of training says of this kind of model."""
         own = self.head.details if isinstance(self.head, KMeansPredictor) else {}
+        if self.cases:
+            own = {"notes": [*self.notes, *self.cases.remarks], "cases": self.cases}
         return {"notes": list(self.notes)} | own
 
     @property

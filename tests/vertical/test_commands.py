@@ -54,7 +54,7 @@ def test_train_reports_by_site_and_leaves_only_the_model(files, tmp_path):
 
 def test_predict_from_files_in_another_order(files, model, tmp_path):
     outcome = run("predict", model, *files[::-1], "--out", tmp_path / "p.csv")
-    assert "No score for 10 ids at 'bank'" in outcome.err
+    assert "No joint score for 10 ids at 'bank'" in outcome.err
     assert_predicts_as_opened(pd.read_csv(tmp_path / "p.csv"), model)
 
 

@@ -19,7 +19,7 @@ from hedgerow.runtime.storage import FolderStorage
 from hedgerow.runtime.vertical_model import VerticalModel, check_model_folder
 
 
-def predict(model: VerticalModel, where: Sites, out: Path | None) -> None:
+def predict(model: VerticalModel, where: Sites, out: Path | None, reasons: int | None) -> None:
     if bool(out) != bool(where.files or not where.federation):
         raise SettingError(
             "Give --out with files. With --federation and no file, predictions go to the label "
@@ -29,7 +29,7 @@ def predict(model: VerticalModel, where: Sites, out: Path | None) -> None:
         check_output(out, where.inputs, PREDICTIONS, ids=model.overview.outline.id_columns)
     name = out.name.lower() if out else ""
     endings = [form for form in get_args(TableForm) if name.endswith(f".{form}")]
-    with _scored(model, where, endings[0] if endings else "csv") as result:
+    with _scored(model, where, endings[0] if endings else "csv", reasons) as result:
         if result and out:
             with replacing(out) as scratch:
                 shutil.copyfile(result, scratch)
@@ -63,19 +63,28 @@ def revoke(model_folder: Path, site: str, where: Sites, out: Path) -> None:
 
 
 @contextmanager
-def _scored(model: VerticalModel, where: Sites, form: Form) -> Iterator[Path | None]:
+def _scored(
+    model: VerticalModel, where: Sites, form: Form, reasons: int | None = None
+) -> Iterator[Path | None]:
     outline = model.overview.outline
     with tempfile.TemporaryDirectory(prefix="hedgerow-") as folder:
         with (
             _open(where, model, outline.sites, outline.id_columns, Path(folder)) as sites,
             progress_bar("Scoring") as progress,
         ):
-            scored = model.score(sites, form, progress)
+            scored = model.score(sites, form, progress, reasons)
         overlap = scored.overlap
         note(f"Scored {count(overlap.common, 'id')} that every site has.")
         for site, n_ids in overlap.ids.items():
             if lacking := n_ids - overlap.common:
-                note(f"No score for {count(lacking, 'id')} at {site!r} that another site lacks.")
+                lacked = f"{count(lacking, 'id')} at {site!r} that another site lacks"
+                note(f"No joint score for {lacked}.")
+        if (
+            form != "metrics"
+            and getattr(model.parts.get(scored.site), "own", None)
+            and overlap.common < overlap.ids[scored.site]
+        ):
+            note(f"Those at {scored.site!r} have a score from its own columns: see `source`.")
         vault = sites.vaults.get(scored.site)
         if not isinstance(vault, FolderStorage):
             note(f"Site {scored.site!r} has the result, in {scored.name}.")
@@ -89,7 +98,7 @@ def _open(
     where: Sites, model: VerticalModel, sites: list[str], as_text: Sequence[str], folder: Path
 ) -> Federation:
     names = (
-        _sites_of(where.files, where.read, model, sites)
+        sites_of(where.files, where.read, model, sites)
         if where.files and not where.federation
         else None
     )
@@ -97,7 +106,7 @@ def _open(
     return where.open(as_text, id_columns=id_columns, folder=folder, names=names)
 
 
-def _sites_of(
+def sites_of(
     files: Sequence[Path], read: Read, model: VerticalModel, sites: list[str]
 ) -> list[str]:
     """Whose each file is: by its name, or else by its columns."""

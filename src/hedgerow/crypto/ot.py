@@ -1,7 +1,8 @@
 """Correlated oblivious transfer (OT), against semi-honest parties.
 
 Each transfer gives the two parties additive shares, modulo 2**64, of the receiver's choice bit
-times the sender's word. It costs 16 bytes from the receiver and 8 from the sender.
+times the sender's word. It costs 16 bytes from the receiver and 8 from the sender. The words may
+have a last axis of *lanes*, which share one bit and cost 8 bytes each.
 
 128 base OTs on Ed25519 (Chou and Orlandi, 2015), in which the roles are reversed, are extended to
 any number with AES (Ishai, Kilian, Nissim and Petrank, 2003: IKNP). One correction word for each
@@ -46,10 +47,10 @@ class Receiver:
                 seeds = point, sodium.crypto_core_ed25519_sub(point, shift)
                 self._streams.append([_stream(seed, number, reply) for seed in seeds])
 
-    def extend(self, bits: NDArray[np.bool_]) -> tuple[Words, Words]:
+    def extend(self, bits: NDArray[np.bool_], *lanes: int) -> tuple[Words, Words]:
         """The extension matrix to send, and pads. A share is `pad + bit * correction`."""
         matrix, keys = self.keys(bits)
-        return matrix, _hashed(keys, self.base_point).reshape(bits.shape)
+        return matrix, _hashed(keys, self.base_point, *lanes).reshape(*bits.shape, *lanes)
 
     def keys(self, bits: NDArray[np.bool_]) -> tuple[Words, Words]:
         """The extension matrix to send, and for each bit the sender's key plus `bit * delta`."""
@@ -77,13 +78,13 @@ class Sender:
                 self.replies.append(reply)
                 self._streams.append(_stream(_times(scalar, base_point), number, reply))
 
-    def correct(self, extension: Words, words: Words) -> tuple[Words, Words]:
+    def correct(self, extension: Words, words: Words, n_lanes: int = 1) -> tuple[Words, Words]:
         """The corrections to send, and the sender's shares. `extension` is (WIDTH, `n_words`)."""
-        keys = self.keys(extension)[: words.size]
-        if_clear = _hashed(keys, self._base_point).reshape(words.shape)
+        keys = self.keys(extension)[: words.size // n_lanes]
+        if_clear = _hashed(keys, self._base_point, n_lanes).reshape(words.shape)
         for half, delta in zip(keys.T, self.delta, strict=True):
             half ^= delta
-        if_set = _hashed(keys, self._base_point).reshape(words.shape)
+        if_set = _hashed(keys, self._base_point, n_lanes).reshape(words.shape)
         return if_clear + words - if_set, -if_clear
 
     def keys(self, extension: Words) -> Words:
@@ -128,10 +129,17 @@ def _transpose_squares(strip: Words) -> Words:
     return strip
 
 
-def _hashed(keys: Words, salt: bytes) -> Words:
-    """A correlation-robust hash, AES(x) ^ x under a public key (Guo, Katz, Wang and Yu, 2020)."""
-    aes = Cipher(algorithms.AES(derive(salt, "transfer hash")), modes.ECB()).encryptor()
-    return np.frombuffer(aes.update(keys.view(np.uint8).ravel().data), np.uint64)[::2] ^ keys[:, 0]
+def _hashed(keys: Words, salt: bytes, n_lanes: int = 1) -> Words:
+    """A correlation-robust hash, AES(x) ^ x under a public key (Guo, Katz, Wang and Yu, 2020).
+    Each pair of lanes has a key of its own."""
+    pads, raw = np.empty((len(keys), n_lanes), np.uint64), keys.view(np.uint8).ravel().data
+    for lane in range(0, n_lanes, 2):
+        key = derive(salt, "transfer hash", lane.to_bytes(4))
+        aes = Cipher(algorithms.AES(key), modes.ECB()).encryptor()
+        blocks = np.frombuffer(aes.update(raw), np.uint64).reshape(-1, 2)
+        for half, out in enumerate(pads.T[lane : lane + 2]):
+            np.bitwise_xor(blocks[:, half], keys[:, half], out=out)
+    return pads
 
 
 def _stream(point: bytes, number: int, reply: bytes) -> Keystream:

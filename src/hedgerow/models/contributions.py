@@ -20,7 +20,6 @@ from hedgerow.models.trees.shapley import Games, Paths, joined
 from hedgerow.native import in_parallel
 
 MAX_REASONS = 1000
-FEWEST_BACKGROUND_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Contributions:
     base : ndarray of shape (rows, outputs)
         The expected score.
     values : ndarray of shape (rows, outputs, names)
-        Two classes have one output, for the second.
+        Two classes have one output, for the second. A partner that lacks the row has NaN.
 
     Examples
     --------
@@ -50,7 +49,7 @@ class Contributions:
     @property
     def scores(self) -> Floats:
         """As (rows, outputs)."""
-        return self.base + self.values.sum(axis=2)
+        return self.base + np.nansum(self.values, axis=2)
 
     def reasons(self, n: int) -> dict[str, NDArray[Any]]:
         """The columns that `predict --reasons` adds: what raises each row's score, the most first.
@@ -86,8 +85,21 @@ class Contributions:
     def _of_one_output(self) -> tuple[Floats, Floats]:
         rows = np.arange(len(self.base))
         is_multiclass = self.base.shape[1] > 2
-        output = (self.base + np.nansum(self.values, 2)).argmax(axis=1) if is_multiclass else -1
+        output = self.scores.argmax(axis=1) if is_multiclass else -1
         return self.base[rows, output], self.values[rows, output]
+
+
+def gathered(
+    n_rows: int, n_outputs: int, pieces: Sequence[tuple[Any, Contributions]]
+) -> Contributions:
+    """From some rows' each, with their places. The first has all the names. The rest is NaN."""
+    names = pieces[0][1].names if pieces else ()
+    base = np.full((n_rows, n_outputs), np.nan)
+    values = np.full((*base.shape, len(names)), np.nan)
+    for number, (rows, piece) in enumerate(pieces):
+        places = list(map(names.index, piece.names)) if number else range(len(names))
+        base[rows], values[np.ix_(rows, range(n_outputs), places)] = piece.base, piece.values
+    return Contributions(names, base, values)
 
 
 def check_reasons(n: int) -> None:
@@ -107,14 +119,14 @@ class Explainer:
     numbers and the reference levels of categories.
     """
 
-    def __init__(self, model: AnyModel, background: Table | None = None) -> None:
+    def __init__(self, model: AnyModel, *background: Table) -> None:
         self._model = model
-        if background is not None and not background.n_rows:
+        if not all(table.n_rows for table in background):
             raise DataError("The background has no rows.")
         if isinstance(model, Model):
             self._prepare_trees(model, background)
         elif isinstance(model.head, LinearPredictor):
-            self._means = None if background is None else column_means(model.design, background)
+            self._means = column_means(model.design, *background) if background else None
         else:
             raise SettingError(f"Reasons are for trees and regressions, not {model.headline}.")
 
@@ -125,26 +137,27 @@ class Explainer:
             offset = model.offset_column or None
             offsets = read_offsets(table, offset, model.target) if offset else None
         else:
-            assert isinstance(head := model.head, LinearPredictor)
+            head = model.head
+            assert isinstance(head, LinearPredictor)
             names, base, values = linear_terms(model.design, head, table, self._means)
             offset, offsets = head.offset, head.offset and numbers(table, head.offset, "offset")
         explained = Contributions(names, np.tile(base, (table.n_rows, 1)), values)
         return with_offsets(explained, offset, offsets)
 
-    def _prepare_trees(self, model: Model, background: Table | None) -> None:
+    def _prepare_trees(self, model: Model, background: Sequence[Table]) -> None:
         trees, n_outputs = model.trees, len(model.base)
         self._paths = paths = Paths(trees, len(model.features))
-        if background is not None:
-            columns = encode_table(model.features, background)
-            sizes = sum(paths.count(columns, rows) for rows in self._batches(background))
-        elif needs_background(model):
+        sizes = np.zeros(len(paths.parents))
+        for table in background:
+            columns = encode_table(model.features, table)
+            sizes += sum(paths.count(columns, rows) for rows in self._batches(table))
+        if not background and needs_background(model):
             raise SettingError(
                 "This copy of the model has no node sizes, so reasons need a background: rows "
                 "like those of training, such as the site's own table. Give --background FILE "
                 "(in Python, background=)."
             )
-        else:
-            sizes = joined([tree.rows for tree in trees], float)
+        sizes = sizes if background else joined([tree.rows for tree in trees], float)
         leaves, tree_of = paths.leaves, paths.tree_of[paths.leaves]
         if model.has_vectors:
             values = np.array([leaf for tree in trees for leaf in tree.vectors])
@@ -155,8 +168,8 @@ class Explainer:
         values = values * np.array(model.weights)[tree_of, None] if model.weights else values
         starts = np.arange(len(leaves) + 1) * values.shape[1]
         self._games = Games(leaves, np.zeros_like(leaves), starts, outputs.ravel(), values.ravel())
-        self._shares = paths.shares(np.asarray(sizes))
-        means = values * paths.chances(np.asarray(sizes))[leaves, None]
+        self._shares = paths.shares(sizes)
+        means = values * paths.chances(sizes)[leaves, None]
         self._base = np.bincount(outputs.ravel(), means.ravel(), n_outputs) + model.base
         self._base += model.offset
 
@@ -188,8 +201,9 @@ def with_offsets(explained: Contributions, name: str | None, offsets: Any) -> Co
     return Contributions((*explained.names, name), explained.base, values)
 
 
-def column_means(design: Design, table: Table) -> Floats:
-    return design.encode(table).sums(np.full((1, table.n_rows), 1 / table.n_rows))[0]
+def column_means(design: Design, *tables: Table) -> Floats:
+    sums = [design.encode(table).sums(np.ones((1, table.n_rows)))[0] for table in tables]
+    return np.sum(sums, axis=0) / sum(table.n_rows for table in tables)
 
 
 def linear_terms(

@@ -109,6 +109,38 @@ def scale(engine: Engine, owner: int, factors: Words | None, x: Words) -> Words:
     return (-(opened * padded) if factors is None else factors * padded) - ra
 
 
+def private_dot(
+    engine: Engine, owner: int, weights: Words, x: Words, places: Owners, n_sums: int
+) -> Words:
+    """Shares of (sums, rows, lanes) totals of `weights * x`, each term's in the sum at its place.
+
+    Only `owner` has the (terms, rows, lanes) weights; other parties pass any array of that shape.
+    With `d = x + a` and `E = W - R` opened:  W x = W d - E [a] - [R a]
+    """
+
+    def dot(factors: Words, by_term: Words) -> Words:
+        sums = Z64.zeros((n_sums, *weights.shape[1:]))
+        _add_products(factors, by_term, places, sums)
+        return sums
+
+    source = engine.preprocessing
+    a, r = source.mask(Z64, x.shape), source.private_mask(Z64, owner, weights.shape)
+    (d,) = engine.open_masked(Z64, (x, a))
+    opened = engine.send_masked(owner, weights.shape, lambda: weights - r)
+    ra = source.derive(Z64, (n_sums, *weights.shape[1:]), lambda: dot(r, a))
+    if engine.is_dealer:
+        return ra
+    return (dot(weights, d) if engine.number == owner else 0) - dot(opened, a) - ra
+
+
+@kernel
+def _add_products(weights: Words, x: Words, places: Owners, out: Words) -> None:
+    for term in range(len(weights)):
+        for row in range(weights.shape[1]):
+            for lane in range(weights.shape[2]):
+                out[places[term], row, lane] += weights[term, row, lane] * x[term, row]
+
+
 def and_private(engine: Engine, owners: Owners, own: Bits, x: Bits) -> tuple[Bits, MaskedBits]:
     """XOR shares of `bits & x`, and the bits for `select_padded`.
 

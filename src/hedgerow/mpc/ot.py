@@ -30,10 +30,10 @@ class Extension(Message, array_like=True):
 
     matrix: Array
 
-    def answer(self, sender: Sender, words: Words) -> tuple["Corrections", Words]:
+    def answer(self, sender: Sender, words: Words, n_lanes: int = 1) -> tuple["Corrections", Words]:
         """The reply, and the sender's shares of the receiver's bits times these words."""
-        matrix = expect(self.matrix, np.uint64, WIDTH, n_words(words.size))
-        corrections, shares = sender.correct(matrix, words)
+        matrix = expect(self.matrix, np.uint64, WIDTH, n_words(words.size // n_lanes))
+        corrections, shares = sender.correct(matrix, words, n_lanes)
         return Corrections(corrections), shares
 
 
@@ -44,4 +44,5 @@ class Corrections(Message, array_like=True):
 
     def apply(self, pads: Words, bits: NDArray[np.bool_]) -> Words:
         """The receiver's shares."""
-        return pads + bits * expect(self.words, np.uint64, *bits.shape)
+        by_lane = bits if bits.ndim == pads.ndim else bits[..., None]
+        return pads + by_lane * expect(self.words, np.uint64, *pads.shape)

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec import UNSET
+
 from hedgerow.data.table import fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.files import PathLike, replacing_folder
+from hedgerow.models.contributions import check_reasons
 from hedgerow.models.fitted import load_model
 from hedgerow.models.vertical.label_led import LabelLedOverview, LabelLedPart
 from hedgerow.models.vertical.linear import LinearPart, LinearSummary, open_linear
@@ -174,8 +177,10 @@ class VerticalModel:
         sites: Federation,
         form: Form,
         progress: Callable[[int, int], None] | None = None,
+        reasons: int | None = None,
     ) -> Scored:
-        """Jointly score the ids that all the sites have. The label holder alone gets the result.
+        """Jointly score the ids that all the sites have. The label holder alone gets the result,
+        with its own model's predictions for its other rows.
 
         Parameters
         ----------
@@ -186,6 +191,8 @@ class VerticalModel:
             or metrics against its labels.
         progress : callable, optional
             Takes the rows done and their total.
+        reasons : int, optional
+            How many reason codes to add to each prediction.
 
         Returns
         -------
@@ -198,6 +205,10 @@ class VerticalModel:
             If a site's policy refuses, or the rows would pass one of its caps.
         """
         outline = self.overview.outline
+        if reasons is not None:
+            check_reasons(reasons)
+            if form == "metrics":
+                raise SettingError("Reasons go with predictions, and not with metrics.")
         self._distribute_parts(sites)
         job = _kind_of(self.overview).scoring(
             model=outline.name,
@@ -205,6 +216,8 @@ class VerticalModel:
             result=secrets.token_hex(8),
             form=form,
             outline=outline,
+            reasons=int(reasons) if reasons else UNSET,
+            sizes=getattr(self.overview, "rows", UNSET) if reasons else UNSET,
         )
         overlap = sites.run(job, progress=progress).result
         return Scored(overlap, outline.label_site, job.result_name)

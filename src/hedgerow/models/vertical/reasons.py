@@ -194,7 +194,8 @@ class ReasonTerms:
     def contributions(self, totals: Indices, scores: Floats, table: Table) -> Contributions:
         """At the label holder, from (outputs, rows, players) totals with a score's bits after the
         point, and the rows' (outputs, rows) scores with their offsets."""
-        assert self._part and (label := self._part.label)
+        assert self._part and self._part.label
+        label = self._part.label
         values = totals.transpose(1, 0, 2) * (label.scale * 2.0**-self._outline.score_bits)
         names = [*(feature.name for feature in self._part.features), *self._groups]
         offset = label.offset.column if label.offset else None

@@ -1,12 +1,13 @@
 """Joint prediction with any vertical model: the job, the parties' sessions, and the result.
 
 The sites score the ids that they all have, and the label holder alone gets the result, as a file.
+It scores its other rows with its own model. Any reasons are worked out after the scores.
 A site's policy consents to a job through its `demands`, before the session starts.
 """
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -24,21 +25,59 @@ from hedgerow.data.write import write_table
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
-from hedgerow.federation.messages import Token, require
+from hedgerow.federation.messages import Message, Token, require
 from hedgerow.files import PathLike, write_atomically
-from hedgerow.models.contributions import MAX_REASONS
+from hedgerow.models.contributions import MAX_REASONS, Contributions, Explainer, gathered
 from hedgerow.models.losses import AnyLoss
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.target import Target
-from hedgerow.models.vertical.sealed import Label
+from hedgerow.models.vertical.reasons import Declared, Grouping, grouping
+from hedgerow.models.vertical.sealed import Label, Part
 from hedgerow.protocols.scoring.session import Circuit, ScoringSession
 from hedgerow.protocols.vertical.alignment import SPELLING, Overlap, find_common_rows, match_rows
-from hedgerow.protocols.vertical.columns import FEW_COLUMNS
-from hedgerow.protocols.vertical.job import IdColumns, own_columns, own_part
+from hedgerow.protocols.vertical.columns import FEW_COLUMNS, privately
+from hedgerow.protocols.vertical.job import MAX_BUCKETS, IdColumns, own_columns, own_part
 
 TableForm = Literal["csv", "csv.gz", "tsv", "parquet"]
 Form = Literal[TableForm, "npy", "metrics"]
 Indices = NDArray[np.int64]
+# From a site's part, its common rows and, at the label holder, their scores.
+Explain = Callable[[Any, Table, Any], Contributions | None]
+REASONS_WEIGHT = 2  # a score with reasons counts as so many
+
+
+class NodeSizes(Message):
+    """From the coordinator to the label holder, for reasons."""
+
+    trees: list[list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 50)]]]
+
+
+class Groupings(Message):
+    """What all parties need for reasons in trees: the label holder's number of features, and the
+    partners' groups. Only the label holder hears their names."""
+
+    n_columns: Annotated[int, msgspec.Meta(ge=0, le=MAX_BUCKETS)]
+    by_site: dict[str, Grouping]
+
+    @classmethod
+    def of(cls, part: Part, declared: Declared) -> Self:
+        if part.label:
+            return cls(len(part.features), {})
+        return cls(0, {part.site: grouping(part, declared)})
+
+    @classmethod
+    def joined(cls, each: Sequence[Self]) -> Self:
+        by_site = {site: groups for own in each for site, groups in own.by_site.items()}
+        return cls(max(own.n_columns for own in each), by_site)
+
+    def unnamed(self) -> "Groupings":
+        return Groupings(self.n_columns, {site: g.unnamed() for site, g in self.by_site.items()})
+
+    def confirmed(self, own: "Groupings") -> Self:
+        """At a partner, whose splits nobody else may regroup."""
+        kept = own.unnamed().by_site.items()
+        require(all(self.by_site.get(site) == g for site, g in kept), "the groups were changed")
+        return self
 
 
 class JointScoringJob(Job, kw_only=True):
@@ -51,6 +90,7 @@ class JointScoringJob(Job, kw_only=True):
     result: Token  # names the label holder's file
     form: Form
     outline: Any = None  # at the coordinator only
+    sizes: list[list[int]] | msgspec.UnsetType = msgspec.UNSET  # of nodes, likewise, for reasons
     part: Any = None  # filled in by each site
     person_columns: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # likewise, from its study
     groups: dict[str, Sequence[str]] | msgspec.UnsetType = msgspec.UNSET  # likewise, for reasons
@@ -71,7 +111,7 @@ class JointScoringJob(Job, kw_only=True):
         return f"predictions-{self.result}.{self.form}"
 
     def for_sites(self) -> Self:
-        return msgspec.structs.replace(self, outline=None, part=None)
+        return msgspec.structs.replace(self, outline=None, sizes=msgspec.UNSET, part=None)
 
     def at_site(self, vault: Vault) -> Self:
         return msgspec.structs.replace(self, part=own_part(vault, self.model, self.PART))
@@ -84,7 +124,12 @@ class JointScoringJob(Job, kw_only=True):
             model=self.part.outline.settings.model,
             strategy=strategy,
             shows_columns=self.shows_columns,
+            shows_reasons=self.shows_reasons,
         )
+
+    @property
+    def shows_reasons(self) -> bool:
+        return bool(self.reasons) and not self.part.label
 
     def used_columns(self, columns: Sequence[str]) -> list[str]:
         """What the job reads at a site that has these columns."""
@@ -109,8 +154,11 @@ class JointScoringJob(Job, kw_only=True):
 
     @property
     def n_other_partners(self) -> int:
-        """The other partners that have a split, given that this one has."""
+        """The other partners that have a split, given that this one has. Reasons show each
+        partner's term, so none then hides another's."""
         outline = self.part.outline
+        if self.reasons:
+            return 0
         return len(set().union(*outline.trees) - {-1, outline.label_holder}) - 1
 
     @property
@@ -134,30 +182,42 @@ class JointScoringJob(Job, kw_only=True):
 
 @dataclass(frozen=True)
 class Predictions:
-    """For each of the label holder's rows, in order. NaN where some site lacks the id."""
+    """A table, with a row for each of the label holder's."""
 
-    ids: dict[str, NDArray[Any]]
-    target: Target
-    values: NDArray[np.float64]
+    columns: dict[str, NDArray[Any]]
 
     def save(self, path: PathLike) -> None:
-        write_table(path, self.ids | self.target.prediction_columns(self.values))
+        write_table(path, self.columns)
 
 
 @dataclass(frozen=True)
 class Values:
-    """Predictions without ids, for an estimator to return."""
+    """Predictions for each of the label holder's rows, in order. They are NaN where some site lacks
+    the id and the label holder has no model of its own."""
 
     values: NDArray[np.float64]
+    own_rows: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+    explained: Contributions | None = None
+
+    def columns(self, target: Target, n_reasons: int = 0) -> dict[str, NDArray[Any]]:
+        """As `hedgerow predict` writes them, after the ids."""
+        is_blank = np.isnan(self.values).all(axis=tuple(range(1, self.values.ndim)))
+        source = np.array(["joint", None], object)[is_blank.astype(int)]
+        source[self.own_rows] = "own"
+        reasons = self.explained.reasons(n_reasons) if self.explained and n_reasons else {}
+        return target.prediction_columns(self.values) | {"source": source} | reasons
 
     def save(self, path: PathLike) -> None:
-        content = io.BytesIO()
-        np.save(content, self.values)
+        content, more = io.BytesIO(), vars(self.explained).values() if self.explained else ()
+        np.savez(content, self.values, self.own_rows, *more)
         write_atomically(path, content.getvalue(), edits=True)  # a retry has the same name
 
     @classmethod
     def load(cls, path: PathLike) -> "Values":
-        return cls(np.load(path))
+        with np.load(path) as arrays:
+            values, own_rows, *more = arrays.values()
+        explained = Contributions(tuple(more[0].tolist()), more[1], more[2]) if more else None
+        return cls(values, own_rows, explained)
 
 
 @dataclass(frozen=True)
@@ -183,8 +243,11 @@ class CoordinatorSession(ScoringSession[Overlap]):
         sites: CoordinatorChannel,
         hooks: Hooks,
         circuit: Callable[[], Circuit],
+        explain: Callable[[int], object],
     ) -> None:
+        """`explain` takes the number of rows."""
         self._job, self._sites, self._hooks, self._circuit = job, sites, hooks, circuit
+        self._explain = explain
 
     def authorise(self) -> None:
         self._job.check_sites(self._sites.names)
@@ -200,6 +263,8 @@ class CoordinatorSession(ScoringSession[Overlap]):
         self._hooks.progress(done, total)
 
     def deliver(self, scores: NDArray[Any] | None) -> Overlap:
+        if self._job.reasons and self._overlap.common:
+            self._explain(self._overlap.common)
         return self._overlap
 
 
@@ -214,10 +279,11 @@ class SiteSession(ScoringSession[None]):
         coordinator: SiteChannel,
         vault: Vault,
         circuit: Callable[[Any, Table], Circuit],
+        explain: Explain,
         find_rows: Callable[[Ids], Indices] | None = None,
     ) -> None:
         self._job, self._table, self._coordinator, self._vault = job, table, coordinator, vault
-        self._circuit = circuit
+        self._circuit, self._explain = circuit, explain
         self._find_rows = find_rows or partial(find_common_rows, coordinator)
 
     def authorise(self) -> None:
@@ -229,13 +295,16 @@ class SiteSession(ScoringSession[None]):
         self._common = self._table.take(self._rows)
         label = self._job.part.label  # a bad offset must stop the job before any score
         self._offsets = label.offsets(self._common) if isinstance(label, Label) else 0.0
+        if label and self._job.form != "metrics":  # as must a row that the own model refuses
+            self._score_the_rest()
         return len(self._rows)
 
     def charge(self, n_rows: int) -> None:
         job, part = self._job, self._job.part
         if not part.label:
             model = None if job.partners_columns is None else part.lineage or job.model
-            self._vault.releases.count_scores(self._people(), model)
+            weight = REASONS_WEIGHT if job.reasons else 1
+            self._vault.releases.count_scores(self._people(), model, weight)
         elif job.form == "metrics" and n_rows:  # bad labels must stop the job before any score
             part.label.target.labels(self._common)
         self._vault.charge_scoring(job.model, n_rows)
@@ -250,7 +319,21 @@ class SiteSession(ScoringSession[None]):
         if label:
             scores = np.empty((label.loss.n_outputs, 0)) if scores is None else scores
             scores = scores + self._offsets
-            self._vault.put(job.result_name, self._result(label.target, label.loss, scores))
+        is_explained = job.reasons and len(self._rows)
+        explained = self._explain(job.part, self._common, scores) if is_explained else None
+        if label and scores is not None:
+            result = self._result(label.target, label.loss, scores, explained)
+            self._vault.put(job.result_name, result)
+
+    def _score_the_rest(self) -> None:
+        """With the label holder's own model, which older parts lack."""
+        own, is_rest = self._job.part.own, np.ones(self._table.n_rows, bool)
+        is_rest[self._rows] = False
+        self._own_rows = np.flatnonzero(is_rest & bool(own))
+        if len(self._own_rows):
+            self._rest = self._table.take(self._own_rows)
+            with privately():
+                self._own_values = own.predict(self._rest)
 
     def _people(self) -> Iterator[str]:
         """Each once, however many rows they have. Lazy, since a site without quotas needs none."""
@@ -260,7 +343,11 @@ class SiteSession(ScoringSession[None]):
         yield from set(map(fold, set(people.text()) - {""} | set(unnamed.text())))
 
     def _result(
-        self, target: Target, loss: AnyLoss, scores: NDArray[np.float64]
+        self,
+        target: Target,
+        loss: AnyLoss,
+        scores: NDArray[np.float64],
+        explained: Contributions | None,
     ) -> Predictions | Values | Evaluation:
         """What the job asks for, from (outputs, common rows) scores."""
         job, table = self._job, self._table
@@ -270,8 +357,14 @@ class SiteSession(ScoringSession[None]):
         predicted = loss.predict(scores)
         values = np.full((table.n_rows, *predicted.shape[1:]), np.nan)
         values[self._rows] = predicted
+        pieces = [(self._rows, explained)] if explained else []
+        if len(self._own_rows):
+            values[self._own_rows] = self._own_values
+            pieces += [(self._own_rows, Explainer(job.part.own)(self._rest))] if job.reasons else []
+        explained = gathered(table.n_rows, len(scores), pieces) if job.reasons else None
+        result = Values(values, self._own_rows, explained)
         if job.form == "npy":
-            return Values(values)
+            return result
         texts = {name: table[name].as_text() for name in job.id_columns}
         ids = {name: np.array([*t.levels, None], object)[t.values] for name, t in texts.items()}
-        return Predictions(ids, target, values)
+        return Predictions(ids | result.columns(target, job.reasons or 0))

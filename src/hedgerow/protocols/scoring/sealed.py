@@ -2,6 +2,9 @@
 
 Trees are evaluated from the leaves up, a level of all trees in each round, with the multiplexer
 `value = right + goes_left * (left - right)` on shares. No party learns a path or one tree's value.
+
+For reasons, each partner in turn multiplies the shared leaves by its bits of `ReasonTerms`. The
+label holder's weights then combine the products, and it learns only the rounded totals.
 """
 
 from collections.abc import Sequence
@@ -14,14 +17,24 @@ from numpy.typing import NDArray
 from hedgerow.data.table import Table
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Vault
+from hedgerow.federation.wire import MAX_MESSAGE_BYTES
+from hedgerow.models.contributions import Contributions
 from hedgerow.models.rounds import FEW_TREES
+from hedgerow.models.vertical.reasons import WEIGHT_BITS, Declared, ReasonTerms
 from hedgerow.models.vertical.sealed import EnsembleStructure, Part, Split, shape_of
-from hedgerow.mpc import gates
+from hedgerow.mpc import gates, rings
 from hedgerow.mpc.engine import DealerEngine, Engine, SiteEngine
-from hedgerow.mpc.rings import BITS, Z64, Words
-from hedgerow.protocols.scoring.joint import CoordinatorSession, JointScoringJob, SiteSession
+from hedgerow.mpc.rings import BITS, Z64, Words, pack
+from hedgerow.protocols.scoring.joint import (
+    CoordinatorSession,
+    Groupings,
+    JointScoringJob,
+    NodeSizes,
+    SiteSession,
+)
 from hedgerow.protocols.vertical.alignment import Overlap
 from hedgerow.protocols.vertical.columns import OwnColumns
+from hedgerow.protocols.vertical.two_party.protocol import BITS_PER_LEAF
 
 Indices = NDArray[np.int64]
 RESULT_BITS = 10  # after the point. Finer scores would spell out which leaves were added.
@@ -36,8 +49,14 @@ class SealedScoringJob(JointScoringJob, kw_only=True, tag="ScoringJob"):
 
     def demands(self, columns: Sequence[str]) -> Demands:
         assert self.part is not None
-        shows_leaves = self.part.outline.n_rounds < FEW_TREES
-        return replace(self.demands_of(columns, "sealed"), shows_leaves=shows_leaves)
+        part = self.part
+        # Each leaf's size is an equation in the partner's bits, as in two-party training.
+        needed = BITS_PER_LEAF * sum(map(len, part.leaf_shares)) * bool(part.n_used_columns)
+        return replace(
+            self.demands_of(columns, "sealed"),
+            shows_leaves=part.outline.n_rounds < FEW_TREES,
+            shows_sizes=self.shows_reasons and (part.training_bits or 0) < needed,
+        )
 
 
 def coordinate(job: SealedScoringJob, sites: CoordinatorChannel, hooks: Hooks) -> Overlap:
@@ -45,7 +64,12 @@ def coordinate(job: SealedScoringJob, sites: CoordinatorChannel, hooks: Hooks) -
         assert job.outline is not None
         return SealedCircuit(DealerEngine(sites, job.outline.sites), job.outline)
 
-    return CoordinatorSession(job, sites, hooks, circuit).run()
+    def explain(n_rows: int) -> None:
+        assert job.outline is not None
+        engine = DealerEngine(sites, job.outline.sites)
+        SealedReasons(engine, job.outline, sizes=job.sizes or []).totals([], n_rows)
+
+    return CoordinatorSession(job, sites, hooks, circuit, explain).run()
 
 
 def serve(job: SealedScoringJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
@@ -53,7 +77,13 @@ def serve(job: SealedScoringJob, table: Table, coordinator: SiteChannel, vault: 
         engine = SiteEngine(coordinator, part.outline.sites)
         return SealedCircuit(engine, part.outline, part, OwnColumns(part.features, rows))
 
-    SiteSession(job, table, coordinator, vault, circuit).run()
+    def explain(part: Part, rows: Table, scores: Any) -> Contributions | None:
+        engine = SiteEngine(coordinator, part.outline.sites)
+        reasons = SealedReasons(engine, part.outline, part, job.groups or {})
+        totals = reasons.totals(OwnColumns(part.features, rows).encoded, rows.n_rows)
+        return reasons.terms.contributions(totals, scores, rows) if part.label else None
+
+    SiteSession(job, table, coordinator, vault, circuit, explain).run()
 
 
 class FlatTrees:
@@ -137,3 +167,62 @@ class SealedCircuit:
         shares = np.repeat(self._leaves[nodes, None], values.shape[1], axis=1)
         shares[is_split] = values[np.searchsorted(below, nodes[is_split])]
         return shares
+
+
+class SealedReasons:
+    """At a site, with its study's groups, or at the dealer, with the nodes' sizes. Making one runs
+    the set-up, after which it serves any number of tables."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        outline: EnsembleStructure,
+        part: Part | None = None,
+        declared: Declared | None = None,
+        sizes: Sequence[list[int]] = (),
+    ) -> None:
+        self._engine, self._outline = engine, outline
+        channel, holder = engine.channel, outline.label_site
+        own = Groupings.of(part, declared or {}) if part else Groupings(0, {})
+        heard = engine.collect(Groupings, own.unnamed, MAX_MESSAGE_BYTES)
+        if isinstance(channel, CoordinatorChannel):
+            agreed = Groupings.joined(heard)
+            channel.broadcast(agreed)
+            channel.relay(MAX_MESSAGE_BYTES)  # the names, which only the label holder can read
+            channel.tell(holder, NodeSizes(list(sizes)))
+        elif channel.name == holder:
+            channel.receive(Groupings, limit=MAX_MESSAGE_BYTES)
+            partners = [site for site in outline.sites if site != holder]
+            named = channel.exchange({}, Groupings, partners, MAX_MESSAGE_BYTES)
+            agreed = Groupings.joined([own, *named.values()])
+            sizes = channel.receive_own(NodeSizes, MAX_MESSAGE_BYTES).trees
+        else:
+            agreed = channel.receive(Groupings, limit=MAX_MESSAGE_BYTES).confirmed(own)
+            channel.exchange({holder: own}, Groupings, [])
+        self.terms = ReasonTerms(outline, agreed.by_site, agreed.n_columns, part, sizes)
+
+    def totals(self, encoded: Sequence[NDArray[Any]], n_rows: int) -> Indices:
+        """(outputs, rows, players), rounded like scores. Only the label holder's mean anything."""
+        engine, outline = self._engine, self._outline
+        by_batch = rings.batches(n_rows, self.terms.batch_rows)
+        shares = np.hstack([self._shares(encoded, rows) for rows in by_batch])
+        dropped = outline.score_bits + WEIGHT_BITS - RESULT_BITS
+        rounded = gates.round_to_nearest(engine, shares.ravel(), dropped).reshape(shares.shape)
+        return engine.reveal(rounded, outline.label_holder, "reasons").view(np.int64) >> WEIGHT_BITS
+
+    def _shares(self, encoded: Sequence[NDArray[Any]], rows: slice) -> Words:
+        engine, terms, holder = self._engine, self.terms, self._outline.label_holder
+        n_rows = rows.stop - rows.start
+        products = terms.leaf_shares[:, None].repeat(n_rows, axis=1)
+        for site, has_part in enumerate(terms.on_path):
+            if n_terms := int(has_part.sum()):
+                own = BITS.blank((0, 0))
+                if site == engine.number:
+                    own = pack(terms.bits(encoded, rows)[has_part])
+                owners = np.full(n_terms, site)
+                products[has_part] = gates.select(engine, owners, own, products[has_part])
+        weights = Z64.blank((terms.n_terms, n_rows, terms.n_lanes))
+        if engine.number == holder:
+            weights = terms.words(encoded, rows)[0]
+        n_outputs = self._outline.n_outputs
+        return gates.private_dot(engine, holder, weights, products, terms.outputs, n_outputs)

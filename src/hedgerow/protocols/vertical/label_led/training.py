@@ -127,6 +127,7 @@ class Training:
                 leaf_shares=leaves,
                 label=label,
                 n_varying=columns.n_varying(splits),
+                distinct=columns.varying(splits),
                 entropy=round(columns.entropy(splits), 1),
                 lineage=self.site_roles.lineage(job),
             )

@@ -86,13 +86,14 @@ class Basis:
         columns = np.vstack([np.ones(self.columns.shape[1]), self.columns, *after])
         return Basis(self.design, self.changes, self.covariance, transform, columns)
 
-    def n_varying(self, table: Table, point: Floats, least: float) -> int:
-        """How many distinct features have a term with a standard deviation of at least `least`,
+    def varying(self, table: Table, point: Floats, least: float) -> list[int]:
+        """The distinct features that have a term with a standard deviation of at least `least`,
         under coefficients in this basis."""
         slopes, owners = self.transform[1:] @ point, [f.name for f, _ in self.design.columns]
         terms = ((f, slopes * np.isin(owners, f.name)) for f in self.design.features)
-        varying = (f for f, term in terms if term @ self.covariance @ term > least**2)
-        return min(len(distinct_columns(f.encode(table[f.name]) for f in varying)), len(point))
+        varying = [f for f, term in terms if term @ self.covariance @ term > least**2]
+        distinct = distinct_columns(f.encode(table[f.name]) for f in varying)[: len(point)]
+        return [self.design.features.index(varying[at]) for at in distinct]
 
 
 def secret_basis(

@@ -26,6 +26,7 @@ from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import expect, require
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
 from hedgerow.models.blas import one_blas_thread
+from hedgerow.models.contributions import column_means
 from hedgerow.models.design import Floats
 from hedgerow.models.glm.newton import (
     InvariantSearch,
@@ -288,8 +289,11 @@ class OwnSide:
             change_note(site, change, listed(columns, len(columns)))
             for change, columns in basis.changes.items()
         )
+        distinct = basis.varying(self.table, point, least)
         part = LinearPart(
-            outline=outline(basis.n_varying(self.table, point, least)),
+            outline=outline(len(distinct)),
+            distinct=distinct,
+            means=tuple(column_means(basis.design, self.table).tolist()),
             site=site,
             design=basis.design,
             head=LinearPredictor(

@@ -235,6 +235,8 @@ def serve(
         leaf_shares=[shares.tolist() for shares in leaf_shares],
         label=labels.label if labels else None,
         n_varying=columns.n_varying(splits),
+        distinct=columns.varying(splits),
+        training_bits=round(columns.entropy(splits) * table.n_rows),
     )
     vault.put(part_name(order.name), part)
     vault.discard(checkpoint)

@@ -51,7 +51,7 @@ from hedgerow.protocols.vertical.two_party.tree import (
 MAX_ROWS = 2_000_000  # beyond it, a word has too few bits for sums of gradients
 MAX_NODE_ROWS = 1 << 27  # rows times leaves, which take about 50 bytes of memory each
 MAX_LEARNING_RATE = 1  # beyond it, residuals can grow, and their sums could wrap
-_BITS_PER_LEAF = 25
+BITS_PER_LEAF = 25
 _ROWS_PER_TREE, _VALIDATION_ROWS_PER_ROUND = 10, 2
 
 
@@ -400,7 +400,7 @@ def _require_entropy(
     """The partner's guard. Each leaf's totals are equations in its cells, and what they tell of one
     person rises with the leaves for each row, and falls with the entropy of a row's bins."""
     a_tree = min(2**settings.max_depth, n_rows / settings.min_samples_leaf)
-    leaves, allowed = a_tree * settings.n_estimators * round_size, bits / _BITS_PER_LEAF
+    leaves, allowed = a_tree * settings.n_estimators * round_size, bits / BITS_PER_LEAF
     if 0 < allowed < leaves:
         bound = f" A table of its size allows at most {int(allowed):,}." if is_public else ""
         raise PolicyError(

@@ -314,7 +314,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
 
     def _values(self, X: Table | Federation, roles: Roles) -> dict[str, Any]:
         """The parameters, as options for `training_job`."""
-        values = {k: v for k, v in self.get_params().items() if k not in _NOT_SETTINGS}
+        values = {k: v for k, v in self.get_params(False).items() if k not in _NOT_SETTINGS}
         for setting, parameter in self._aliases.items():
             values[setting] = values.pop(parameter)
         if not isinstance(seed := values.get("random_state", 0), int | np.integer):

@@ -215,7 +215,9 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         self.model_ = with_features(model, features)
         return self
 
-    def deliver(self, sites: Federation, *, metrics: bool = False) -> str:
+    def deliver(
+        self, sites: Federation, *, metrics: bool = False, reasons: int | None = None
+    ) -> str:
         """Have real sites score their common rows with a vertical model.
 
         Parameters
@@ -223,13 +225,16 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         sites : Federation
         metrics : bool, default=False
             Deliver only the metrics, and not the predictions.
+        reasons : int, optional
+            How many reason codes to add to each prediction.
 
         Returns
         -------
         str
             The name of the file that the label holder alone receives.
         """
-        return self._vertical().score(_as_sites(sites), "metrics" if metrics else "csv").name
+        form: Form = "metrics" if metrics else "csv"
+        return self._vertical().score(_as_sites(sites), form, reasons=reasons).name
 
     def open(self) -> Self:
         """The ordinary model that all the parts of a vertical one make."""
@@ -530,7 +535,14 @@ def as_decision(scores: Floats) -> Floats:
 
 def _predict_jointly(model: VerticalModel, sites: Any) -> NDArray[np.float64]:
     """For the label holder's rows, in order."""
-    values = _joint_result(model, sites, "npy", Values).values
+    result = _joint_result(model, sites, "npy", Values)
+    if n_own := len(result.own_rows):
+        warnings.warn(
+            f"{n_own:,} rows are scored from the label holder's own columns: some site lacks their "
+            "ids. hedgerow.predict gives each row's source.",
+            stacklevel=4,
+        )
+    values = result.values
     if unmatched := int(np.isnan(values.reshape(len(values), -1)[:, 0]).sum()):
         message = f"{unmatched:,} rows have no prediction: some site lacks their ids."
         warnings.warn(message, stacklevel=4)
@@ -553,11 +565,13 @@ def _as_sites(sites: Any) -> Federation:
     return sites
 
 
-def _joint_result(model: VerticalModel, sites: Any, form: Form, kind: Any) -> Any:
+def _joint_result(
+    model: VerticalModel, sites: Any, form: Form, kind: Any, reasons: int | None = None
+) -> Any:
     """What the label holder receives. At simulated sites, that is the user."""
     if _as_sites(sites).is_remote(model.overview.outline.label_site):
         raise SettingError("Real sites give scores to the label holder alone. Use deliver(sites).")
-    scored = model.score(sites, form)
+    scored = model.score(sites, form, reasons=reasons)
     vault = sites.vaults[scored.site]
     result = vault.get(scored.name, kind)
     vault.discard(scored.name)

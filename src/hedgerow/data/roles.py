@@ -53,11 +53,13 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     offset: str | msgspec.UnsetType = msgspec.UNSET  # added to each row's score
     entry: str | msgspec.UnsetType = msgspec.UNSET  # for survival, when a row came under study
     positive: str | msgspec.UnsetType = msgspec.UNSET  # which of the label's two classes
+    test: str | msgspec.UnsetType = msgspec.UNSET  # true for rows that vertical training leaves out
 
     @property
     def named(self) -> Named:
         roles = (role for role in get_args(Role) if role in self.__struct_fields__)
-        return named_roles(**{role: getattr(self, role) for role in roles})
+        named = named_roles(**{role: getattr(self, role) for role in roles})
+        return named + named_roles(validation=self.test)  # a study declares both flags alike
 
     @property
     def special(self) -> list[str]:

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -64,6 +65,8 @@ class Study:
     ids : mapping, optional
         For an id or person column, how to normalise it: "phone", "email", "code", or a mapping
         such as ``{"kind": "phone", "region": "GB"}``.
+    shown : list of str or mapping of str to str, optional
+        Columns that `screen` may name to other sites, or a name for each. Others get numbers.
     derive : mapping of str to str, optional
         New columns, as DuckDB expressions of one row. They are evaluated in order.
     subsets : mapping of str to str, optional
@@ -101,6 +104,7 @@ class Study:
     sealed: bool = False
     columns: Mapping[str, Any] = field(default_factory=dict)
     ids: Mapping[str, Any] = field(default_factory=dict)
+    shown: Mapping[str, str] = field(default_factory=dict)
     derive: Mapping[str, str] = field(default_factory=dict)
     subsets: Mapping[str, str] = field(default_factory=dict)
     reasons: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -110,6 +114,7 @@ class Study:
             vars(self).update({key: _names(key, getattr(self, key)) for key in _LISTS})
             vars(self).update(columns=_domains(self.columns), ids=_id_kinds(self.ids))
             vars(self).update(reasons=_reason_groups(self.reasons))
+            vars(self).update(shown=_shown(self.shown))
             self._check()
         except ValueError as error:
             raise SettingError(f"The study cannot be used: {error}.") from error
@@ -206,7 +211,7 @@ class Study:
                 known += [name] * (key == "derive")
         has = set(map(fold, known)).__contains__
         kept |= {key: [name for name in self.names(key) if has(fold(name))] for key in _LISTS}
-        for key in ("columns", "ids"):
+        for key in ("columns", "ids", "shown"):
             kept[key] = {n: entry for n, entry in getattr(self, key).items() if has(fold(n))}
         kept["reasons"] = {
             n: own for n, own in self.reasons.items() if any(map(has, map(fold, own)))
@@ -234,6 +239,7 @@ class Study:
         require(self.columns, "[columns]")
         require(self.ids, "[ids]")
         require((name for own in self.reasons.values() for name in own), "[reasons]")
+        require(self.shown, "`shown`")
 
     def _check(self) -> None:
         if self.version != VERSION:
@@ -346,6 +352,14 @@ def _reason_groups(groups: object) -> dict[str, tuple[str, ...]]:
     if len(set(listed)) < len(listed):
         raise ValueError("[reasons] has a column twice")
     return named
+
+
+def _shown(given: object) -> dict[str, str]:
+    shown = given if isinstance(given, Mapping) else {n: n for n in _names("shown", given)}
+    names = [fold(name) for name in _names("shown", list(shown.values()))]
+    if len(set(names)) < len(names) or any(re.fullmatch(r"column_\d+|.{201,}", n) for n in names):
+        raise ValueError("The names in `shown` must be short, distinct, and not such as column_1")
+    return dict(shown)
 
 
 def _domains(columns: object) -> dict[str, Domain]:

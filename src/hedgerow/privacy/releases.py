@@ -345,6 +345,17 @@ class Releases(Database):
                 rows = [(fold(name), *flags) for name, *flags in readings]
                 database.executemany("INSERT OR IGNORE INTO readings VALUES (?, ?, ?)", rows)
 
+    def complete_sets(self, new: Sequence[object] = ()) -> list[Any]:
+        """The sets of complete cases behind exact results, by their conditions. `new` are added."""
+        if not self.quotas:
+            return []
+        with self._transaction() as database:
+            database.execute("CREATE TABLE IF NOT EXISTS complete_sets (conditions BLOB UNIQUE)")
+            rows = [(msgspec.json.encode(conditions),) for conditions in new]
+            database.executemany("INSERT OR IGNORE INTO complete_sets VALUES (?)", rows)
+            found = database.execute("SELECT conditions FROM complete_sets")
+            return [tuple(map(tuple, msgspec.json.decode(stored))) for (stored,) in found]
+
     def check_rows(
         self,
         table: Table,

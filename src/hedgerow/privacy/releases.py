@@ -304,6 +304,20 @@ class Releases(Database):
                     f"the earlier model, or wait; max_models_per_person = {most} would permit it."
                 )
 
+    def overlaps(self, sites: Sequence[str], new: int | None = None) -> list[int]:
+        """The counts of common ids that have been released to these sites, with any `new` one."""
+        if not self.quotas:
+            return []
+        name = _hashed(sorted(sites))
+        with self._transaction() as database:
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS overlaps (sites TEXT, count INT, UNIQUE (sites, count))"
+            )
+            if new is not None:
+                database.execute("INSERT OR IGNORE INTO overlaps VALUES (?, ?)", (name, new))
+            found = database.execute("SELECT count FROM overlaps WHERE sites = ?", [name])
+            return [count for (count,) in found]
+
     def parameters_left(self, model: str, identity: object, n_rows: float) -> float:
         """How many random features a job may have on so many rows, after the others of that kind
         of `model`. Jobs with one `identity` have the same features."""

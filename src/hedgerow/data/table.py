@@ -174,6 +174,7 @@ class TableMetadata:
     replaced: Mapping[str, str] = field(default_factory=dict)  # by the study's expressions
     usual: Mapping[str, "ColumnProfile"] = field(default_factory=dict)  # for a model's part
     read: "ReadOptions | None" = None  # the options with which it was read
+    site: str | None = None  # the name of the site, in a job
 
 
 class Table:
@@ -219,8 +220,9 @@ class Table:
         assert self._units is not None, "the table has not been through `draws.with_units`"
         return self._units
 
-    def with_units(self, units: NDArray[np.uint64]) -> "Table":
+    def with_units(self, units: NDArray[np.uint64], site: str | None = None) -> "Table":
         table = self._like(self._columns, self.n_rows)
+        table.metadata = replace(self.metadata, site=site or self.metadata.site)
         table._units = units
         return table
 

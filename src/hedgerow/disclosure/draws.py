@@ -49,7 +49,7 @@ def with_units(
             keyed = mix_each(keyed) + hashes[text.values]
             is_blank |= text.missing()
         units = np.where(is_blank, units, keyed)
-    return table.with_units(units)
+    return table.with_units(units, site)
 
 
 @dataclass(frozen=True)

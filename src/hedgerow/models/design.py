@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 
 from hedgerow.data.checks import with_profiles
 from hedgerow.data.encoding import Feature
+from hedgerow.data.roles import numbers as numbers_in
 from hedgerow.data.table import Column, Table, fold
 from hedgerow.errors import DataError
+from hedgerow.models.formula.terms import Formula, are_known
 from hedgerow.models.trees.binning import MAX_CODES, own_categories
 
 Floats = NDArray[np.float64]
@@ -139,14 +141,22 @@ class Term(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
 
 class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True):
-    """The columns are the standardised numbers, then the one-hot columns, in feature order."""
+    """The columns are the standardised numbers, then the one-hot columns, in feature order.
+
+    With a `formula`, the features are what it reads, and each of its columns has a scaled term.
+    """
 
     features: tuple[Feature, ...]
     terms: tuple[Term, ...]
+    formula: Formula | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
-        if len(self.terms) != len(self.features) or not all(
-            map(Term.suits, self.terms, self.features)
+        if self.formula and not (
+            self.formula.suits(self.features) and all(t.scale and not t.levels for t in self.terms)
+        ):
+            raise ValueError("The formula does not suit the features")
+        if len(self.terms) != len(self._encoded) or not all(
+            map(Term.suits, self.terms, self._encoded)
         ):
             raise ValueError("The terms do not suit the features")
 
@@ -155,12 +165,19 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
         return _from_json, (msgspec.json.encode(self),)
 
     @cached_property
+    def _encoded(self) -> Sequence[Feature]:
+        """What each term encodes."""
+        if not self.formula:
+            return self.features
+        return [Feature(name, "number") for names in self.formula.names for name in names]
+
+    @cached_property
     def scaled(self) -> list[tuple[Feature, Term]]:
-        return [(f, term) for f, term in zip(self.features, self.terms, strict=True) if term.scale]
+        return [(f, term) for f, term in zip(self._encoded, self.terms, strict=True) if term.scale]
 
     @cached_property
     def coded(self) -> list[tuple[Feature, Term]]:
-        return [(f, term) for f, term in zip(self.features, self.terms, strict=True) if term.levels]
+        return [(f, term) for f, term in zip(self._encoded, self.terms, strict=True) if term.levels]
 
     @cached_property
     def columns(self) -> list[tuple[Feature, int | None]]:
@@ -175,6 +192,29 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     @property
     def names(self) -> list[str]:
         return [column_name(feature, level) for feature, level in self.columns]
+
+    @property
+    def terms_of_columns(self) -> list[str]:
+        """For each column, the formula's term that it belongs to, or else its feature."""
+        if not (formula := self.formula):
+            return [feature.name for feature, _ in self.columns]
+        pairs = zip(formula.terms, formula.names, strict=True)
+        return [formula.name_of(term) for term, names in pairs for _ in names]
+
+    @property
+    def order(self) -> list[int]:
+        """The columns as a table of coefficients lists them."""
+        places = {feature: place for place, feature in enumerate(self._encoded)}
+        return sorted(range(self.width), key=lambda at: places[self.columns[at][0]])
+
+    @property
+    def has_intercept(self) -> bool:
+        return not self.formula or self.formula.has_intercept
+
+    @property
+    def remarks(self) -> list[str]:
+        """A formula's reference levels and knots."""
+        return self.formula.remarks if self.formula else []
 
     @property
     def centres(self) -> Floats:
@@ -195,11 +235,11 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     def slots(self) -> list[str]:
         """The names for an estimator's `coef_`: every numeric feature, even a dropped one, and then
         the one-hot columns."""
-        return [f.name for f in self.features if f.kind != "text"] + self.names[len(self.scaled) :]
+        return [f.name for f in self._encoded if f.kind != "text"] + self.names[len(self.scaled) :]
 
     def by_slot(self, weights: Floats) -> Floats:
         """An estimator's `coef_`, in the table's own units, from (outputs, width) weights."""
-        terms = zip(self.features, self.terms, strict=True)
+        terms = zip(self._encoded, self.terms, strict=True)
         is_used = [term.scale is not None for feature, term in terms if feature.kind != "text"]
         is_used += [True] * (self.width - len(self.scaled))
         spread = np.zeros((len(weights), len(is_used)))
@@ -209,6 +249,15 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     def encode(self, table: Table) -> Matrix:
         """The rows in a form whose size does not grow with the number of categories."""
         return Matrix(self._numbers(table), *self.indicators(table))
+
+    def scorable(self, table: Table) -> NDArray[np.bool_]:
+        """A formula gives no score to a row with a blank, a new level or an undefined transform."""
+        values = self.formula.values(self.features, table) if self.formula else []
+        return are_known(values, table.n_rows)
+
+    def offsets(self, table: Table, column: str) -> Floats:
+        raw = numbers_in(table, column, "offset")
+        return self.formula.offsets(raw) if self.formula else raw
 
     def indicators(self, table: Table) -> tuple[NDArray[np.int32], int]:
         """A matrix's `places` and `n_indicators`."""
@@ -229,6 +278,11 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
         return self.encode(table).blocks()
 
     def _numbers(self, table: Table) -> Floats:
+        if self.formula:
+            numbers = self.formula.matrix(self.formula.values(self.features, table), table.n_rows)
+            numbers -= self.centres[:, None]
+            numbers /= self.scales[:, None]
+            return numbers
         columns = [feature.encode(table[feature.name]) for feature, _ in self.scaled]
         numbers = _stacked(columns, table.n_rows, np.float64)
         for out, (feature, term) in zip(numbers, self.scaled, strict=True):

@@ -12,6 +12,7 @@ from hedgerow.data.roles import flags, numbers, require_complete
 from hedgerow.data.table import Column, Kind, Table, fold, format_value
 from hedgerow.data.values import in_dominant_case, is_numeral, own_values, places_of, unpadded
 from hedgerow.errors import DataError, SettingError
+from hedgerow.models.formula.expression import FUNCTIONS, Function
 from hedgerow.models.losses import Task as Task
 
 Class = str | bool | int | float
@@ -27,6 +28,7 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     task: Task
     classes: Annotated[tuple[Class, ...], msgspec.Meta(max_length=MAX_CLASSES)] = ()
     event: str | None = None
+    function: Function | None = None  # that a formula applies to the label
 
     def __post_init__(self) -> None:
         distinct = {fold(format_value(name)) for name in self.classes}
@@ -42,6 +44,11 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         if self.classes:
             return self._class_numbers(table)
         values = numbers(table, self.name, "label")
+        if self.function:
+            with np.errstate(all="ignore"):
+                values = FUNCTIONS[self.function](values)
+            if not (np.abs(values) < 1e25).all():
+                raise DataError(f"{self.function}({self.name}) is undefined in some rows.")
         if self.task != "regression" and (values < 0).any():
             raise DataError(
                 f"The label column {self.name!r} has negative values, which "

@@ -13,6 +13,7 @@ Sites must take the same decisions on any hardware, so the state that they carry
 is computed without BLAS.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
@@ -24,16 +25,17 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
-from hedgerow.data.roles import NO_LABEL
+from hedgerow.data.roles import NO_LABEL, without
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import DataError, PolicyError, ProtocolError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.job import Hooks, Vault
+from hedgerow.federation.job import Demands, Hooks, Vault
 from hedgerow.federation.messages import Message, decode, encode, require
 from hedgerow.federation.query import Layout, Query, hidden_sum
 from hedgerow.federation.secure_sum import Integers, Reals, Residues
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
 from hedgerow.models.design import Design, Floats, Matrix
+from hedgerow.models.formula.terms import SITE, Formula
 from hedgerow.models.losses import Loss, loss_for
 from hedgerow.models.model import Record
 from hedgerow.models.parametric import TASKS, Layer
@@ -53,6 +55,39 @@ class ClassicalJob(RowsJob, kw_only=True):
     """A job that trains a `ClassicalModel`. Each family narrows `settings`."""
 
     settings: ClassicalSettings
+    formula: Formula | UnsetType = UNSET  # of a regression
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (formula := self.formula):
+            return
+        roles = self.roles
+        if self.settings.model != "linear" or (
+            formula.label_function and self.task != "regression"
+        ):
+            raise SettingError("A formula is for regressions, and log(y) for least squares.")
+        if clashes := without(formula.columns, roles.features(formula.columns)):
+            raise SettingError(
+                f"The formula cannot have {clashes[0]!r} as a term, since it is dropped or has "
+                "another role, such as label, weight or offset."
+            )
+        if formula.offset and without(formula.offset.columns, [roles.offset or ""]):
+            raise SettingError("The formula's offset is not the job's.")
+
+    @property
+    def named_features(self) -> Sequence[str]:
+        return [*super().named_features, *(self.formula.columns if self.formula else ())]
+
+    def demands(self, columns: Sequence[str]) -> Demands:
+        demands = super().demands(columns)
+        if not self.formula:
+            return demands
+        absent = without(self.formula.columns, columns)  # which the site then says that it lacks
+        return dataclasses.replace(
+            demands,
+            columns=[*demands.columns, *without(absent, [SITE])],
+            singles_out_a_site=demands.singles_out_a_site or SITE in map(fold, absent),
+        )
 
     @property
     def has_target(self) -> bool:
@@ -60,7 +95,10 @@ class ClassicalJob(RowsJob, kw_only=True):
 
     def check(self, table: Table, target: Target | None, features: Sequence[Feature]) -> None:
         """Refuse a target or features from the coordinator that are not the job's columns."""
-        expected = sorted(map(fold, self.roles.features(table.names)))
+        names = self.roles.features(table.names)
+        if self.formula:
+            names = without(names, without(names, self.formula.over(names).columns))
+        expected = sorted(map(fold, names))
         require(
             sorted(fold(feature.name) for feature in features) == expected
             and (is_target_of(target, self.roles) if target else not self.has_target),
@@ -101,7 +139,7 @@ class Agreement(Message):
     def label_units(self) -> tuple[float, float]:
         """A centre and a scale. A regression's label is standardised, so that sums stay small."""
         if self.target and self.target.task == "regression":
-            return self.label_mean, self.label_deviation or 1.0
+            return self.label_mean * self.design.has_intercept, self.label_deviation or 1.0
         return 0.0, 1.0
 
     @property
@@ -351,5 +389,6 @@ def accept(
         "the model does not match the job",
     )
     if message.measures:
-        serve_metrics(coordinator, model, rows.table.take(rows.validates))
+        held = rows.table.take(rows.validates)
+        serve_metrics(coordinator, model, held.take(model.design.scorable(held)))
     return model

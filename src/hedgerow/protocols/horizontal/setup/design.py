@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.fingerprint import mix_each, salt, uniform
-from hedgerow.data.roles import numbers
+from hedgerow.data.roles import numbers, without
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure import basis
 from hedgerow.disclosure.floor import EffectiveRows, effective_rows, require_rows
@@ -32,12 +32,14 @@ from hedgerow.models.settings import LinearSettings, SVMSettings
 from hedgerow.models.target import Target
 from hedgerow.protocols.horizontal.job import CHANGED_TABLE, Census, SiteRows, take_census
 from hedgerow.protocols.horizontal.parametric import Agreement, ClassicalJob, ExactSums, JointSeed
+from hedgerow.protocols.horizontal.setup import leverage
 from hedgerow.protocols.horizontal.setup.columns import (
     agree_on_columns,
     feature_kinds,
     kind_of,
     share_columns,
 )
+from hedgerow.protocols.horizontal.setup.formula import FormulaFit
 from hedgerow.protocols.horizontal.setup.screening import (
     MOST_ROUNDS,
     PooledDesign,
@@ -77,7 +79,9 @@ def agree_on_design(
 ) -> Agreement:
     """The coordinator's side. A resumed job keeps its `earlier` agreement, except where the floor
     binds: a checkpoint is not trusted with the design, so the same sites work it out again."""
-    feature_kinds(job.roles, agree_on_columns(sites, job.roles.drop))
+    kinds = agree_on_columns(sites, job.roles.drop)
+    if not job.formula:
+        feature_kinds(job.roles, kinds)
     census = take_census(sites)
     if earlier and census != earlier.census and not hooks.roster_shrank:
         raise DataError(CHANGED_TABLE)
@@ -85,7 +89,10 @@ def agree_on_design(
     sites.broadcast(Start(census, earlier))
     if earlier:
         return replace(earlier, census=census)
-    agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
+    if not job.formula:
+        agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
+    else:
+        agreement = leverage.assist(sites, Agreement)
     require(agreement.census == census and agreement.weight > 0, "the sums do not add up")
     return agreement
 
@@ -94,7 +101,8 @@ def share_design(
     job: ClassicalJob, table: Table, coordinator: SiteChannel
 ) -> tuple[SiteRows, Agreement]:
     """A site's side."""
-    kinds = share_columns(coordinator, table, job.roles.drop)
+    used = [*job.roles.special, *job.roles.drop, *job.roles.features(table.names)]
+    kinds = share_columns(coordinator, table.without(*without(table.names, used)), job.roles.drop)
     table = with_contiguous_columns(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
     start = coordinator.receive(Start, limit=MAX_MESSAGE_BYTES)
@@ -105,7 +113,10 @@ def share_design(
     rows = _with_noisy_weights(job, rows, coordinator)
     pooled = PooledRows(coordinator, rows, _floor_for_columns(job, rows, coordinator.floor))
     agreement = _agreement(job, kinds, start.census, pooled)
-    basis.conclude(coordinator, agreement)
+    if job.formula:
+        coordinator.conclude(agreement)
+    else:
+        basis.conclude(coordinator, agreement)
     return rows, agreement
 
 
@@ -152,35 +163,52 @@ def _agreement(
         if job.has_target:
             label = kind_of(kinds, roles.label)
             target = agree_on_target(lane, rows.table, *label, roles, job.task)
+            if job.formula:
+                target = replace(target, function=job.formula.label_function)
         return target, _profile_label(job, target, pooled.on(lane))
 
     def profile_features(lane: SiteChannel) -> PooledDesign:
         return fit_pooled_design(pooled.on(lane), feature_kinds(roles, kinds), reference=is_glm)
 
-    (target, label), first = in_lockstep(pooled.coordinator, profile_label, profile_features)
-    design = without_near_collinear(pooled, first.design, first.flags) if is_glm else first.design
-    if floor.binds:
-        if is_glm or (isinstance(settings, SVMSettings) and settings.kernel == "linear"):
+    def require_rows_for(design: Design) -> None:
+        if floor.binds:
             _require_rows_for_model(1 + design.width, rows.n_effective, label.fewest)
-            if floor.rows > 1:
-                _require_rows_for_rounds(
-                    job, target, 1 + design.width, rows.n_effective, label.fewest
-                )
-            design = without_high_leverage(pooled, design, first.flags)
-        _require_named_columns(job, design, floor.rows)
-    if not design.width and floor.rows > 1:
-        raise DataError(f"Every column is constant, or rests on under {floor.rows} rows. {_REMEDY}")
+        if floor.protects_rows:
+            _require_rows_for_rounds(job, target, 1 + design.width, rows.n_effective, label.fewest)
+
+    notes: tuple[str, ...] = ()
+    if job.formula:
+        fit = FormulaFit(pooled, job.formula, {n: kinds[n] for n in roles.features(list(kinds))})
+        (target, label), (design, matrix) = in_lockstep(
+            pooled.coordinator, profile_label, fit.design
+        )
+        require_rows_for(design)
+        flags = fit.screen(design, matrix)
+    else:
+        (target, label), first = in_lockstep(pooled.coordinator, profile_label, profile_features)
+        design, flags = first.design, first.flags
+        design = without_near_collinear(pooled, design, flags) if is_glm else design
+        if floor.binds:
+            if is_glm or (isinstance(settings, SVMSettings) and settings.kernel == "linear"):
+                require_rows_for(design)
+                design = without_high_leverage(pooled, design, flags)
+            _require_named_columns(job, design, floor.rows)
+        if not design.width and floor.rows > 1:
+            raise DataError(
+                f"Every column is constant, or rests on under {floor.rows} rows. {_REMEDY}"
+            )
+        notes = _notes(first, design, floor.rows)
     return Agreement(
         census=census,
         target=target,
         design=design,
-        notes=_notes(first, design, floor.rows),
-        flags=first.flags,
+        notes=notes,
+        flags=flags,
         weight=float(label.moments.weight),
         class_totals=label.class_totals,
         label_mean=label.moments.mean,
         label_deviation=label.moments.deviation,
-        mean_offset=label.mean_offset,
+        mean_offset=label.mean_offset if design.has_intercept else 0.0,
     )
 
 
@@ -218,8 +246,10 @@ class _ExactSumsForFloor(ExactSums):
 
 
 def offsets_of(job: ClassicalJob, table: Table) -> Floats:
-    name = job.roles.offset
-    return numbers(table, name, "offset") if isinstance(name, str) else np.zeros(table.n_rows)
+    if not isinstance(name := job.roles.offset, str):
+        return np.zeros(table.n_rows)
+    raw = numbers(table, name, "offset")
+    return job.formula.offsets(raw) if job.formula else raw
 
 
 def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows) -> _LabelProfile:

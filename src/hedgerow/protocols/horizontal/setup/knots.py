@@ -1,0 +1,142 @@
+"""The sites' agreement on a spline's knots and a polynomial's recurrence, from hidden totals.
+
+Splines with nearly the same knots differ by a narrow bump, which could hold one row. So knots lie
+on a nested decimal grid (..., 1, 5, 10, 50, ...), and a knot is permitted only if the floor's rows
+lie within its `reach` on either side. Then any two permitted knots, of any jobs, are that far
+apart.
+"""
+
+from decimal import Decimal
+from fractions import Fraction
+from math import ceil, floor, inf, log10, sqrt
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from hedgerow.disclosure.floor import RowCounts
+from hedgerow.errors import DataError
+from hedgerow.federation.query import Sum
+from hedgerow.models.design import Floats, Moments
+from hedgerow.models.formula.variables import Variable
+from hedgerow.protocols.horizontal.setup.screening import PooledRows
+
+_TAIL = 0.01  # of the rows lie beyond each boundary knot, or else the floor's
+_WINDOW = 4  # standard deviations from the mean, beyond which rows are not told apart
+_FINE, _COARSE = 0.02, 0.125  # shares of the rows in a quantile's cell
+_USUAL_DIGITS, _MOST_DIGITS = 3, 8
+
+
+def reach(knot: float) -> float:
+    """The longest step of the grid that the knot is a multiple of."""
+    _, digits, exponent = Decimal(repr(knot)).normalize().as_tuple()
+    return (5 if digits[-1] == 5 else 1) * 10.0 ** int(exponent) if knot else inf
+
+
+class _Quantile(NamedTuple):
+    """The cell from `place` to the next, in units of a power of ten, that holds a quantile."""
+
+    place: int
+    rows: int
+    low: float
+    value: float
+
+
+def with_knots(pooled: PooledRows, spline: Variable, values: Floats, moments: Moments) -> Variable:
+    """Interior knots at the permitted points nearest to equal quantiles, and the boundary."""
+    if spline.is_settled:
+        return spline
+    shares = np.arange(1, spline.n_knots + 1) / (spline.n_knots + 1)
+    tail = min(max(_TAIL, pooled.floor.rows / pooled.rows.n_trained), 0.25)
+    (first, *inner, last), permitted = _search(pooled, values, moments, [tail, *shares, 1 - tail])
+
+    def nearest(value: float, low: float, high: float) -> float:
+        between = (point for point in permitted if low < point < high)
+        if (point := min(between, key=lambda point: abs(point - value), default=None)) is None:
+            raise DataError(
+                f"There are too few rows or distinct values to place the knots of {spline.name}, "
+                f"with {pooled.floor.rows} rows on either side of each. Use a smaller df."
+            )
+        permitted.remove(point)
+        return point
+
+    ends = spline.boundary or (-inf, inf)
+    if spline.kind == "ns" and not spline.boundary:  # it bends at its boundary too
+        low = nearest(first.value, -inf, min(spline.knots, default=inf))
+        ends = low, nearest(last.value, max(spline.knots, default=low), inf)
+    knots = spline.knots or sorted(nearest(quantile.value, *ends) for quantile in inner)
+    if ends[1] == inf:  # a B-spline's boundary changes its coefficients, but not the fit
+        margin = 10.0 ** floor(log10(moments.deviation))
+        low = first.low if first.low < min(knots, default=inf) else knots[0] - margin
+        ends = low, last.low if last.low > (top := max(knots, default=low)) else top + margin
+    return replace(spline, n_knots=0, knots=tuple(knots), boundary=ends)
+
+
+def _search(
+    pooled: PooledRows, values: Floats, moments: Moments, shares: list[float]
+) -> tuple[list[_Quantile], list[float]]:
+    """Quantiles, by a decimal digit in each round trip, and the permitted points near them."""
+    ordered, fewest = np.sort(values[pooled.counted]), pooled.floor.rows
+    power = floor(log10(moments.deviation))
+    middle, half = (
+        round(moments.mean / 10.0**power),
+        ceil(_WINDOW * moments.deviation / 10.0**power),
+    )
+    asked = dict.fromkeys(range(len(shares)), range(middle - half, middle + half + 1))
+    found: dict[int, _Quantile] = {}
+    permitted = set()
+    for digit in range(1, _MOST_DIGITS + 1):
+        edges = np.array([[float(f"{at}e{power}") for at in grid] for grid in asked.values()])
+        counts, n_rows = pooled.ask_all(
+            RowCounts(ordered.searchsorted(edges)), RowCounts(len(ordered))
+        )
+        grids, asked = asked, {}
+        for (number, grid), points, below in zip(grids.items(), edges, counts, strict=True):
+            for at, place in enumerate(grid):
+                span = 10 if place % 10 == 0 else 5 if place % 5 == 0 else 1
+                around = below[[max(at - span, 0), at, min(at + span, len(grid) - 1)]]
+                if np.diff(around).min() >= fewest:
+                    permitted.add(float(points[at]))
+            rank = shares[number] * n_rows
+            at = int(np.clip(below.searchsorted(rank, "right") - 1, 0, len(grid) - 2))
+            rows, (low, high) = int(below[at + 1] - below[at]), points[at : at + 2].tolist()
+            is_one_value = number in found and rows == found[number].rows
+            within = float(np.clip((rank - below[at]) / max(rows, 1), 0, 1))
+            found[number] = _Quantile(grid[at], rows, low, low + within * (high - low))
+            most = max(2 * fewest, n_rows * (_FINE if digit < _USUAL_DIGITS else _COARSE))
+            if rows >= most and not is_one_value and abs(grid[at]) < 1e13:
+                asked[number] = range(10 * grid[at] - 10, 10 * grid[at] + 21)
+        if not asked:
+            break
+        power -= 1
+    return list(found.values()), sorted(permitted)
+
+
+def with_recurrence(
+    pooled: PooledRows, poly: Variable, values: Floats, moments: Moments
+) -> Variable:
+    """R's orthogonal polynomials, by Stieltjes' procedure on the sums of the values' powers. It is
+    done in fractions, so that every site gets the same digits."""
+    centre, scale, own = moments.mean, moments.deviation, []
+    standard, power = (values - centre) / scale, np.ones_like(values)
+    for _ in range(2 * poly.degree + 1):
+        own.append(power.sum())
+        power = power * standard
+    sums = list(map(Fraction, pooled.ask(Sum(np.array(own))).tolist()))
+
+    def inner(p: list[Fraction], shift: int = 0) -> Fraction:
+        pairs = (a * b * sums[i + j + shift] for i, a in enumerate(p) for j, b in enumerate(p))
+        return sum(pairs, Fraction(0))
+
+    before, now, recurrence, back = list[Fraction](), [Fraction(1)], [], 0.0
+    for _ in range(poly.degree):
+        a, b = inner(now, 1) / inner(now), inner(now) / (inner(before) or 1)
+        rows = zip([0, *now], [*now, 0], [*before, 0, 0], strict=True)
+        before, now = now, [up - a * same - b * old for up, same, old in rows]
+        if (ratio := inner(now) / inner(before)) < 1e-9:
+            raise DataError(f"The degree of {poly.name} must be below its number of values.")
+        step = scale * sqrt(ratio)
+        root = 1.0 if recurrence else sqrt(sums[0])  # later columns have unit length already
+        recurrence.append((centre + scale * float(a), back, step * root))
+        back = step / root
+    return replace(poly, recurrence=tuple(recurrence))

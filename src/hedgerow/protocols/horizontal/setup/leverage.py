@@ -1,0 +1,133 @@
+"""Refusing a formula whose columns, in some mix, single out a row or a few.
+
+The sites regress secret random signs on the columns, and the coordinator solves that in a secret
+basis. A row's fitted value times its sign is on average its leverage. A coefficient's mean square
+is the reciprocal of what its column adds to the others, which for 0/1 columns is a count of rows.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from hedgerow.crypto.keystream import Keystream
+from hedgerow.data.fingerprint import mix_each, salt
+from hedgerow.disclosure.basis import random_basis
+from hedgerow.errors import HedgerowError, PolicyError
+from hedgerow.federation.channel import CoordinatorChannel, M
+from hedgerow.federation.floor import Floor
+from hedgerow.federation.messages import Array, Message, expect, require
+from hedgerow.federation.query import AnySite, FixedPoint, Layout, Query, SecureAggregator, answer
+from hedgerow.federation.wire import MAX_MESSAGE_BYTES
+from hedgerow.models.design import Design, Floats, row_blocks
+from hedgerow.models.formula.terms import MAX_WIDTH
+from hedgerow.protocols.horizontal.setup.screening import PooledRows
+
+MAX_LEVERAGE = 0.8
+_PROBES = 64  # the bits of a word
+_FIRST_PROBES, _SUSPECT = 8, 0.3  # a row near the limit passes this nearly for certain
+_MARGIN = 0.75  # of a count, which the probes give to about a fifth
+_RESOLVED = 1e-15  # of the largest eigenvalue: well under what the fit itself takes for collinear
+
+
+class Regressed(Message):
+    coefficients: list[Array]
+
+
+class Regress(Query[Sequence[Floats], Regressed]):
+    """For each of some sets of columns X, a site adds M'X'XM and M'X'S, side by side."""
+
+    sizes: Annotated[tuple[Annotated[int, Meta(ge=1, le=MAX_WIDTH + 1)], ...], Meta(max_length=2)]
+
+    def layout(self) -> Layout:
+        return [FixedPoint((size, size + _PROBES)) for size in self.sizes]
+
+    def local(self, rows: Sequence[Floats]) -> Sequence[Floats]:
+        return rows
+
+    def decode(self, totals: Sequence[Floats]) -> Regressed:
+        solutions = []
+        for size, sums in zip(self.sizes, totals, strict=True):
+            values, vectors = np.linalg.eigh(sums[:, :size])
+            values = np.maximum(values, _RESOLVED * max(values[-1], 1))
+            solutions.append(vectors @ (vectors.T @ sums[:, size:] / values[:, None]))
+        return Regressed(solutions)
+
+
+def assist(sites: CoordinatorChannel, kind: type[M]) -> M:
+    """The coordinator's side of any `require_low_leverage`, until the sites conclude."""
+    heard: Any = sites.conclusion(Regress, kind)
+    if not isinstance(heard, Regress):
+        return heard
+    sites.broadcast(SecureAggregator(sites).ask(heard))
+    return sites.conclusion(kind)
+
+
+def require_low_leverage(
+    pooled: PooledRows,
+    design: Design,
+    matrix: Floats,
+    flags: Sequence[tuple[str, int]],
+    dummies: NDArray[np.bool_],
+) -> None:
+    """`matrix` has this site's columns. `dummies` has those of factors and flags alone, as 0 and 1,
+    and `flags` their names, each with the number of variables in its term."""
+    channel, counted = pooled.coordinator, pooled.counted
+    words = mix_each(
+        (pooled.table.units + pooled.rows.hashes[pooled.rows.training]) ^ salt("signs")
+    )
+    bits = words[counted].view(np.uint8).reshape(-1, _PROBES // 8)
+    roots = np.sqrt(pooled.weights[counted] / (pooled.rows.mean_weight or 1))
+    sets = [columns[:, counted] for columns in (matrix, dummies)[: 1 + (len(flags) > 1)]]
+
+    def block(columns: NDArray[Any], rows: Any) -> Floats:
+        return np.vstack([roots[rows], columns[:, rows] * roots[rows]])
+
+    def signs(rows: Any, count: int = _PROBES) -> Floats:
+        return np.unpackbits(bits[rows, : count // 8], axis=1) * 2.0 - 1
+
+    blocks = row_blocks(len(bits), _PROBES)
+    sums = [np.zeros((1 + len(columns), 1 + len(columns) + _PROBES)) for columns in sets]
+    for rows in blocks:
+        drawn = signs(rows)
+        for total, columns in zip(sums, sets, strict=True):
+            own = block(columns, rows)
+            total += np.hstack([own @ own.T, own @ drawn])
+    stream = Keystream(channel.common_key())
+    bases = [random_basis(stream, len(total)) for total in sums]
+    for total, basis in zip(sums, bases, strict=True):
+        total[:, : len(basis)] = total[:, : len(basis)] @ basis
+    channel.conclude(query := Regress(tuple(map(len, sums))))
+    answer(channel, [basis.T @ total for basis, total in zip(bases, sums, strict=True)], query)
+    solved = channel.receive(Regressed, limit=MAX_MESSAGE_BYTES).coefficients
+    require(len(solved) == len(sets), "a bad regression")
+    betas = [m @ expect(x, np.float64, len(m), _PROBES) for m, x in zip(bases, solved, strict=True)]
+    require(all((np.abs(beta) < 1e100).all() for beta in betas), "a bad regression")
+
+    def leverages(rows: Any, count: int) -> Floats:
+        return (block(sets[0], rows).T @ betas[0][:, :count] * signs(rows, count)).mean(axis=1)
+
+    suspects = [at.start + np.flatnonzero(leverages(at, _FIRST_PROBES) > _SUSPECT) for at in blocks]
+    is_high = any((leverages(rows, _PROBES) > MAX_LEVERAGE).any() for rows in suspects if len(rows))
+    # Cells of just the floor's rows leave half of it to a main effect, a quarter to a product...
+    least = np.array([_MARGIN * pooled.floor.rows / 2**order for _, order in flags])
+    are_thin = (betas[1][1:] ** 2).mean(axis=1) * least > 1 if len(betas) > 1 else []
+    is_high, *are_thin = pooled.ask(AnySite([is_high, *are_thin]))
+    if thin := [name for (name, _), is_thin in zip(flags, are_thin, strict=False) if is_thin]:
+        what = f"What {thin[-1]} adds to the other columns, which nearly determine it,"
+        raise refusal(pooled.floor, what, "Leave out one of the terms that nearly agree")
+    if is_high:
+        raise PolicyError(
+            "The formula's terms together single out a row, whose label the fit would show (its "
+            f"leverage is above {MAX_LEVERAGE}). Use fewer or gentler terms: ns in place of bs or "
+            "poly, or the logarithm of a skewed column. The study can also correct outliers under "
+            "[derive]."
+        )
+
+
+def refusal(floor: Floor, what: str, remedy: str) -> HedgerowError:
+    """None and too few get the same words, and the words hold no count."""
+    lower = "ask the sites for a lower min_leaf" if floor.binds else "lower --min-leaf"
+    return PolicyError(f"{what} must rest on at least {floor.rows} rows. {remedy}, or {lower}.")

@@ -131,6 +131,7 @@ _SPECIAL: dict[str, Sequence[Flag]] = {
         _monotone("--increasing", 1, "Scores only rise with it."),
         _monotone("--decreasing", -1, "Scores only fall with it."),
     ],
+    "propensity": [Flag("--propensity", Path, "MODEL")],
     "schema": [Flag("--schema", Path, "FILE")],
     "site_epsilons": [
         Flag(spelling_of("site_epsilons"), list[str], "SITE=EPSILON", _numbers_by_name)

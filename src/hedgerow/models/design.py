@@ -20,7 +20,7 @@ from hedgerow.data.checks import with_profiles
 from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import numbers as numbers_in
 from hedgerow.data.table import Column, Table, fold
-from hedgerow.errors import DataError
+from hedgerow.errors import DataError, SettingError
 from hedgerow.models.formula.terms import Formula, are_known
 from hedgerow.models.trees.binning import MAX_CODES, own_categories
 
@@ -249,6 +249,13 @@ class Design(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     def encode(self, table: Table) -> Matrix:
         """The rows in a form whose size does not grow with the number of categories."""
         return Matrix(self._numbers(table), *self.indicators(table))
+
+    def refuse_formula(self, what: str) -> None:
+        if self.formula:
+            raise SettingError(
+                f"{what} does not take a model with a formula. Define its terms as columns, under "
+                "[derive] in the study, and train on those."
+            )
 
     def scorable(self, table: Table) -> NDArray[np.bool_]:
         """A formula gives no score to a row with a blank, a new level or an undefined transform."""

@@ -1,11 +1,14 @@
 """A fitted model other than trees, and its file: a pipeline of a `Design` and a `Predictor`."""
 
+import warnings
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
+from hedgerow.data.roles import is_complete
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.models.design import Design, Floats
@@ -20,6 +23,7 @@ from hedgerow.models.svm import SVMPredictor
 from hedgerow.models.target import Target
 from hedgerow.stored import Stored, digest
 
+_UNSCORED = "they have a blank, a level that training did not have, or an undefined transform"
 AnyPredictor = LinearPredictor | KMeansPredictor | SVMPredictor | MLPPredictor
 AnyClassicalSettings = LinearSettings | KMeansSettings | SVMSettings | MLPSettings
 
@@ -74,7 +78,20 @@ class ClassicalModel(msgspec.Struct, Stored, frozen=True, kw_only=True, forbid_u
 
     def predict(self, table: Table) -> NDArray[Any]:
         """Class probabilities as (rows, classes); anything else as (rows,)."""
-        return self.head.predict(self.target, self.scores(table))
+        scores = self.scores(table)
+        if self.design.formula and (n_rows := int(np.isnan(scores[0]).sum())):
+            warnings.warn(f"{n_rows:,} of the rows have no prediction: {_UNSCORED}.", stacklevel=4)
+        return self.head.predict(self.target, scores)
+
+    def scorable(self, table: Table, notes: list[str]) -> Table:
+        """The rows to evaluate the model on. With a formula, they are the complete cases."""
+        if not (self.design.formula and self.target):
+            return table
+        others = [self.target.name, *filter(None, [self.target.event]), *self.head.other_columns]
+        if (is_kept := self.design.scorable(table) & is_complete(table, others)).all():
+            return table
+        notes.append(f"Some rows are left out of the metrics: {_UNSCORED}.")
+        return table.take(is_kept)
 
     def prediction_columns(self, predictions: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """As `hedgerow predict` writes them."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import fingerprints, mix_each, weighted_digest
-from hedgerow.data.roles import Fold, Named, Roles
+from hedgerow.data.roles import Fold, Named, Roles, without
 from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.draws import Split, split_jointly, split_rows
 from hedgerow.disclosure.floor import effective_rows, in_steps, require_sets, weight_sums
@@ -76,6 +76,12 @@ class RowsJob(Job, kw_only=True):
 
     def text_columns(self) -> Sequence[str]:
         return self.roles.text_columns
+
+    def used_part(self, table: Table) -> Table:
+        """Without the columns that a formula does not name, on which sites need not agree."""
+        roles = self.roles
+        used = [*roles.special, *roles.drop, *roles.features(table.names)]
+        return table.without(*without(table.names, used))
 
     def check_own_rows(self, weights: NDArray[np.float64], coordinator: SiteChannel) -> None:
         """Refuse a site's training rows, of these weights, before they go into any total."""

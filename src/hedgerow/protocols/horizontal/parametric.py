@@ -389,6 +389,6 @@ def accept(
         "the model does not match the job",
     )
     if message.measures:
-        held = rows.table.take(rows.validates)
-        serve_metrics(coordinator, model, held.take(model.design.scorable(held)))
+        held = model.scorable(rows.table.take(rows.validates), coordinator.notes)
+        serve_metrics(coordinator, model, held)
     return model

@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.fingerprint import mix_each, salt, uniform
-from hedgerow.data.roles import numbers, without
+from hedgerow.data.roles import numbers
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure import basis
 from hedgerow.disclosure.floor import EffectiveRows, effective_rows, require_rows
@@ -101,8 +101,7 @@ def share_design(
     job: ClassicalJob, table: Table, coordinator: SiteChannel
 ) -> tuple[SiteRows, Agreement]:
     """A site's side."""
-    used = [*job.roles.special, *job.roles.drop, *job.roles.features(table.names)]
-    kinds = share_columns(coordinator, table.without(*without(table.names, used)), job.roles.drop)
+    kinds = share_columns(coordinator, job.used_part(table), job.roles.drop)
     table = with_contiguous_columns(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
     start = coordinator.receive(Start, limit=MAX_MESSAGE_BYTES)

@@ -86,6 +86,7 @@ class PaddedLinear:
 
 
 def pad_linear(design: Design, head: LinearPredictor, class_only: bool) -> PaddedLinear:
+    design.refuse_formula("Private scoring")
     coefficients = np.array(head.coefficients).T
     spread = np.abs(coefficients).sum(axis=0).max()
     precision = 0 if class_only else precision_for(_PRECISION, head.intercepts[0], spread)

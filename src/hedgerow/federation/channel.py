@@ -205,6 +205,7 @@ class SiteChannel(_Channel):
     """Can only `send` and `receive` until the handshake has filled in its keys."""
 
     coordinates = False  # whether this site's owner is also the coordinator
+    takes_repeats = False  # whether its policy consents to a label holder's repeated ids
 
     def __init__(self, pipe: Pipe, name: str, observer: Observer | None = None) -> None:
         super().__init__(observer)

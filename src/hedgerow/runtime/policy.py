@@ -60,6 +60,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         A partner's consent to weights or an offset in two-party training.
     allow_reasons : bool
         A partner's consent to reason codes. A score with reasons counts as two.
+    allow_repeated_ids : bool
+        A partner's consent to a label holder with several rows for an id, whose number it learns.
     require_sealed : bool
         Refuse exact joint trees unless their protocol is sealed.
     approve_each_job : bool
@@ -103,6 +105,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     allow_class_weights: bool = False
     allow_weights: bool = False
     allow_reasons: bool = False
+    allow_repeated_ids: bool = False
     require_sealed: bool = False
     approve_each_job: bool = False
     privacy: Limits = Limits()

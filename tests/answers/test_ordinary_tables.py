@@ -197,3 +197,11 @@ def test_noisy_buckets_leave_the_mean_of_a_skewed_amount_right():
     model.fit(by_columns(frame, list(frame.columns[:8])), "y")
     ratio = model.open().predict(frame).mean() / frame.y.mean()
     assert ratio == pytest.approx(1, abs=0.05)
+
+
+def test_equal_rows_of_a_light_stratum_are_still_split():
+    rng = np.random.default_rng(0)
+    flags = pd.DataFrame(rng.random((10_000, 2)) < 0.1, columns=["sampled", "exposed"])
+    means, weights = 2.0 * flags.sampled - 4.0 * flags.exposed, np.where(flags.sampled, 1000, 1)
+    model = hr.BoostingRegressor().fit(flags, means, sample_weight=weights)
+    assert np.abs(model.predict(flags) - means).max() < 0.01

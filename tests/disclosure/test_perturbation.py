@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy.optimize import lsq_linear
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 import hedgerow as hr
 from hedgerow.data.read import read_table
@@ -91,6 +92,7 @@ def test_one_draw_never_comes_at_two_sizes(is_safe, monkeypatch):
         if (noise := (words - before)[0, np.argsort(orders[0])].astype(np.int32)).any():
             seen.append(noise)
 
+    monkeypatch.setattr(perturbation, "FRESH_SHARE", 0)
     monkeypatch.setattr(perturbation.Perturbation, "add_to_pairs", noting)
     if not is_safe:
         monkeypatch.setattr(
@@ -105,8 +107,11 @@ def test_one_draw_never_comes_at_two_sizes(is_safe, monkeypatch):
 
 
 @pytest.mark.parametrize("n_before", [0, 12], ids=["cold", "warm"])
-def test_class_weights_do_not_make_a_case_stand_out_of_the_hessians(is_noisy, n_before):
+def test_class_weights_do_not_make_a_case_stand_out_of_the_hessians(
+    is_noisy, n_before, monkeypatch
+):
     """A warm start has raised the rare group's curvature well above that of the base score."""
+    monkeypatch.setattr(perturbation, "FRESH_SHARE", 0)  # so that the root splits that group off
     frame = rare_group(6000, inside=0.1, outside=0.005).astype({"y": int})
     sites, rare = scatter(frame), frame[frame.rare]
     model = hr.BoostingClassifier(n_before, max_depth=1, learning_rate=0.2, warm_start=True)
@@ -172,6 +177,47 @@ def test_categories_totals_do_not_covary_by_the_rows_that_they_share(is_safe, mo
     likeness = sum(np.corrcoef(sums.T)[:12, 12:] for sums in unpack(totals))
     found = np.corrcoef(likeness.ravel(), pd.crosstab(frame.job, frame.town).to_numpy().ravel())
     assert found[0, 1] < 0.25 if is_safe else found[0, 1] > 0.5
+
+
+@pytest.mark.slow
+def test_the_roots_sums_do_not_covary_by_the_rows_that_they_share(is_noisy):
+    """Opposite monotone constraints tell the coordinator which sums are of which column."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({name: rng.permutation(400) // 20 for name in ("up", "down")})
+    sites = scatter(frame.assign(y=rng.random(400) < 0.3))
+    with sites.observe() as view:
+        settings = {"trees_per_round": 30, "monotonic_cst": {"up": 1, "down": -1}}
+        hr.BoostingClassifier(30, max_depth=1, learning_rate=1e-6, **settings).fit(sites, "y")
+    roots = [node[2:] for seen in split_sums.boosted_rounds(view) for node in seen.shuffled]
+    pairs = np.array(roots).reshape(len(roots), 2, 2, -1)  # tree, gradient or Hessian, column, cut
+    in_order = np.take_along_axis(pairs, pairs[:, 1:].argsort(axis=-1), axis=-1)
+    by_bin = np.diff(in_order, prepend=0).reshape(len(roots), 2, 38)
+    likeness = sum(np.corrcoef(sums)[:19, 19:] for sums in by_bin.transpose(1, 2, 0))
+    shared = pd.crosstab(frame.up, frame.down).to_numpy()[:19, :19]
+    found = roc_auc_score(shared[shared <= 1], likeness[shared <= 1])  # a lone row, or nobody
+    assert found < 0.66 if is_noisy else found > 0.75
+
+
+def test_a_leafs_sums_give_its_value_and_not_its_hessian(is_noisy):
+    frame = rare_group(3000)
+    sites, model = scatter(frame), hr.BoostingClassifier(2, l2_regularization=5)
+    with sites.observe() as view:
+        model.fit(sites, "y")
+    seen, fitted = split_sums.boosted_rounds(view)[0], model.model_
+    (_, hessians), rows = (seen.closing[0][:, :2] * seen.order.units).T, seen.closing[0][:, 2]
+    chance = expit(fitted.base[0])
+    errors = np.abs(hessians / (chance * (1 - chance)) - rows)
+    assert np.median(errors) > 1 if is_noisy else errors.max() < 1e-3
+
+    one = hr.BoostingClassifier(1, l2_regularization=5).fit(sites, "y")
+    by_leaf = frame.y.groupby(one.decision_function(frame) - fitted.base[0]).agg(["sum", "size"])
+    newton = (by_leaf["sum"] - chance * by_leaf["size"]) / (
+        by_leaf["size"] * chance * (1 - chance) + 5
+    )
+    is_one_leaf = by_leaf["size"].isin(rows)  # leaves with equal values are grouped together
+    assert by_leaf.index[is_one_leaf].to_numpy() == pytest.approx(
+        0.1 * newton[is_one_leaf].to_numpy(), abs=1e-5
+    )
 
 
 def test_nearly_equal_subsamples_do_not_differ_by_one_row():

@@ -154,6 +154,7 @@ def test_every_node_has_its_split_sums_in_an_order_of_its_own(protected, monkeyp
 def test_equal_hessians_do_not_count_rows(protected, monkeypatch):
     if not protected:
         monkeypatch.setattr(joint_boosting, "_STEP_FRACTIONS", np.array([0.5, 0.5]))
+        monkeypatch.setattr("hedgerow.disclosure.perturbation.FRESH_SHARE", 0)
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": np.arange(100).repeat(10), "noise": rng.random(1000)})
     frame["y"] = rng.normal(size=1000)

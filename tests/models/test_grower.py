@@ -92,17 +92,20 @@ def test_grows_the_tree_that_exhaustive_search_finds(seed, l1, l2, min_rows):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_with_fine_rounding_a_federation_boosts_as_exhaustive_search_does(seed, monkeypatch):
+@pytest.mark.parametrize(("l1", "error"), [(0, 1e-5), (0.5, 4e-3)])  # leaves' factors vary l1
+def test_with_fine_rounding_a_federation_boosts_as_exhaustive_search_does(
+    seed, l1, error, monkeypatch
+):
     monkeypatch.setattr(joint_boosting, "_STEP_FRACTIONS", np.array([1e-5, 1e-5]))
     X, y = small_integers(seed)
     frame = pd.DataFrame(X, columns=list("abcd")).assign(y=y)
-    model = hr.BoostingRegressor(4, max_depth=3, learning_rate=0.5, l1_regularization=0.5)
+    model = hr.BoostingRegressor(4, max_depth=3, learning_rate=0.5, l1_regularization=l1)
     model.fit(hr.simulate([frame[:150], frame[150:]]), "y")
 
     scores, ones = np.full(len(y), y.mean()), np.ones(len(y))
     for _ in range(4):
-        scores += 0.5 * exhaustive_tree(every_split(X), scores - y, ones, ones > 0, 3, 0.5, 1, 20)
-    assert_allclose(model.predict(frame), scores, atol=1e-5)
+        scores += 0.5 * exhaustive_tree(every_split(X), scores - y, ones, ones > 0, 3, l1, 1, 20)
+    assert_allclose(model.predict(frame), scores, atol=error)
 
 
 def test_a_leaf_of_too_few_rows_takes_its_parents_value():

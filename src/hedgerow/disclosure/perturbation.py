@@ -1,4 +1,4 @@
-"""Noise on what joint trees show besides the model: candidates' sums, and each round's loss.
+"""Noise on what joint trees show besides the model: candidates' sums, leaves' sums and losses.
 
 A root's bins rest on the floor, but in a deeper node two candidates may differ by one row. With few
 columns, their exact sums would sort back into a histogram that shows that row's label. Noise of a
@@ -6,8 +6,11 @@ row or two on every part of every sum hides both the order of such neighbours an
 
 Like the rounding, it follows from a hash of all the rows that only the sites know, so the model is
 still the pooled one. A node's key is that hash, the tree's stream and the splits above the node. So
-growing the node again does not average its noise away, and no other node shows that noise. It is
-bounded, and is not differential privacy.
+growing the node again does not average its noise away, and no other node shows that noise.
+
+Boosting adds a second noise, which is fresh for each tree and reaches the root too. All columns
+share a row's rounding, so without it the covariance of two sums over many trees would count their
+common rows. Both are bounded, and neither is differential privacy.
 """
 
 import math
@@ -30,6 +33,8 @@ Orders = NDArray[np.uint32]
 # count; and at the least, in labels of 1. One positive row of a rare class is many steps.
 _STEPS, _ROWS, _LABELS = 4.5, 1.0, 0.75
 _MOST_STEPS = 1 << 14
+FRESH_SHARE = 2 / 3  # the deviation of the fresh noise, against that of a node's own
+_LEAF_SPREAD = 0.1  # which is two rows of a smallest leaf
 _METRIC_ERROR = 1e-3
 _NORMAL = np.clip([NormalDist().inv_cdf((n + 0.5) / 256) for n in range(256)], -2, 2)
 
@@ -66,6 +71,21 @@ def noise_streams(outputs: Any, label_steps: Any, step_exponents: Any) -> Indice
 def max_noise(deviation: Any) -> Any:
     """The bound on noise of this standard deviation."""
     return np.rint(_NORMAL[-1] * deviation).astype(np.int64)
+
+
+def max_pair_noise(deviation: Any) -> Any:
+    """The bound on boosting's two noises together, if a node's own has this standard deviation."""
+    return max_noise(deviation) + max_noise(FRESH_SHARE * deviation)
+
+
+def leaf_factors(floor: Floor, key: np.uint64, n_leaves: int) -> Floats:
+    """Secret factors near 1, for the sums behind a round's leaf values.
+
+    A leaf's exact sum of Hessians would be one more equation in who its rows were. With the factor
+    it says no more than the quantised sum, which the coordinator needs for the splits.
+    """
+    draws = uniform(mix_each(np.arange(n_leaves, dtype=np.uint64)), key)
+    return 1 + _LEAF_SPREAD * bool(_scale(floor)) * (2 * draws - 1)
 
 
 def rounded_losses(floor: Floor, losses: Floats, keys: Keys, n_equal_pairs: float) -> Floats:
@@ -111,7 +131,7 @@ def blurred_terms(floor: Floor, terms: NDArray[Any], units: Keys) -> NDArray[Any
 
 def pair_noise(floor: Floor, draws: Keys, hessian_bits: int, label_steps: float = 0.0) -> Indices:
     """For packed gradients and Hessians, from a uniform word for each."""
-    gradients, hessians = _pair_values(floor, np.array([label_steps, 0]))
+    gradients, hessians = _pair_values(noise_deviations(floor, np.array([label_steps, 0]))[2])
     return (gradients[draws >> 56] << hessian_bits) + hessians[draws & 255]
 
 
@@ -119,10 +139,13 @@ class Perturbation:
     """The noise on the split sums of trees that grow together.
 
     Trees of one of the `streams` share the noise of a node that they share. The first site adds it
-    to its shuffled sums, in place.
+    to its shuffled sums, in place. `round_key` is a secret that seeds boosting's fresh noise.
     """
 
-    def __init__(self, coordinator: SiteChannel, pooled: PooledDigest, streams: Indices) -> None:
+    def __init__(
+        self, coordinator: SiteChannel, pooled: PooledDigest, streams: Indices, round_key: Any = 0
+    ) -> None:
+        self._n_roots, self._fresh = len(streams), salt(round_key, "fresh noise")
         self._floor, self._has_integer_labels = coordinator.floor, pooled.has_integer_labels
         self._adds = coordinator.once(coordinator.name == coordinator.names[0])
         self._keys = mix_each(streams.astype(np.uint64) + salt("perturbation", pooled.digest))
@@ -143,8 +166,11 @@ class Perturbation:
     ) -> None:
         """To gradients and Hessians of so many `bits`. `orders` has each entry's candidate."""
         if self._adds:
-            values = _pair_values(self._floor, label_steps * self._has_integer_labels)
-            _add_to_pairs(words, self._keys[nodes], orders, bits, values)
+            deviations = noise_deviations(self._floor, label_steps * self._has_integer_labels)[2]
+            is_deep = (nodes >= self._n_roots)[:, None]
+            values = _pair_values(np.hstack([is_deep * deviations, FRESH_SHARE * deviations]))
+            fresh_keys = mix_each(nodes.astype(np.uint64) + self._fresh)
+            _add_to_pairs(words, self._keys[nodes], fresh_keys, orders, bits, values)
 
     def add_to_counts(
         self, sums: NDArray[np.int32], nodes: Indices, orders: Orders, label_steps: Floats | None
@@ -166,9 +192,9 @@ class Perturbation:
             _add_to_counts(sums, self._keys[nodes], orders, by_field, _NORMAL)
 
 
-def _pair_values(floor: Floor, label_steps: Floats) -> Indices:
-    """256 equally likely values for the noise on each of these gradients and Hessians."""
-    return np.rint(_NORMAL * noise_deviations(floor, label_steps)[2][..., None]).astype(np.int64)
+def _pair_values(deviations: Floats) -> Indices:
+    """256 equally likely values for noise of each of these standard deviations."""
+    return np.rint(_NORMAL * deviations[..., None]).astype(np.int64)
 
 
 def _scale(floor: Floor) -> float:
@@ -178,14 +204,16 @@ def _scale(floor: Floor) -> float:
 
 @kernel
 def _add_to_pairs(
-    words: NDArray[Any], keys: Keys, orders: Orders, bits: Indices, values: Indices
+    words: NDArray[Any], keys: Keys, fresh: Keys, orders: Orders, bits: Indices, values: Indices
 ) -> None:
+    top = np.uint64(56)
     for node in range(len(orders)):
-        of_gradient, of_hessian = values[node, 0], values[node, 1]
+        own_g, own_h, fresh_g, fresh_h = values[node]
         for entry in range(orders.shape[1]):
-            draw = mix(keys[node] + GOLDEN_GAMMA * orders[node, entry])
-            noise = of_gradient[draw >> np.uint64(56)] << bits[node]
-            words[node, entry] += noise + of_hessian[np.uint8(draw)]
+            own = mix(keys[node] + GOLDEN_GAMMA * orders[node, entry])
+            new = mix(own ^ fresh[node])
+            gradient = (own_g[own >> top] + fresh_g[new >> top]) << bits[node]
+            words[node, entry] += gradient + own_h[np.uint8(own)] + fresh_h[np.uint8(new)]
 
 
 @kernel

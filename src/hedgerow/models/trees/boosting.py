@@ -21,6 +21,7 @@ from hedgerow.models.trees.gradients import (
     HistogramTrees,
     Rounding,
     Shard,
+    leaf_sums,
     node_totals,
     sum_histograms,
 )
@@ -121,7 +122,7 @@ class LocalBuilder:
         if pruner.has_pruned:
             grown = grown.pruned(pruner.shape, pruner.origins)
         splits = rows.splits_at(pruner.origins[pruner.shape.parents])
-        sums = grown.shape.add_up(rows.leaf_sums(pruner)[0])
+        sums = grown.shape.add_up(leaf_sums(self._shards, pruner))
         values = shrunk_values(grown, sums, rounding.units, params, rate)
         trees = assemble(
             grown.shape, grown.gains, splits, values, sums[:, 2], self._features, self._bins
@@ -206,15 +207,15 @@ def sum_by_leaf(leaves: Indices, size: int, derivatives: Floats, units: Floats) 
 
 
 def refit(
-    tree: Tree, leaf_sums: Indices, units: Floats, signs: Indices, params: GrowthParams, rate: float
+    tree: Tree, by_leaf: Indices, units: Floats, signs: Indices, params: GrowthParams, rate: float
 ) -> Tree:
     """The tree with new leaf values, from rows that did not all choose its splits.
 
-    `leaf_sums` are those of `sum_by_leaf`, which also give the nodes' sizes and gains. `signs` is
+    `by_leaf` has the sums of `sum_by_leaf`, which also give the nodes' sizes and gains. `signs` is
     each feature's monotone constraint.
     """
     shape, feature = shape_of(tree), np.array(tree.feature)
-    sums = shape.add_up(leaf_sums)
+    sums = shape.add_up(by_leaf)
     gradients, hessians = (sums[:, :2] * units).T
     steps = params.penalty.value(gradients, hessians, -np.inf, np.inf)
     scores = steps**2 * (hessians + params.penalty.l2)

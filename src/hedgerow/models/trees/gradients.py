@@ -41,12 +41,15 @@ class Rounding:
         units: (2,) for the leaves' precise sums.
         steps: (trees, 2) for the quantised sums in histograms.
         subsample: The share of the rows that the round learns from.
+        light: A row of less weight has a quantised Hessian of at least one step. Equal rows round
+            alike, so many light ones could otherwise all vanish, and never be split off.
     """
 
     key: np.uint64
     units: Floats
     steps: Floats
     subsample: float
+    light: float = 0.0
 
     def is_sampled(self, row_units: NDArray[np.uint64]) -> Flags:
         # With the share in the key, two nearly equal shares do not differ by one person.
@@ -142,6 +145,8 @@ class Shard:
             )  # fmt: skip
             if not fits:
                 raise DataError(DIVERGED)
+        if self.weights is not None:
+            _raise_light_hessians(self._pairs, self.weights, rounding.light)
         rows = self._rows
         if rounding.subsample < 1:
             rows = _divide(self._learns & rounding.is_sampled(self._row_units))
@@ -215,13 +220,14 @@ class Shard:
                 _sum_by_bin(*by_row, key, per_step, self._columns[column], sums)
         return totals[:, layout.category_slots]
 
-    def leaf_sums(self, leaves: Indices) -> Indices:
-        """(leaves, 3): gradient and Hessian in units, and the number of rows."""
+    def leaf_sums(self, leaves: Indices, factors: Floats) -> Indices:
+        """(leaves, 3): gradient and Hessian in units, times each leaf's factor, and its rows."""
         # Rows outside the sample are numbered after the others, so that their sums can be left.
         for number, partition in enumerate(self._partitions):
             partition.label(leaves, number * len(leaves), self._leaves)
         sums = np.zeros((2 * len(leaves), 2), np.int64)
-        _sum_by_leaf(*self._derivatives, 1 / self._rounding.units, self._leaves, sums)
+        per_unit = np.tile(factors, 2)[:, None] / self._rounding.units
+        _sum_by_leaf(*self._derivatives, per_unit, self._leaves, sums)
         return np.column_stack([sums[: len(leaves)], self.sizes(leaves)])
 
     def _empty(self, n_nodes: int) -> Indices:
@@ -308,10 +314,10 @@ class ParallelShard:
     def category_totals(self, layout: Layout) -> Indices:
         return self._replicas[0].category_totals(layout)
 
-    def leaf_sums(self, leaves: Indices) -> Indices:
+    def leaf_sums(self, leaves: Indices, factors: Floats) -> Indices:
         self._leaves, sums = leaves, np.empty((len(leaves), 3), np.int64)
         for replica, these, own in self._by_replica(leaves):
-            sums[these] = replica.leaf_sums(own)
+            sums[these] = replica.leaf_sums(own, factors[these])
         return sums
 
     def _by_replica(self, nodes: Indices) -> Iterator[tuple[Shard, Indices, Indices]]:
@@ -382,11 +388,17 @@ class HistogramTrees:
 
         return Pruner(self.shape, split_like)
 
-    def leaf_sums(self, pruner: Pruner) -> tuple[Indices, Indices]:
-        """Each pruned leaf's precise sums and rows, and each remaining split's candidate."""
-        by_shard = in_parallel(lambda shard: shard.leaf_sums(pruner.parts), self._shards)
+    def kept_splits(self, pruner: Pruner) -> Indices:
+        """The candidate of each split that is left after pruning."""
         kept = self.shape.kept_splits(pruner.shape, pruner.origins)
-        return pruner.by_leaf(np.sum(by_shard, axis=0)), np.array(self._chosen, np.int64)[kept]
+        return np.array(self._chosen, np.int64)[kept]
+
+
+def leaf_sums(shards: Sequence[Shard], pruner: Pruner, factors: Floats | float = 1.0) -> Indices:
+    """`Shard.leaf_sums` of the pruned leaves, over all the shards."""
+    by_part = pruner.by_part(np.broadcast_to(factors, len(pruner.shape.leaves)))
+    by_shard = in_parallel(lambda shard: shard.leaf_sums(pruner.parts, by_part), shards)
+    return pruner.by_leaf(np.sum(by_shard, axis=0))
 
 
 def sum_histograms(shards: Sequence[Shard]) -> Indices:
@@ -439,6 +451,13 @@ def _quantise(
 
 
 @kernel
+def _raise_light_hessians(pairs: Indices, weights: Floats, light: float) -> None:
+    for of_tree in pairs:
+        for i in range(weights.size):
+            of_tree[i] += (weights[i] < light) & (of_tree[i] & ((1 << HESSIAN_BITS) - 1) == 0)
+
+
+@kernel
 def _subtract_siblings(
     above: NDArray[np.int64], parents: Indices, histograms: NDArray[np.int64], built: Indices
 ) -> None:
@@ -468,11 +487,11 @@ def _sum_by_bin(
 def _sum_by_leaf(
     gradients: Floats, hessians: Floats, per_unit: Floats, leaves: NDArray[np.uint32], sums: Indices
 ) -> None:
-    g_unit, h_unit = per_unit[0], per_unit[1]
     for tree in range(leaves.shape[0]):
         for i in range(leaves.shape[1]):
-            sums[leaves[tree, i], 0] += np.int64(np.rint(gradients[tree, i] * g_unit))
-            sums[leaves[tree, i], 1] += np.int64(np.rint(hessians[tree, i] * h_unit))
+            leaf = leaves[tree, i]
+            sums[leaf, 0] += np.int64(np.rint(gradients[tree, i] * per_unit[leaf, 0]))
+            sums[leaf, 1] += np.int64(np.rint(hessians[tree, i] * per_unit[leaf, 1]))
 
 
 @kernel

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -45,6 +46,7 @@ FROM_SUMS = replace(
 _SHADOW_PAIRS = 2
 _BEYOND_SHADOWS = 0.8  # an AUC, at which training more models is not worth its time
 _FALSE_ALARMS = 0.01
+_TRUSTS = 1.0, 0.03
 
 
 @dataclass
@@ -61,7 +63,8 @@ class Membership:
         return self._finding(inference, observer, self._from_model, nothing)
 
     def from_sums(self, view: View) -> Finding:
-        """The coordinator of boosting also has each leaf's precise sum of Hessians."""
+        """The coordinator of boosting also has each leaf's sum of Hessians, under a secret factor.
+        It tries several levels of trust in those."""
         leaves, size = cast(LeafConditions, self._conditions), self.model.round_size
         totals, terms = np.zeros(len(leaves.values)), np.zeros(leaves.leaves.shape)
         firsts = np.cumsum(leaves.router.sizes) - leaves.router.sizes
@@ -82,7 +85,8 @@ class Membership:
             for tree, _, hessians in leaves.derivatives(self._labels, output):
                 terms[tree] = hessians * is_seen[tree]
         sums = Equations.normalised(leaves.by_leaf(terms), totals / self.model.settings.subsample)
-        best = max(self._solved([*self._equations, sums]), key=self._score)
+        attempts = (self._solved([*self._equations, sums], trust) for trust in _TRUSTS)
+        best = max(chain.from_iterable(attempts), key=self._score)
         return self._finding(FROM_SUMS, "the coordinator", best, self._from_model)
 
     def _finding(
@@ -135,16 +139,17 @@ class Membership:
             attempts.append(solved / (solved.std() or 1) + by_fit / (by_fit.std() or 1))
         return max(attempts, key=self._score)
 
-    def _solved(self, systems: Sequence[Equations]) -> Iterator[Floats]:
-        """Many unknowns end at a bound, and the way there breaks their ties."""
+    def _solved(self, systems: Sequence[Equations], trust: float = 1.0) -> Iterator[Floats]:
+        """With so much `trust` in the last system. Many unknowns end at a bound, and the way there
+        breaks their ties."""
         n_rows, share = len(self.sample.inside), self.sample.trained.mean()
         everyone = Equations.whitened(
             np.ones((1, n_rows)), np.array([share * n_rows]), np.arange(n_rows), n_rows
         )
         earlier = np.zeros(n_rows)
-        for found in solve(
-            Equations.stacked([*orthogonalised(systems), everyone]), np.full(n_rows, share)
-        ):
+        *others, last = orthogonalised(systems)
+        last = Equations(last.terms * trust, last.totals * trust)
+        for found in solve(Equations.stacked([*others, last, everyone]), np.full(n_rows, share)):
             earlier = earlier / 2 + found
             yield found + earlier / 100
 

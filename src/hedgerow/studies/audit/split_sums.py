@@ -17,7 +17,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import logit
 
 from hedgerow.data.roles import Roles
-from hedgerow.disclosure.perturbation import max_noise, noise_deviations
+from hedgerow.disclosure.perturbation import FRESH_SHARE, max_pair_noise, noise_deviations
 from hedgerow.federation.channel import View
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.handshake import KeyShare
@@ -98,7 +98,7 @@ def boosted_rounds(view: View) -> list[SeenRound]:
     for step, content, _ in view:
         if isinstance(content, Round) and content.grows:
             rounds.append(SeenRound(level := content))
-            lowest = max_noise(
+            lowest = max_pair_noise(
                 noise_deviations(_floor(view), changes / content.steps)[2][:, 1].max()
             )
         elif isinstance(content, Grow | Close | Trial | Grown):
@@ -148,7 +148,9 @@ def read_boosting_sums(view: View, labels: Labels) -> Finding:
                     for n_rows, halvings, values, keys in rounds[number].shuffled
                     if n_rows == len(rows) and len(keys) <= _MAX_ENTRIES
                 ]
-                of_key, of_value = np.hypot(_noise(len(rows)), added * bool(node))
+                of_key, of_value = np.hypot(
+                    _noise(len(rows)), added * np.hypot(bool(node), FRESH_SHARE)
+                )
                 yield Node(rows, output, hessians, at_ends, shuffled, (of_key, of_value))
 
     if rounds and all(len(keys) > _MAX_ENTRIES for *_, keys in rounds[0].shuffled):

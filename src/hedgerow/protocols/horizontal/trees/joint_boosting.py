@@ -16,7 +16,12 @@ from numpy.typing import NDArray
 from hedgerow.data.fingerprint import mix_each, salt
 from hedgerow.data.table import Table
 from hedgerow.disclosure.floor import effective_rows, require_rows
-from hedgerow.disclosure.perturbation import Perturbation, noise_streams, rounded_losses
+from hedgerow.disclosure.perturbation import (
+    Perturbation,
+    leaf_factors,
+    noise_streams,
+    rounded_losses,
+)
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Hooks, Vault
@@ -31,6 +36,7 @@ from hedgerow.models.trees.gradients import (
     NO_LEAVES,
     HistogramTrees,
     Rounding,
+    leaf_sums,
     with_parallel_trees,
 )
 from hedgerow.models.trees.grower import Pruner
@@ -57,13 +63,15 @@ Indices = NDArray[np.int64]
 # must not be a whole number of steps, or their sums would count rows exactly.
 _STEP_FRACTIONS = np.array([0.5, 0.4])
 _AMPLE = 1000  # times the floor
+_MOST_UNITS = 2.0**60
 
 
 class Round(Message):
-    """Begin a round. `units`, `steps` and `category_order` are as in `QuantisationScales`."""
+    """Begin a round. The fields that `QuantisationScales` has too are described there."""
 
     leaf_values: Array  # of the round before, if it grew
     number: int  # seeds the rounding and the subsamples
+    mean_weight: float
     units: Array
     steps: Array
     category_order: Array
@@ -74,7 +82,8 @@ class Round(Message):
     def rounding(self, settings: BoostingSettings, digest: int) -> Rounding:
         """`digest` is the sites' `pool_digest`, which the coordinator does not know."""
         key = salt("round", settings.random_state, digest, self.number)
-        return Rounding(key, self.units, self.steps, settings.subsample)
+        light = _STEP_FRACTIONS[1] * self.mean_weight
+        return Rounding(key, self.units, self.steps, settings.subsample, light)
 
 
 def coordinate(job: BoostingJob, sites: CoordinatorChannel, hooks: Hooks) -> Model:
@@ -102,7 +111,9 @@ class JointCoordinator(CoordinatorRounds):
         # 1. Send the last leaf values, and say how to quantise the new gradients.
         units, steps = np.array(scales.units), np.array(scales.steps)
         order, spared = np.array(scales.category_order, np.int64), self._usage.most_used()
-        begun = Round(self._unsent, number, units, steps, order, spared, grows, reports)
+        begun = Round(
+            self._unsent, number, scales.mean_weight, units, steps, order, spared, grows, reports
+        )
         sites.broadcast(begun)
         self._unsent = NO_LEAVES
         forms = (
@@ -117,10 +128,10 @@ class JointCoordinator(CoordinatorRounds):
 
         # 2. Grow the trees, then hear their leaves' sums.
         params = GrowthParams.of(settings, plan.model.loss, scales.mean_weight)
-        grown, leaf_sums, splits, statistics = self._grow(begun, params, forms)
+        grown, by_leaf, splits, statistics = self._grow(begun, params, forms)
 
         # 3. Give each leaf its Newton step. Parallel trees are averaged.
-        shape, sums = grown.shape, grown.shape.add_up(leaf_sums)
+        shape, sums = grown.shape, grown.shape.add_up(by_leaf)
         rate = settings.learning_rate / settings.trees_per_round
         values = shrunk_values(grown, sums, units, params, rate)
         self._unsent = values[shape.leaves]
@@ -140,8 +151,8 @@ class JointCoordinator(CoordinatorRounds):
         )
         source = HistogramSource(self._sites, candidates, self._sensitivity / steps)
         grown = grow(source, params, np.tile(steps, (settings.trees_per_round, 1)))
-        (shape, origins, leaf_sums, _), splits, statistics = source.finish(grown.shape, forms)
-        return grown.pruned(shape, origins), leaf_sums, splits, statistics
+        (shape, origins, by_leaf, _), splits, statistics = source.finish(grown.shape, forms)
+        return grown.pruned(shape, origins), by_leaf, splits, statistics
 
     def _category_order(self, totals: Indices) -> Indices:
         return self._layout.order_categories(*unpack(totals))
@@ -181,7 +192,7 @@ class JointSite(SiteRounds[Round]):
         coordinator, settings, shards = self._coordinator, self._settings, self._growing
 
         # 1. Add the last leaf values to the scores, and quantise the new gradients.
-        rounding = self._checked_rounding(message)
+        self._rounding = rounding = self._checked_rounding(message)
         last, self._pruner = self._pruner, None
         values = expect(message.leaf_values, np.float32, len(last.shape.leaves) if last else 0)
         values = last.by_part(values) if last else values
@@ -209,11 +220,24 @@ class JointSite(SiteRounds[Round]):
         exponents = np.frexp(steps[outputs, 0])[1]
         has_integer_labels = self._pooled.has_integer_labels
         streams = noise_streams(outputs, label_steps[:, 0] * has_integer_labels, exponents)
-        noise = Perturbation(coordinator, self._pooled, streams)
-        server = HistogramServer(coordinator, trees, noise, in_steps, label_steps)
+        noise = Perturbation(coordinator, self._pooled, streams, self._rounding.key)
+        server = HistogramServer(coordinator, trees, noise, in_steps, label_steps, self._leaf_sums)
         return server.serve(
             settings.max_depth, settings.min_samples_leaf, self._rows.has_uneven_rows, statistics
         )
+
+    def _leaf_sums(self, pruner: Pruner) -> Indices:
+        """Each leaf's G and H + l2 share a secret factor, and so tell no more than their ratio."""
+        coordinator, settings, rounding = self._coordinator, self._settings, self._rounding
+        # Nearly equal jobs that shared their factors would show them.
+        rates = settings.learning_rate, settings.l1_regularization, settings.l2_regularization
+        key = salt(rounding.key, *map(float, rates))
+        factors = leaf_factors(coordinator.floor, key, len(pruner.shape.leaves))
+        sums = leaf_sums(self._growing, pruner, factors)
+        if coordinator.once(coordinator.name == coordinator.names[0]):
+            l2 = min(settings.l2_regularization / rounding.units[1], _MOST_UNITS)
+            sums[:, 1] += np.rint((factors - 1) * l2).astype(np.int64)
+        return sums
 
     def validation_losses(self) -> Floats:
         rows, losses = self._rows, super().validation_losses()

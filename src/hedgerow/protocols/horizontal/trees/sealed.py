@@ -224,9 +224,10 @@ class SealedSite(JointSite):
             shape.split(parents)
 
         self._server.serve(range(shape.n_trees), ranks, self._settings.max_depth, gather, split)
-        sums = np.sum(in_parallel(lambda shard: shard.leaf_sums(shape.leaves), shards), axis=0)
+        pruner = Pruner(shape, lambda *_: None)  # every leaf has the floor already
+        sums = self._leaf_sums(pruner)
         self._coordinator.contribute((Integers(sums.shape), sums), *statistics)
-        return Pruner(shape, lambda *_: None)  # every leaf has the floor already
+        return pruner
 
 
 # Forests and single trees

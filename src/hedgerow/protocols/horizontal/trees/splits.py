@@ -5,20 +5,21 @@ The coordinator runs the grower on a `SecureSplitSource`, and each site runs a `
 1. The coordinator broadcasts a `Level`: the splits chosen last, and the nodes to try next.
 2. Each site makes those splits. For each node, it sums its rows on the left of every candidate.
 3. It shuffles the node's sums by a fresh permutation that all sites share and the coordinator
-   lacks. Below the root, one site adds bounded noise (`disclosure.perturbation`).
+   lacks. One site adds bounded noise (`disclosure.perturbation`).
 4. Secure aggregation adds the sites' sums. The coordinator scores the totals without knowing
    which column or threshold each is, and chooses the best by its place. In boosting it also gets
    each node's row count, G, H and sum of |g|, without noise. The next level follows.
 5. After the last, the sites count the leaves' rows among themselves, and prune the small ones
    (`disclosure.leaves`).
-6. They add up each leaf's precise sums, and only now say which candidates the splits were.
+6. They add up each leaf's precise sums, in boosting under a secret factor, and only now say which
+   candidates the splits were.
 
 The two base classes hold those steps. Their subclasses pack the sums of the two kernels: gradient
 histograms for boosting, and random thresholds for forests.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -28,7 +29,12 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.disclosure.leaves import hear_pruning, prune_jointly
-from hedgerow.disclosure.perturbation import Perturbation, max_noise, noise_deviations
+from hedgerow.disclosure.perturbation import (
+    Perturbation,
+    max_noise,
+    max_pair_noise,
+    noise_deviations,
+)
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
@@ -121,12 +127,12 @@ class SplitServer(ABC):
                 self._noise.split(*self._split(level))
             if level.is_last:
                 break
-            for parts in self._shuffled_sums(level, self._noise if depth else None):
+            for parts in self._shuffled_sums(level, are_roots=not depth):
                 coordinator.contribute(*parts)
 
         pruner, n_sizes = trees.pruner(), 3 if counts_weights else 1
         prune_jointly(coordinator, pruner, lambda n: trees.weight_totals(n)[:, :n_sizes], min_leaf)
-        leaf_sums, splits = trees.leaf_sums(pruner)
+        leaf_sums, splits = self._leaf_sums(pruner)
         splits = coordinator.once(splits)
         for these, (of_leaves, of_splits) in _leaf_messages(pruner.shape, leaf_sums.shape[1]):
             last = extra if these.stop >= len(leaf_sums) else ()
@@ -142,8 +148,12 @@ class SplitServer(ABC):
         """Check and make the level's splits. Returns their nodes, and which candidate each is."""
 
     @abstractmethod
-    def _shuffled_sums(self, level: Any, noise: Perturbation | None) -> Iterator[Parts]:
+    def _shuffled_sums(self, level: Any, *, are_roots: bool) -> Iterator[Parts]:
         """Steps 2 and 3, for the level's nodes."""
+
+    @abstractmethod
+    def _leaf_sums(self, pruner: Pruner) -> tuple[Indices, Indices]:
+        """Step 6: each leaf's sums and rows, and each split's candidate."""
 
 
 def _leaf_messages(shape: TreeShape, width: int) -> Iterator[tuple[slice, list[Form]]]:
@@ -197,7 +207,7 @@ class HistogramSource(SecureSplitSource[Choice]):
         super().__init__(sites)
         self._candidates = candidates
         deviations = noise_deviations(sites.floor, label_steps.max(axis=0))[2]
-        self._gradient_noise, self._hessian_noise = max_noise(deviations)
+        self._gradient_noise, self._hessian_noise = max_pair_noise(deviations)
         self._rows_per_step = 0.0  # of the Hessian, at the roots
         self._gradient_bits: dict[int, int] = {}  # by node; enough for any subset of its rows
         self._choices: list[Choice] = []
@@ -262,7 +272,7 @@ class HistogramServer(SplitServer):
     """Answers a `HistogramSource`, for trees whose roots' histograms are built.
 
     For each tree, `magnitudes` is the sum of its absolute quantised gradients and Hessians, which
-    shows overflow, and `label_steps` is as for the source.
+    shows overflow, and `label_steps` is as for the source. `leaf_sums` takes the pruned trees.
     """
 
     def __init__(
@@ -272,8 +282,10 @@ class HistogramServer(SplitServer):
         noise: Perturbation,
         magnitudes: Indices,
         label_steps: Floats,
+        leaf_sums: Callable[[Pruner], Indices],
     ) -> None:
         super().__init__(coordinator, trees, noise)
+        self._sum_leaves = leaf_sums
         self._trees, self._magnitudes, self._label_steps = trees, magnitudes, label_steps
 
     def _receive(self, depth: int) -> Level:
@@ -297,10 +309,13 @@ class HistogramServer(SplitServer):
         trees.split(parents, chosen, left_is_larger, wanted)
         return parents, chosen
 
-    def _shuffled_sums(self, level: Grow, noise: Perturbation | None) -> Iterator[Parts]:
+    def _leaf_sums(self, pruner: Pruner) -> tuple[Indices, Indices]:
+        return self._sum_leaves(pruner), self._trees.kept_splits(pruner)
+
+    def _shuffled_sums(self, level: Grow, *, are_roots: bool) -> Iterator[Parts]:
         nodes, candidates = np.array(level.nodes), self._trees.candidates.level.candidates
         (histograms, places), trees = self._trees.histograms(nodes), self._trees.shape.tree[nodes]
-        hessian_bits, are_roots = np.array([bits for _, bits in level.widths]), noise is None
+        hessian_bits = np.array([bits for _, bits in level.widths])
         gradients, hessians = node_totals(histograms, places, candidates.layout)
         packed = (gradients << hessian_bits) + hessians
         totals = [self._trees.sizes(nodes), histograms[places, -1], packed]
@@ -312,9 +327,8 @@ class HistogramServer(SplitServer):
                 pairs[:, column] = total[these]
             orders, bits = self._shuffle.orders[these], hessian_bits[these]
             candidates.left_sums(histograms, places[these], trees[these], orders, bits, pairs)
-            if noise:
-                label_steps = self._label_steps[trees[these]]
-                noise.add_to_pairs(pairs, nodes[these], orders, bits, label_steps)
+            label_steps = self._label_steps[trees[these]]
+            self._noise.add_to_pairs(pairs, nodes[these], orders, bits, label_steps)
             return pairs
 
         for parts in _pair_messages(level.widths, len(candidates), are_roots=are_roots):
@@ -408,15 +422,18 @@ class ThresholdServer(SplitServer):
         require(any(map(len, choices)), "a level has no splits")
         return self._trees.split(choices)
 
-    def _shuffled_sums(self, level: Search, noise: Perturbation | None) -> Iterator[Parts]:
+    def _leaf_sums(self, pruner: Pruner) -> tuple[Indices, Indices]:
+        return self._trees.leaf_sums(pruner)
+
+    def _shuffled_sums(self, level: Search, *, are_roots: bool) -> Iterator[Parts]:
         context, self._n_places = self._context, []
         self._check(level.batches)
         for batch in level.batches:
             orders = self._shuffler.permutations(len(batch.nodes), context.n_columns * batch.n_cuts)
             sums = self._trees.split_sums(batch, orders)
-            if noise:
+            if not are_roots:
                 label_steps = 1 / (context.scale.spread * batch.rounding[:, 1])
-                noise.add_to_counts(
+                self._noise.add_to_counts(
                     sums, batch.nodes, orders, None if context.n_classes else label_steps
                 )
             self._n_places.append(orders.size)

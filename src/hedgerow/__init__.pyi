@@ -20,6 +20,7 @@ from hedgerow.estimators.classical import (
     MLPClassifier,
     MLPRegressor,
 )
+from hedgerow.estimators.explaining import explain, predict
 from hedgerow.estimators.linear import (
     CoxRegression,
     LinearRegression,
@@ -51,6 +52,7 @@ from hedgerow.estimators.trees import (
     TreeClassifier,
     TreeRegressor,
 )
+from hedgerow.models.contributions import Contributions
 from hedgerow.models.glm.results import Summary as RegressionSummary
 from hedgerow.privacy.accountant import Guarantee
 from hedgerow.protocols.horizontal.kaplan_meier import Curve as SurvivalCurve

@@ -48,6 +48,7 @@ from hedgerow.protocols.vertical.linear import two_party as two_party_regression
 from hedgerow.protocols.vertical.linear.job import VerticalLinearJob
 from hedgerow.protocols.vertical.sealed import protocol as sealed
 from hedgerow.protocols.vertical.two_party import protocol as two_party
+from hedgerow.runtime.own_model import with_own_model
 from hedgerow.statistics import job as statistics
 
 Partition = Literal["horizontal", "vertical"]
@@ -97,7 +98,13 @@ _LOCAL_BOOSTING = ("bagging", "cyclic", "worst-first", "shared-leaves")
 _CANONICAL = ("squared_error", "poisson")
 _AFFINE = tuple(name for name, loss in LOSSES.items() if loss.is_affine)
 _private = partial(_spec, methods=("private",), losses=_CANONICAL)
-_vertical = partial(_spec, partition="vertical", methods=("sealed",))
+
+
+def _vertical(job: type[Job], sides: Any, *models: str, **traits: Any) -> JobSpec:
+    serve = with_own_model(sides.serve) if models else sides.serve
+    traits = {"partition": "vertical", "methods": ("sealed",)} | traits
+    return JobSpec(job, sides.coordinate, serve, models, **traits)
+
 
 _SPECS = [
     _spec(BoostingJob, joint_boosting, "boosting", on_dask=True),

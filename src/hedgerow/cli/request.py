@@ -113,7 +113,13 @@ class Request:
         return option_names(Request) | self.settings.spellings
 
     def under(self, study: "Study | None") -> "Request":
-        """With the study's label and survival columns, where it declares one and none is given."""
+        """With the columns that a formula names. Then with the study's label and survival columns,
+        where it declares one and none is given."""
+        if (formula := self.settings.get("formula")) is not None:
+            from hedgerow.runtime.formulas import formula_roles
+
+            named: dict[str, Any] = formula_roles(formula, asdict(self.columns))
+            self = replace(self, columns=replace(self.columns, **named))
         if study is None or self.model == "kmeans":
             return self
         given, task = self.columns, self.wanted_task()

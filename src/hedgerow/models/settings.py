@@ -230,6 +230,10 @@ class LinearSettings(ClassicalSettings, frozen=True, kw_only=True, tag="linear")
     stratify: Annotated[
         bool, about("For Cox regression: a baseline hazard, and risk sets, for each site.")
     ] = False
+    formula: Annotated[
+        str | UnsetType,
+        about("The label and the terms in R's notation, such as 'y ~ ns(age, df=3) + sex * arm'."),
+    ] = UNSET
     distribution: Annotated[
         Literal["gamma", "negative_binomial"] | UnsetType,
         about("For positive amounts, or overdispersed counts. Both have a log link."),

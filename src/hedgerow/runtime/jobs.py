@@ -22,6 +22,7 @@ from hedgerow.protocols.horizontal.dp.job import job_fields, private_settings, t
 from hedgerow.protocols.vertical.job import USUAL_BINS, USUAL_FOREST_DEPTH, VerticalJob
 from hedgerow.protocols.vertical.label_led.job import take_protocol
 from hedgerow.runtime.analyses import take_analysis, with_analysis
+from hedgerow.runtime.formulas import take_formula
 from hedgerow.runtime.options import FIXED, MODELS, Penalty
 from hedgerow.runtime.registry import TrainingJob, methods_for, spec_of
 
@@ -57,6 +58,7 @@ def training_job(
         roles = replace(roles, person=person)
     given = {name: value for name, value in values.items() if value is not None}
     analysis = take_analysis(given)
+    formula, roles, task = take_formula(model, given, roles, task, bool(id_columns))
     if roles.offset and model not in ("linear", "boosting"):
         raise SettingError(f"An offset is for 'linear' and 'boosting', not the model {model!r}.")
     if roles.entry and (model != "linear" or task != "survival"):
@@ -95,7 +97,7 @@ def training_job(
         is_declared = any(each.declares("label", roles.label) for each in studies)
         return _allowed(replace(job, keeps_order=True) if is_declared else job)
 
-    fields: dict[str, Any] = {"roles": roles, "task": task}
+    fields: dict[str, Any] = {"roles": roles, "task": task, "formula": formula}
     fields["settings"] = _settings(model, given, bool(id_columns), aliases)
     if id_columns:
         specs, method = methods_for(model, "vertical"), protocol.name if protocol else "sealed"

@@ -202,7 +202,10 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         if demands.shows_split_sums and self.require_sealed:
             yield f"It has require_sealed = true: {SEALED_REMEDY}"
         if demands.singles_out_a_site and not self.allow_site_folds:
-            yield "Folds by site show one site's own scores; allow_site_folds = true permits them."
+            yield (
+                "Folds by site show one site's own scores, as does a formula's term for the site; "
+                "allow_site_folds = true permits them."
+            )
         if demands.shows_leaves and not self.allow_few_trees:
             yield (
                 "The scores of so few trees show the label holder which rows share a leaf; "

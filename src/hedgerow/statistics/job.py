@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import UNSET, Raw, UnsetType
 
+from hedgerow.data.deriving import subset_columns
 from hedgerow.data.roles import NO_LABEL, Named, Roles, without
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
@@ -140,6 +141,7 @@ def _check_drop(job: StatisticsJob | PrivateStatisticsJob) -> None:
 
 def _used_part(job: StatisticsJob | PrivateStatisticsJob, table: Table) -> Table:
     """The policy has not been asked about other columns, so not even their names may leave."""
+    table = table.without(*subset_columns(table))
     if not _named_columns(job):
         return table
     return table.without(*without(table.names, job.demands(table.names).columns))

@@ -157,6 +157,10 @@ class LifeTable:
         earlier = (1 - self.ties) / 2 * (self.entering - self.censored)
         return np.maximum(self.at_start + earlier, np.maximum(self.events, 1))
 
+    def own_counts(self, positions: Floats) -> Counts:
+        """This site's rows in each cell. The positions must be among those that it was made of."""
+        return np.diff(np.searchsorted(np.sort(positions), self.high, "right"), prepend=0)
+
     def has_wide_ends(self, fewest: int) -> Mask:
         """The first and the last cell with events, if it is much wider than the events near it."""
         held, is_wide = np.flatnonzero(self.events), np.zeros(len(self.low), bool)

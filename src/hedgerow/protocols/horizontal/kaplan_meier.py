@@ -27,6 +27,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message
 from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
+from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.design import Floats
 from hedgerow.models.glm.cox import FollowUp, Indices
 from hedgerow.models.target import Target
@@ -40,6 +41,7 @@ from hedgerow.protocols.horizontal.event_times import (
     note_never_at_risk,
     roundest,
 )
+from hedgerow.protocols.horizontal.log_rank import log_rank
 
 _MOST_STEPS = 4096
 _NEGLIGIBLE = 0.01  # a share of a group's rows
@@ -99,6 +101,8 @@ class Curve(msgspec.Struct, forbid_unknown_fields=True):
         Roughly, the mean time of each step's fall.
     notes : list of str
         What was left out, or made rough.
+    log_rank : ChiSquared or None
+        With groups: the log-rank test that all those with a curve have the same survival.
     """
 
     time: list[float]
@@ -111,6 +115,7 @@ class Curve(msgspec.Struct, forbid_unknown_fields=True):
     start: float
     mean_time: list[float]
     notes: list[str] = []
+    log_rank: ChiSquared | None = None
 
     def __post_init__(self) -> None:
         columns = self.at_risk, self.events, self.survival, self.low, self.high, self.mean_time
@@ -120,17 +125,23 @@ class Curve(msgspec.Struct, forbid_unknown_fields=True):
     def at(self, times: Any) -> Any:
         """The chance of surviving beyond a time, or beyond each of several. Within a step it is
         interpolated, by two lines that keep the mean time of the step's fall."""
-        times, ends = np.asarray(times), np.array([self.start, *self.time, np.inf])
-        step = np.searchsorted(self.time, times, "right")
-        levels = np.array([1.0, *self.survival, self.survival[-1]])
-        with np.errstate(divide="ignore", invalid="ignore"):
-            span = ends[step + 1] - ends[step]
-            way = np.clip((times - ends[step]) / span, 0, 1)
-            bend = (np.append(self.mean_time, np.inf)[step] - ends[step]) / span
-            fallen = np.where(
-                way < bend, way * (1 - bend) / bend, 1 - (1 - way) * bend / (1 - bend)
-            )
-        return levels[step] + np.nan_to_num(fallen) * (levels[step + 1] - levels[step])
+        levels = [1.0, *self.survival]
+        return interpolate(times, self.start, self.time, self.mean_time, levels)
+
+
+def interpolate(
+    times: Any, start: float, lasts: list[float], means: list[float], values: list[float]
+) -> Any:
+    """A curve that has `values` at its `start`, and then at the steps' `lasts`."""
+    times, ends = np.asarray(times), np.array([start, *lasts, np.inf])
+    step = np.searchsorted(lasts, times, "right")
+    levels = np.array([*values, values[-1]])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        span = ends[step + 1] - ends[step]
+        way = np.clip((times - ends[step]) / span, 0, 1)
+        bend = (np.append(means, np.inf)[step] - ends[step]) / span
+        fallen = np.where(way < bend, way * (1 - bend) / bend, 1 - (1 - way) * bend / (1 - bend))
+    return levels[step] + np.nan_to_num(fallen) * (levels[step + 1] - levels[step])
 
 
 class Curves(Message):
@@ -142,23 +153,46 @@ def coordinate(job: KaplanMeierJob, sites: CoordinatorChannel, hooks: Hooks) -> 
     return sites.conclusion(Curves).by_group
 
 
+@dataclass(frozen=True)
+class Cohorts:
+    """The groups that have enough events for a curve, with their life tables."""
+
+    members: dict[str, Mask]  # this site's rows of each that are ever at risk
+    left_out: int  # the rows with no curve
+    rows: list[FollowUp]
+    placed: list[FollowUp]  # the same, with positions for times
+    tables: list[LifeTable]
+    scale: TimeScale
+    floor: int
+    fewest: int  # events in a step
+
+    @classmethod
+    def find(
+        cls, job: KaplanMeierJob, table: Table, labels: Floats, coordinator: SiteChannel
+    ) -> "Cohorts":
+        rows, is_at_risk = follow_up(labels, table, job.entry)
+        note_never_at_risk(coordinator, job.entry, is_at_risk)
+        floor = coordinator.floor.rows if coordinator.floor.binds else job.min_events
+        fewest = -(-job.min_events // floor) * floor  # or jobs could probe for the exact counts
+        members, left_out = _groups(job, table, rows, is_at_risk, fewest, coordinator)
+        at_risk = {name: mask & is_at_risk for name, mask in members.items()}
+        groups = list(map(rows.take, at_risk.values()))
+        scale = TimeScale.agree(coordinator, rows)
+        placed = list(map(scale.place, groups))
+        needs_refining = partial(_needs_refining, floor=floor)
+        tables = find_life_tables(coordinator, scale, placed, floor, _MOST_STEPS, needs_refining)
+        if coordinator.floor.binds and (job.entry or job.by):
+            _require_apart(job, table, [*members.values()], is_at_risk, placed, tables, coordinator)
+        return cls(at_risk, left_out, groups, placed, tables, scale, floor, fewest)
+
+
 def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
     labels = Target(job.time, "survival", event=job.event).labels(table)
-    rows, is_at_risk = follow_up(labels, table, job.entry)
     n_own_notes = len(coordinator.notes)
-    note_never_at_risk(coordinator, job.entry, is_at_risk)
-    floor = coordinator.floor.rows if coordinator.floor.binds else job.min_events
-    fewest = -(-job.min_events // floor) * floor  # or jobs could probe for the exact counts
-    members, left_out = _groups(job, table, rows, is_at_risk, fewest, coordinator)
-    groups = [rows.take(mask & is_at_risk) for mask in members.values()]
-    scale = TimeScale.agree(coordinator, rows)
-    placed = list(map(scale.place, groups))
-    needs_refining = partial(_needs_refining, floor=floor)
-    tables = find_life_tables(coordinator, scale, placed, floor, _MOST_STEPS, needs_refining)
-    if coordinator.floor.binds and (job.entry or job.by):
-        _require_apart(job, table, list(members.values()), is_at_risk, placed, tables, coordinator)
-    steps = [_Steps(life, scale, floor, fewest) for life in tables]
-    own = map(_Steps.own_sums, steps, groups, placed)
+    found = Cohorts.find(job, table, labels, coordinator)
+    members, floor, left_out = found.members, found.floor, found.left_out
+    steps = [Steps(life, found.scale, floor, found.fewest) for life in found.tables]
+    own = map(Steps.own_sums, steps, found.rows, found.placed)
     counts, residuals = (np.hstack(parts) for parts in zip(*own, strict=True))
     hidden = HiddenAggregator(coordinator)
     totals = hidden.ask_all(Sum(counts, 32), RowCounts(counts), Sum(residuals))
@@ -178,8 +212,9 @@ def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Va
                 f"of events are rough, by about {floor}. Survival comes from the exact numbers, "
                 "and is rounded."
             )
+    test = log_rank(coordinator, found.scale, found.placed, floor) if len(curves) > 1 else None
     for curve in curves.values():
-        curve.notes = list(dict.fromkeys(coordinator.notes[n_own_notes:]))
+        curve.notes, curve.log_rank = list(dict.fromkeys(coordinator.notes[n_own_notes:])), test
     coordinator.conclude(Curves(curves))
 
 
@@ -254,7 +289,9 @@ def _require_apart(
     gaps, floor = HiddenAggregator(coordinator).ask(RowCounts(gaps)), coordinator.floor.rows
     if (is_near := ((gaps > 0) & (gaps < floor)).any(axis=0)).any():
         what = f"the entry column {job.entry!r}" if is_near[0] else f"the groups {job.by!r}"
-        other = "a curve without it" if is_near[0] else "those of another declared column"
+        other = (
+            "a curve without it" if is_near[0] else "those of another declared column or a subset"
+        )
         raise PolicyError(
             f"A curve with {what} would differ from {other} by fewer than {floor} rows, which the "
             f"two would reveal. Leave out {what}, or ask the sites for a lower min_leaf."
@@ -282,7 +319,7 @@ def _needs_refining(life: LifeTable, floor: int) -> Mask:
 
 
 @dataclass(frozen=True)
-class _Steps:
+class Steps:
     """One group's steps. Longer ones are unions of the floor's, or jobs could be differenced."""
 
     life: LifeTable
@@ -334,19 +371,14 @@ class _Steps:
             spread = NormalDist().inv_cdf(0.975) * greenwood / -np.log(survival)
             errors = np.nan_to_num(survival * greenwood)
         figures = [survival ** np.exp(sign * np.nan_to_num(spread)) for sign in (0, 1, -1)]
-        units = np.array(
-            [round_unit(2 * _ROUNDING_ERROR * is_rough * se) for se in errors.tolist()]
-        )
-        survival, low, high = ((np.rint(figure / units) * units).round(12) for figure in figures)
-        times = self.scale.times(self.ends) + residuals / (life.events + life.censored)[lasts]
+        survival, low, high = (coarsened(figure, errors * is_rough) for figure in figures)
+        times = self.times(residuals)
         crossing, median = int(np.argmax(by_cell <= _HALF)), None
         if crossing in lasts and self._is_tie_time[crossing]:
             median = float(times[lasts == crossing][0]) if by_cell[crossing] <= _HALF else None
         elif by_cell[crossing] <= _HALF:
             before = by_cell[crossing - 1] if crossing else 1.0
             median = self._median(crossing, (before - 0.5) / (before - by_cell[crossing]))
-        first = life.low[self._event_cells[0]]
-        start = roundest(first - (self.ends[0] - first) / 2, first)
         return Curve(
             times.tolist(),
             at_risk.tolist(),
@@ -355,18 +387,29 @@ class _Steps:
             low.tolist(),
             high.tolist(),
             median,
-            max(float(self.scale.times(start)), 0.0),
-            self._mean_times(-np.diff(by_cell, prepend=1), times),
+            self.start,
+            self.mean_times(-np.diff(by_cell, prepend=1), life.counted, times),
         )
 
-    def _mean_times(self, falls: Floats, times: Floats) -> list[float]:
+    def times(self, residuals: Floats) -> Floats:
+        """The steps' ends, given the total of `own_sums`' residuals."""
+        sizes = (self.life.events + self.life.censored)[self.lasts]
+        return self.scale.times(self.ends) + residuals / sizes
+
+    @property
+    def start(self) -> float:
+        first = self.life.low[self._event_cells[0]]
+        position = roundest(first - (self.ends[0] - first) / 2, first)
+        return max(float(self.scale.times(position)), 0.0)
+
+    def mean_times(self, falls: Floats, counted: Counts, times: Floats) -> list[float]:
         """From counts alone, and rounded. A few events beside a tie time are ignored, or the mean
         would show their time."""
         life, firsts = self.life, np.append(0, self.lasts[:-1] + 1)
         middles = np.where(life.is_point, life.high, (life.low + life.high) / 2)
         steps = np.searchsorted(self.lasts[:-1], np.arange(len(falls)))
-        is_untied = ~life.is_point | (life.counted < self.floor)
-        are_few = np.add.reduceat(life.counted * is_untied, firsts) < self.floor
+        is_untied = ~life.is_point | (counted < self.floor)
+        are_few = np.add.reduceat(counted * is_untied, firsts) < self.floor
         ends, falls = self.ends[steps], falls * ~(is_untied & are_few[steps])
         totals, early = (np.add.reduceat(x, firsts) for x in (falls, falls * (ends - middles)))
         early = early / np.maximum(totals, 1e-300) * float(self.scale.step or 1)
@@ -410,6 +453,12 @@ class _Steps:
         else:
             position = self.scale.between(low + 2 * reach, high - 2 * reach)
         return float(f"{self.scale.times(position):.15g}")
+
+
+def coarsened(figures: Floats, errors: Floats) -> Floats:
+    """Rounded to at most a sixth of their standard errors."""
+    units = np.array([round_unit(2 * _ROUNDING_ERROR * error) for error in errors.tolist()])
+    return np.asarray((np.rint(figures / units) * units).round(12))
 
 
 def _released_counts(

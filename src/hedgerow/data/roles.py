@@ -54,6 +54,7 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     entry: str | msgspec.UnsetType = msgspec.UNSET  # for survival, when a row came under study
     positive: str | msgspec.UnsetType = msgspec.UNSET  # which of the label's two classes
     test: str | msgspec.UnsetType = msgspec.UNSET  # true for rows that vertical training leaves out
+    only: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # the features, if a formula has them
 
     @property
     def named(self) -> Named:
@@ -70,7 +71,8 @@ class Roles(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return [*self.categorical, *([IdName(self.person)] if self.person else [])]
 
     def features(self, columns: Sequence[str]) -> list[str]:
-        return without(columns, [*self.special, *self.drop])
+        unnamed = [] if self.only is msgspec.UNSET else without(columns, self.only)
+        return without(columns, [*self.special, *self.drop, *unnamed])
 
     def weights(self, table: Table) -> NDArray[np.float64]:
         if self.weight is None:

@@ -88,6 +88,7 @@ class Scope:
     listed: Mapping[str, Domain] = field(default_factory=dict)  # the job's, from the study
     is_private: bool = False
     flags: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # as the sites agreed
+    keeps_subsets: bool = False  # the subsets' flags, for a job that compares its groups with them
 
     @property
     def coded(self) -> dict[str, Domain]:
@@ -117,7 +118,10 @@ class Scope:
 
     def apply(self, table: Table, secret: bytes, site: str, first_row: int = 0) -> Table:
         """The job's table. A row has the same unit in every subset."""
-        return self.view(with_units(table, secret, site, self.keys, first_row))
+        chosen = self.view(with_units(table, secret, site, self.keys, first_row))
+        if self.keeps_subsets and self.subset is None and (flags := subset_columns(table)):
+            return chosen.with_columns({name: table.stored(name) for name in flags})
+        return chosen
 
     def view(self, table: Table) -> Table:
         table = self.rows(table).without(*self.left_out)

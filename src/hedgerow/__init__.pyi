@@ -26,7 +26,6 @@ from hedgerow.estimators.linear import (
     LinearRegression,
     LogisticRegression,
     PoissonRegressor,
-    kaplan_meier,
 )
 from hedgerow.estimators.loading import load
 from hedgerow.estimators.membership import (
@@ -52,9 +51,11 @@ from hedgerow.estimators.trees import (
     TreeClassifier,
     TreeRegressor,
 )
+from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.contributions import Contributions
 from hedgerow.models.glm.results import Summary as RegressionSummary
 from hedgerow.privacy.accountant import Guarantee
+from hedgerow.protocols.horizontal.incidence import Incidence as CumulativeIncidence
 from hedgerow.protocols.horizontal.kaplan_meier import Curve as SurvivalCurve
 from hedgerow.protocols.scoring.private.answers import Answers as PrivateScores
 from hedgerow.report.pages import write_report
@@ -65,11 +66,14 @@ from hedgerow.runtime.ledger import ledger
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.private_scoring.api import ask_model, deal_for_scoring, offer_model
 from hedgerow.runtime.private_scoring.simulation import score_privately
-from hedgerow.runtime.statistics import crosstab, stats
+from hedgerow.runtime.statistics import correlations, crosstab, stats
+from hedgerow.runtime.survival import cumulative_incidence, kaplan_meier, log_rank
 from hedgerow.runtime.tree_files import Chain as TreeChain
+from hedgerow.statistics.correlations import Correlations
 from hedgerow.statistics.crosstab import CrossTable
 from hedgerow.statistics.summary import ColumnSummary
 from hedgerow.statistics.summary import Summary as TableSummary
+from hedgerow.statistics.table_one import TableOne
 from hedgerow.studies.api import audit, compare
 from hedgerow.studies.audit.result import Audit
 from hedgerow.studies.results import Comparison
@@ -81,11 +85,14 @@ __all__ = [
     "Audit",
     "BoostingClassifier",
     "BoostingRegressor",
+    "ChiSquared",
     "ColumnSummary",
     "Comparison",
     "ConnectionLostError",
+    "Correlations",
     "CoxRegression",
     "CrossTable",
+    "CumulativeIncidence",
     "DataError",
     "Federation",
     "ForestClassifier",
@@ -113,6 +120,7 @@ __all__ = [
     "Source",
     "Study",
     "SurvivalCurve",
+    "TableOne",
     "TableSummary",
     "TreeChain",
     "TreeClassifier",
@@ -122,14 +130,17 @@ __all__ = [
     "audit",
     "combine_trees",
     "compare",
+    "correlations",
     "cross_val_score",
     "cross_validate",
     "crosstab",
+    "cumulative_incidence",
     "deal_for_scoring",
     "kaplan_meier",
     "ledger",
     "listen",
     "load",
+    "log_rank",
     "offer_model",
     "personalise",
     "refresh_sites",

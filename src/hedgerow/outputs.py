@@ -12,6 +12,7 @@ from pathlib import Path
 
 MODEL, TREES, EXPORT, REPORT = "model", "file of trees", "export", "report"
 PREDICTIONS, SUMMARY, CURVES = "table of predictions", "summary", "table of survival"
+STATISTICS = "table of statistics"
 
 _OPENING_BYTES = 1 << 22
 _STORED = re.compile(rb'\{\s*"format":\s*"hedgerow ([a-z -]+)"')
@@ -30,7 +31,15 @@ _HEADERS = {  # with a line break after each column's name
         r"term\n(outcome\n)?coefficient\nstandard_error\nstatistic\np_value\nlow\nhigh\n"
         r"|column\n(cluster \d+\n)+"
     ),
-    CURVES: re.compile(r"(group\n)?time\nat_risk\nevents\nsurvival\nlow\nhigh\n"),
+    CURVES: re.compile(
+        r"(group\n)?time\nat_risk\nevents\nsurvival\nlow\nhigh\n"
+        r"|(group\n)?cause\ntime\nincidence\nstandard_error\nlow\nhigh\n"
+    ),
+    STATISTICS: re.compile(
+        r"(group\n)?column\nlevel\ncount\nshare\nmean\nstd\n(quantile_\d+\n)+(difference\n)?"
+        r"|row_value\ncolumn_value\ncount\n"
+        r"|first\nsecond\nrows\ncorrelation\nlow\nhigh\np_value\n"
+    ),
 }
 
 

@@ -13,7 +13,18 @@ from typing import Annotated, Any, ClassVar
 
 import typer
 
-from hedgerow.cli import apply, describe, flare, forest, score, sites, stats, studies, train
+from hedgerow.cli import (
+    apply,
+    describe,
+    flare,
+    forest,
+    score,
+    sites,
+    stats,
+    studies,
+    survival,
+    train,
+)
 from hedgerow.cli.display import Escaping
 from hedgerow.cli.parsing import HeadedGroup
 from hedgerow.cli.request import TrainingCommand
@@ -47,7 +58,7 @@ app.command()(apply.rules)
 app.command("open")(apply.open_model)
 app.command()(apply.summary)
 app.command()(stats.stats)
-app.command()(describe.survival)
+app.command()(survival.survival)
 app.command()(describe.schema)
 app.command()(sites.ledger)
 app.command()(sites.keygen)

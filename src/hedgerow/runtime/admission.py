@@ -155,8 +155,8 @@ class Admission:
         if isinstance(job, JointScoringJob):
             job = msgspec.structs.replace(job, person_columns=tuple(keys))
             job = msgspec.structs.replace(job, groups=dict(study.reasons) or msgspec.UNSET)
-        if isinstance(job, KaplanMeierJob):
-            groups = tuple(sorted(study.names("groups"), key=fold))
+        if isinstance(job, KaplanMeierJob | StatisticsJob):
+            groups = (*sorted(study.names("groups"), key=fold), *sorted(subset_columns(whole)))
             job = msgspec.structs.replace(job, declared_groups=groups)
         if isinstance(job, LinearJob):
             job = msgspec.structs.replace(job, has_person=bool(study.person) or msgspec.UNSET)

@@ -17,6 +17,7 @@ from hedgerow.models.losses import LOSSES
 from hedgerow.protocols.horizontal import (
     analysis,
     evaluation,
+    incidence,
     kaplan_meier,
     kmeans,
     mlp,
@@ -130,7 +131,8 @@ _SPECS = [
     _spec(kmeans.KMeansJob, kmeans, "kmeans", on_dask=True),
     _spec(svm.SVMJob, svm, "svm"),
     _spec(mlp.MLPJob, mlp, "mlp"),
-    _spec(kaplan_meier.KaplanMeierJob, kaplan_meier),
+    _spec(kaplan_meier.KaplanMeierJob, kaplan_meier, on_dask=True),
+    _spec(incidence.IncidenceJob, incidence, on_dask=True),
     _spec(evaluation.EvaluationJob, evaluation, on_dask=True),
     _spec(evaluation.ClassicalEvaluationJob, evaluation, on_dask=True),
     _spec(statistics.StatisticsJob, statistics, on_dask=True),

@@ -1,4 +1,4 @@
-"""Whether two sets have enough members in common, and nothing else: neither which nor how many.
+"""Whether two sets have enough members in common, or how many, and never which.
 
 This is circuit PSI (Pinkas, Schneider, Tkachenko and Yanai, Eurocrypt 2019). The party with the
 smaller set puts each member in a bin of its own, by cuckoo hashing. The other draws a secret for
@@ -83,6 +83,10 @@ class Cardinality:
         engine = self._engine
         is_short = is_negative(engine, count - np.uint64(threshold * engine.number), _COUNT_BITS)
         return not engine.reveal_each((is_short.astype(np.uint64), 1, BOTH, "too few ids"))[0][0]
+
+    def open(self, count: Words) -> int:
+        """To both parties."""
+        return int(self._engine.reveal_each((count, _COUNT_BITS, BOTH, "common ids"))[0][0])
 
     def _count(self, tokens: Blocks, n_theirs: int) -> Words:
         self._seed = derive(self._seed, "next count")

@@ -5,6 +5,9 @@ Roles. The sites say who holds the label, and the kinds of their columns. No nam
 Rows. A server-aided private set intersection finds the ids that all sites have. Sites send sorted
 pseudorandom tokens of their ids under a key that only they have, and the coordinator tells each
 which of its tokens are common. For training, it first holds their number against the floor.
+
+Repeats. A label holder's ids may repeat. It matches each once, and then tells its partners how many
+rows each common id has. They repeat their own rows as often.
 """
 
 import hashlib
@@ -16,11 +19,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hedgerow.crypto.psi import intersect, tokenise
+from hedgerow.crypto.psi import SortedTokens, intersect, tokenise
 from hedgerow.data.fingerprint import fingerprints, mix_each
 from hedgerow.data.ids import Ids
 from hedgerow.data.roles import without
 from hedgerow.data.table import Kind, Table, fold
+from hedgerow.disclosure.floor import effective_rows
 from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
@@ -34,6 +38,9 @@ from hedgerow.protocols.vertical.job import MAX_BUCKETS, VerticalJob
 
 # All that others know of a column: whether it is categorical, and its monotone constraint.
 PublicColumn = tuple[bool, Literal[-1, 0, 1]]
+# That a site has repeated ids, or consents to another's. It is left out otherwise.
+Repeats = Literal["has", "takes"] | msgspec.UnsetType
+Indices = NDArray[np.int64]
 Digest = Annotated[bytes, msgspec.Meta(max_length=32)]
 _DECLARED = "A site with a study holds only the labels that it declares."
 MAX_IDS = 50_000_000  # at one site; their tokens must fit one message
@@ -67,7 +74,8 @@ class SiteRoles(Message):
         """The same for models that one job has trained on the same tables."""
         if not all(self.hashes):
             return msgspec.UNSET
-        return hashlib.sha256(encode((job.for_sites(), self.hashes))).hexdigest()[:32]
+        public = msgspec.structs.replace(job.for_sites(), own_names=msgspec.UNSET)
+        return hashlib.sha256(encode((public, self.hashes))).hexdigest()[:32]
 
     def layout(self, n_bins: int) -> Layout:
         """Of all the sites' columns. Every one has all the bins, so that its size says nothing."""
@@ -120,7 +128,7 @@ def _digest(table: Table, names: list[str], floor: int) -> bytes:
 
 
 def offer(job: VerticalJob, table: Table, site: str) -> Offer:
-    signs = {fold(name): sign for name, sign in job.constraints.items()}
+    signs = {fold(job.column(name)): sign for name, sign in job.constraints.items()}
     columns = [
         (kind == "text", signs.get(fold(name), 0))
         for name, kind in feature_kinds(job, table, site).items()
@@ -132,19 +140,19 @@ def offer(job: VerticalJob, table: Table, site: str) -> Offer:
             f"{len(columns):,} columns of {job.n_bins} bins are over the limit of "
             f"{MAX_BUCKETS:,} bins at a site. Use fewer bins, or drop columns."
         )
-    known = [name for name in job.named_columns if name in table]
+    known = [name for name in job.named_columns if job.column(name) in table]
     return Offer(holds_label(job, table, site), columns, known)
 
 
 def holds_label(job: VerticalJob, table: Table, site: str) -> bool:
-    return job.roles.label in table and job.label_site in (None, site)
+    return job.holds_label(table, site)
 
 
 def feature_kinds(job: VerticalJob, table: Table, site: str) -> dict[str, Kind]:
     if job.settled_kinds is not None:
         return job.settled_kinds
     special = job.roles.special if holds_label(job, table, site) else []
-    names = without(table.names, [*job.id_columns, *job.roles.drop, *special])
+    names = without(table.names, [*job.id_columns, *job.dropped, *special])
     return {name: table[name].kind for name in names}
 
 
@@ -172,10 +180,24 @@ def disagreements(job: VerticalJob, offers: Mapping[str, Offer]) -> list[str]:
 
 class Tokens(Message):
     tokens: Array
+    repeats: Repeats = msgspec.UNSET
 
 
 class Common(Message):
     is_common: Array  # a bit for each token
+    repeats_at: str | msgspec.UnsetType = msgspec.UNSET  # the site that has repeated ids
+
+
+class RowsPerId(Message):
+    """From that site to the others, for each common id."""
+
+    counts: Array
+
+
+class MatchedRows(Message):
+    """From that site to the coordinator."""
+
+    rows: Annotated[int, msgspec.Meta(ge=0, le=MAX_IDS)]
 
 
 @dataclass(frozen=True)
@@ -184,6 +206,11 @@ class Overlap:
 
     common: int
     ids: dict[str, int]  # how many each site has
+    repeated: int | msgspec.UnsetType = msgspec.UNSET  # rows of common ids, after the first of each
+
+    @property
+    def rows(self) -> int:
+        return self.common + (self.repeated or 0)
 
     def require(self, floor: Floor) -> list[str]:
         """Returns a note, with no count, if the overlap is suspiciously small."""
@@ -195,6 +222,9 @@ class Overlap:
             raise DataError(
                 f"The sites have 0 ids in common. {SPELLING}", private=f"Of ids, {counts}."
             )
+        return self.remarks()
+
+    def remarks(self) -> list[str]:
         if 2 * self.common >= min(self.ids.values()):
             return []
         return [f"Under half of even the smallest site's ids are in common. {SPELLING}"]
@@ -209,48 +239,113 @@ def require_common(floor: Floor, n_ids: int) -> None:
         )
 
 
-def _intersection(sites: CoordinatorChannel) -> tuple[dict[str, Array], dict[str, Array], Overlap]:
-    """Each site's tokens, and the places of the common ones among them."""
-    tokens = {name: sent.tokens for name, sent in sites.gather(Tokens, MAX_MESSAGE_BYTES).items()}
-    positions = intersect(tokens)
-    sizes = {name: len(own) for name, own in tokens.items()}
-    return tokens, positions, Overlap(len(positions[sites.names[0]]), sizes)
+def own_tokens(key: bytes, ids: Ids, floor: Floor, limit: int = MAX_IDS) -> SortedTokens:
+    """Of each distinct id, with its first row."""
+    if len(ids) > limit:
+        raise DataError(f"The table has more rows than the limit of {limit:,}.")
+    ids.refuse_repeats()
+    distinct = ids.distinct()
+    tokens = tokenise(key, distinct.data, distinct.offsets)
+    require_common(floor, len(tokens.rows))
+    return tokens
+
+
+def stand_on_repeats(coordinator: SiteChannel, ids: Ids) -> Repeats:
+    if ids.is_repeat.any():
+        return "has"
+    return "takes" if coordinator.takes_repeats else msgspec.UNSET
+
+
+def require_consent(floor: Floor, site: str, stand: Repeats) -> None:
+    """Of a site, to another's repeated ids."""
+    require(stand != "has", "two sites have repeated ids")
+    if floor.binds and stand != "takes":
+        raise PolicyError(
+            f"The label holder has several rows for some ids. Site {site!r} would learn how many, "
+            "and its own rows would count as often. Keep one row for each id, or give that site a "
+            "policy with allow_repeated_ids = true."
+        )
+
+
+def every_row(ids: Ids, firsts: Indices) -> tuple[Indices, RowsPerId]:
+    """At the site whose ids repeat: all the rows of these ids, one id after another."""
+    places = np.full(len(ids), -1)
+    places[firsts] = np.arange(len(firsts))
+    rows = np.flatnonzero((places := places[ids.firsts]) >= 0)
+    counts = np.bincount(places[rows], minlength=len(firsts)).astype(np.uint32)
+    return rows[np.argsort(places[rows], kind="stable")], RowsPerId(counts)
+
+
+def repeated(rows: Indices, told: RowsPerId, floor: Floor) -> Indices:
+    """At the other sites. A row that is repeated has the weight of its repeats."""
+    counts = expect(told.counts, np.uint32, len(rows)).astype(np.int64)
+    require(counts.all() and counts.sum() <= MAX_IDS, "an id has no rows, or too many")
+    if floor.binds and effective_rows(counts.sum(), counts @ counts) < floor.rows:
+        raise PolicyError(
+            f"A few ids have so many rows that the job would rest on under {floor.rows} of them. "
+            "Keep fewer rows for each id."
+        )
+    return rows.repeat(counts)
+
+
+def intersection(sites: CoordinatorChannel) -> tuple[dict[str, Common], Overlap]:
+    """What each site would be told of its tokens."""
+    sent = sites.gather(Tokens, MAX_MESSAGE_BYTES)
+    repeats_at = next((name for name in sent if sent[name].repeats == "has"), None)
+    for name in sent.keys() - {repeats_at} if repeats_at else ():
+        require_consent(sites.floor, name, sent[name].repeats)
+    positions, answers = intersect({name: own.tokens for name, own in sent.items()}), {}
+    sizes = {name: len(own.tokens) for name, own in sent.items()}
+    for name, common in positions.items():
+        is_common = np.zeros(sizes[name], bool)
+        is_common[common] = True
+        answers[name] = Common(pack(is_common), repeats_at or msgspec.UNSET)
+    return answers, Overlap(len(positions[sites.names[0]]), sizes)
 
 
 def match_rows(sites: CoordinatorChannel, floor: Floor = NO_FLOOR) -> Overlap:
-    tokens, positions, overlap = _intersection(sites)
+    answers, overlap = intersection(sites)
     sites.notes += overlap.require(floor)
-    for name, common in positions.items():
-        is_common = np.zeros(len(tokens[name]), bool)
-        is_common[common] = True
-        sites.tell(name, Common(pack(is_common)))
-    return overlap
+    for name, answer in answers.items():
+        sites.tell(name, answer)
+    if not (repeats_at := answers[sites.names[0]].repeats_at):
+        return overlap
+    sites.relay(MAX_MESSAGE_BYTES)
+    n_rows = sites.hear(repeats_at, MatchedRows).rows
+    require(n_rows >= overlap.common, "there are fewer rows than ids")
+    return Overlap(overlap.common, overlap.ids, n_rows - overlap.common)
 
 
 def count_common(sites: CoordinatorChannel) -> None:
     """For a dry run, in which no site hears of the result. Goes with `send_tokens`."""
-    sites.notes += _intersection(sites)[2].require(sites.floor)
+    sites.notes += intersection(sites)[1].require(sites.floor)
 
 
-def send_tokens(coordinator: SiteChannel, ids: Ids, floor: Floor) -> NDArray[np.int64]:
+def send_tokens(coordinator: SiteChannel, ids: Ids, floor: Floor) -> Indices:
     """Returns the row of each token."""
-    if len(ids) > MAX_IDS:
-        raise DataError(f"The table has more rows than the limit of {MAX_IDS:,}.")
-    ids.refuse_repeats()
-    tokens, rows = tokenise(coordinator.common_key(), ids.data, ids.offsets)
-    require_common(floor, len(rows))
-    coordinator.send(Tokens(tokens))
+    tokens, rows = own_tokens(coordinator.common_key(), ids, floor)
+    coordinator.send(Tokens(tokens, stand_on_repeats(coordinator, ids)))
     return rows
 
 
-def find_common_rows(
-    coordinator: SiteChannel, ids: Ids, floor: Floor = NO_FLOOR
-) -> NDArray[np.int64]:
+def find_common_rows(coordinator: SiteChannel, ids: Ids, floor: Floor = NO_FLOOR) -> Indices:
     """This site's rows of the common ids, in an order that all sites share."""
-    rows = send_tokens(coordinator, ids, floor)
-    is_common = expect(coordinator.receive_own(Common).is_common, np.uint8, -(-len(rows) // 8))
+    rows, name = send_tokens(coordinator, ids, floor), coordinator.name
+    answer, stand = coordinator.receive_own(Common), stand_on_repeats(coordinator, ids)
+    is_common = expect(answer.is_common, np.uint8, -(-len(rows) // 8))
     common = rows[unpack(is_common, len(rows)).view(bool)]
     require_common(floor, len(common))
+    require((stand == "has") == (answer.repeats_at == name), "the wrong site has repeated ids")
+    if stand == "has":
+        common, counts = every_row(ids, common)
+        others = [other for other in coordinator.names if other != name]
+        coordinator.exchange(dict.fromkeys(others, counts), RowsPerId, [])
+        coordinator.send(MatchedRows(len(common)))
+    elif holder := answer.repeats_at:
+        require(holder in coordinator.names, "the wrong site has repeated ids")
+        require_consent(coordinator.floor, name, stand)
+        heard = coordinator.exchange({}, RowsPerId, [holder], MAX_MESSAGE_BYTES)
+        common = repeated(common, heard[holder], floor)
     coordinator._observe("own", ("rows", common))
     return common
 

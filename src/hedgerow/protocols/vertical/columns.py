@@ -201,9 +201,7 @@ class BinnedColumns(OwnColumns):
     def report(self, job: VerticalJob, coordinator: SiteChannel) -> None:
         """Say what the floor has changed. Other parties hear it, so only the job names columns."""
         features, bins = self.features, self._unpadded
-        require_splits(
-            coordinator.floor, features, bins, [*job.roles.categorical, *job.constraints]
-        )
+        require_splits(coordinator.floor, features, bins, job.named_features)
         if merging_notes(features, bins, self._floor):
             coordinator.notes.append(
                 f"Site {coordinator.name!r} has merged categories or blanks of under {self._floor} "

@@ -45,6 +45,7 @@ from hedgerow.models.trees.impurity import criterion_of
 from hedgerow.models.vertical.sealed import Label, Offset
 from hedgerow.protocols.vertical.alignment import NO_FLOOR
 from hedgerow.protocols.vertical.job import SealedJob, VerticalJob
+from hedgerow.protocols.vertical.splitting import counted_rows, whole_customers
 
 Floats = NDArray[np.float64]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e300)]
@@ -114,6 +115,7 @@ class Labels:
 
     `values` is (outputs, rows), in units of `scale` and, with no link, less the base score and
     any offsets. Under a link, `offsets` has what each row adds to its score, centred.
+    `counted` marks the training rows that count towards the floor.
     """
 
     def __init__(self, job: VerticalJob, table: Table, coordinator: SiteChannel) -> None:
@@ -130,9 +132,10 @@ class Labels:
         rows, validation_rows = len(trained), int(np.count_nonzero(self.validation_weights))
         # Class weights say how much an error matters, and make no row stand out from its class.
         self.floor_weights = job.roles.weights(table) if self._floor.binds else np.ones(len(labels))
-        self.floor_weights = self.floor_weights * (self.weights > 0)
+        self.counted = (self.weights > 0) & counted_rows(job, table, self._floor)
+        self.floor_weights = self.floor_weights * self.counted
         if self._floor.binds:
-            self._require_sample(effective(self.weights) * sampling.share)
+            self._require_sample(effective(self.weights * self.counted) * sampling.share)
 
         column = job.roles.offset
         if column and not isinstance(job.settings, BoostingSettings):
@@ -209,7 +212,8 @@ class Labels:
             # With the share in the key, two nearly equal shares do not differ by one person.
             key = salt("sample", self._seed, sampling.share, number, attempt)
             drawn = (rule or sampling.weights)(weights, uniform(self._units, key))
-            if not self._floor.binds or effective(drawn * self._offset_weights) >= self._floor.rows:
+            counted = drawn * self._offset_weights * self.counted
+            if not self._floor.binds or effective(counted) >= self._floor.rows:
                 break
         else:
             self._require_sample(0)
@@ -275,18 +279,19 @@ def set_weights(
     if job.settings.model == "boosting" and len(trained := weights[~held_back & (weights > 0)]):
         weights = weights / trained.mean()  # or the penalties would depend on their scale
     weights = balanced(target, labels, weights, held_back, job.settings.class_weight or None)
-    training, validation = weights * ~held_back, weights * held_back
+    counted = weights * counted_rows(job, table, floor)
+    training, validation = counted * ~held_back, counted * held_back
     require_sets(job.roles, floor, effective(training), effective(validation))
     if floor.binds:
-        require_apart(job.roles.named, table, floor)
-        _require_variety(floor, target, labels, training / training.max())
+        require_apart(msgspec.structs.replace(job.roles, test=msgspec.UNSET).named, table, floor)
+        require_variety(floor, target, labels, training / training.max())
         if isinstance(job.roles.validation, str):  # whose rows everyone may know
             where = " in the validation rows"
-            _require_variety(floor, target, labels, validation / validation.max(), where)
-    return training, validation
+            require_variety(floor, target, labels, validation / validation.max(), where)
+    return weights * ~held_back, weights * held_back
 
 
-def _require_variety(
+def require_variety(
     floor: Floor, target: Target, labels: Floats, weights: Floats, where: str = ""
 ) -> None:
     """Each class must reach the floor, or the amounts that differ from the commonest."""
@@ -322,7 +327,13 @@ def rows_held_back(job: VerticalJob, table: Table, coordinator: SiteChannel) -> 
     share, seed = job.roles.validation_share, job.settings.random_state
     split = split_rows(table, coordinator.floor, share=share, seed=seed)
     coordinator.notes += split.notes
-    return job.roles.flagged(table) | split.validates
+    flagged = job.roles.flagged(table)
+    held_back = whole_customers(job, table, flagged)
+    if (held_back != flagged).any():
+        coordinator.notes.append(
+            f"{job.roles.validation!r} flags only some rows of an id, so all of them are held back."
+        )
+    return held_back | split.validates
 
 
 def balanced(

@@ -29,6 +29,11 @@ class LabelLedJob(VerticalJob, kw_only=True, tag="TwoPartyJob"):
             raise SettingError(f"The protocol {protocol.name!r} does not take a survival task.")
         if settings.max_depth > MAX_DEPTH:
             raise SettingError(f"Vertical trees may have a depth of at most {MAX_DEPTH}.")
+        if self.repeats_ids and not isinstance(protocol, TwoParty):
+            raise SettingError(
+                f"The protocol {protocol.name!r} takes one row for each id, so the id cannot be "
+                "the person. For several rows, use the protocol 'two-party' or 'sealed'."
+            )
         if self.samples_by_gradient and settings.subsample == 1:
             raise SettingError("Gradient sampling needs a subsample below 1: the share to keep.")
 

@@ -18,13 +18,20 @@ from numpy.typing import NDArray
 from hedgerow.crypto import psi
 from hedgerow.crypto.keys import derive
 from hedgerow.data.ids import Ids
-from hedgerow.errors import DataError
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.mpc.cardinality import Cardinality
 from hedgerow.mpc.oprf import OprfReceiver, OprfSender
 from hedgerow.mpc.rings import pack
-from hedgerow.protocols.vertical.alignment import NO_FLOOR, Common, Overlap, require_common
+from hedgerow.protocols.vertical import alignment
+from hedgerow.protocols.vertical.alignment import (
+    NO_FLOOR,
+    Common,
+    Overlap,
+    Repeats,
+    RowsPerId,
+    require_common,
+)
 from hedgerow.protocols.vertical.label_led.link import Link, expect_bits
 
 M = TypeVar("M", bound=Message)
@@ -35,6 +42,7 @@ _TAG_WORDS = 3  # of 32 bits: among so many ids, a false match has a probability
 
 class IdCount(Message):
     count: Annotated[int, msgspec.Meta(ge=0, le=MAX_IDS)]
+    repeats: Repeats = msgspec.UNSET
 
 
 class Tags(Message):
@@ -52,7 +60,7 @@ def intersect(link: Link, ids: Ids, floor: Floor = NO_FLOOR) -> tuple[Indices, O
 
     The rows are in the order of their ids' tokens, which all sites share, and no table affects.
     """
-    rows, pairs = _begin(link, ids, floor)
+    rows, pairs = begin(link, ids, floor)
     partner, *others = link.partners
     for pair in pairs if floor.protects_rows else ():
         # A sample shows roughly what a pair shares, which only a lone pair goes on to learn.
@@ -77,8 +85,15 @@ def intersect(link: Link, ids: Ids, floor: Floor = NO_FLOOR) -> tuple[Indices, O
     overlap = Overlap(len(common), sizes)
     notes = overlap.require(floor)
     link.coordinator.notes += notes if link.is_holder else []
-    link.coordinator._observe("own", ("rows", rows[common]))
-    return rows[common], overlap if link.is_holder else None
+    rows = rows[common]
+    if pairs[0].has_repeats and link.is_holder:
+        rows, counts = alignment.every_row(ids, rows)
+        link.broadcast(counts)
+        overlap = Overlap(len(common), sizes, len(rows) - len(common))
+    elif pairs[0].has_repeats:
+        rows = alignment.repeated(rows, pairs[0].receive(RowsPerId), floor)
+    link.coordinator._observe("own", ("rows", rows))
+    return rows, overlap if link.is_holder else None
 
 
 def count_common(link: Link, ids: Ids) -> int:
@@ -86,7 +101,7 @@ def count_common(link: Link, ids: Ids) -> int:
     common ids would be refused, and if not, whether they are under half of the smaller set.
     Returns the size of the smallest set that this site knows of."""
     channel, floor = link.coordinator, link.coordinator.floor
-    rows, pairs = _begin(link, ids, floor)
+    rows, pairs = begin(link, ids, floor)
     for pair in pairs:
         cardinality, least = pair.cardinality(), floor.rows if floor.binds else 1
         count, known = cardinality.count(), 0
@@ -102,16 +117,12 @@ def count_common(link: Link, ids: Ids) -> int:
     return min(len(rows), *(pair.n_theirs for pair in pairs))
 
 
-def _begin(link: Link, ids: Ids, floor: Floor) -> tuple[Indices, list[_Pair]]:
+def begin(link: Link, ids: Ids, floor: Floor) -> tuple[Indices, list[_Pair]]:
     """The rows that have an id, in the order of their tokens, and this site's pairs."""
-    if len(ids) > MAX_IDS:
-        raise DataError(f"The table has more rows than the limit of {MAX_IDS:,}.")
-    ids.refuse_repeats()
-    key = link.coordinator.common_key()
-    tokens, rows = psi.tokenise(key, ids.data, ids.offsets)
-    require_common(floor, len(rows))
+    key, stand = link.coordinator.common_key(), alignment.stand_on_repeats(link.coordinator, ids)
+    tokens, rows = alignment.own_tokens(key, ids, floor, MAX_IDS)
     peers = link.partners if link.is_holder else [link.holder]
-    return rows, [_Pair(link, name, key, tokens) for name in peers]
+    return rows, [_Pair(link, name, key, tokens, stand) for name in peers]
 
 
 class _Pair:
@@ -120,12 +131,19 @@ class _Pair:
     Every site has the tokens' key and could test guesses with it, so tokens are never sent.
     """
 
-    def __init__(self, link: Link, name: str, key: bytes, tokens: psi.Tokens) -> None:
+    def __init__(
+        self, link: Link, name: str, key: bytes, tokens: psi.Tokens, stand: Repeats = msgspec.UNSET
+    ) -> None:
         self._link, self.name, self._tokens = link, name, tokens
         partner = name if link.is_holder else link.coordinator.name
         self._seed = derive(key, "matching", partner.encode())
-        self.send(IdCount(len(tokens)))
-        self.n_theirs = self.receive(IdCount).count
+        self.send(IdCount(len(tokens), stand))
+        theirs = self.receive(IdCount)
+        holders, partners = (stand, theirs.repeats)[:: 1 if link.is_holder else -1]
+        self.n_theirs, self.has_repeats = theirs.count, holders == "has"
+        require(partners != "has", "a partner has repeated ids")
+        if self.has_repeats:
+            alignment.require_consent(link.coordinator.floor, partner, partners)
 
     def send(self, message: Message) -> None:
         self._link.send(self.name, message)

@@ -9,6 +9,7 @@ l-th of d tied events face the risk set less l/d of those that fail; there, Gaus
 quadrature over l stands for that sum.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -82,6 +83,33 @@ class PartialLikelihood:
         hessian[0, 0] = self._tie_weights.sum()  # a scale to judge the rest by
         hessian[1:, 1:] = self._matrix.gram(risks * np.maximum(hazards, 0)) - means
         return Derivatives(loss, gradient, hessian)
+
+    def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
+        """A function from some rows to minus their martingale residuals and score residuals."""
+        risks, events = self._risks(point), self._weights * (self._failures > 0)
+        at_risk, failing = self._risk_sets(risks), self._sums(self._failures, risks)[1:]
+        sizes = at_risk[self._ties, 0] - self._tie_fractions * failing[self._ties, 0]
+        a, b, c = self._by_powers(self._tie_weights / sizes**2, 3)[:, :, None]
+        whole, less = self._by_powers(self._tie_weights / sizes, 2)[:, :, None]
+        # For each time: the hazard times 1 and the columns' means, and those means themselves.
+        passed, spared, means = (
+            np.pad(values, [(1, 0), (0, 0)])
+            for values in (
+                (a * at_risk - b * failing).cumsum(axis=0),
+                b * at_risk - c * failing,
+                (whole * at_risk - less * failing) / self._event_weights[:, None],
+            )
+        )
+
+        def of(rows: Any) -> Floats:
+            met = passed[self._exits[rows]] - spared[self._failures[rows]]
+            if self._entries is not None:
+                met -= passed[self._entries[rows]]
+            sums = risks[rows, None] * met - events[rows, None] * means[self._failures[rows]]
+            sums[:, 1:] = sums[:, :1] * self._matrix.take(rows).dense() - sums[:, 1:]
+            return sums
+
+        return of
 
     def breslow(self, point: Floats) -> Floats:
         """Breslow's estimate of the cumulative baseline hazard, at each of `times`."""
@@ -242,6 +270,7 @@ class HazardLikelihood:
             for sign, times, failed in ends
         ]
         last, events = self._ends[0], weights * rows.failed
+        self._is_untied = is_untied
         self._own_ties = last.n_ties * is_tied  # counted from 1
         self.observed = np.zeros(hazard.size)  # the events' weight, shared among the parameters
         self.observed[n_knots:-1] = np.bincount(self._own_ties, events, n_ties + 1)[1:]
@@ -275,6 +304,40 @@ class HazardLikelihood:
             return Derivatives(loss, gradient, None)
         gram = np.block([[first], [first[1:, None], self._matrix.gram(expected)]])
         return Derivatives(loss, gradient, np.block([[gram, crossed.T], [crossed, curvatures]]))
+
+    def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
+        """A function from some rows to their (rows, parameters) terms in the gradient."""
+        hazard, size, n_knots = self.hazard, 1 + self._matrix.width, len(self.hazard.knots)
+        parameters, n_ties = point[size:], len(hazard.tie_times)
+        scores = self._matrix.times(point[None, 1:size])[0] + point[0] + self._offsets
+        jumps, free = hazard.jumps(parameters), hazard.efron_terms[1]
+        # The derivatives of the hazard at each tie time, and over each piece, after a row of 0.
+        ties, spared, pieces = (np.zeros((1 + n, hazard.size)) for n in (n_ties, n_ties, n_knots))
+        for table, mass in [(ties, jumps), (spared, jumps * hazard.tie_fractions)]:
+            table[1:, n_knots:] = np.column_stack([np.diag(mass.sum(1)), (mass * free).sum(1)])
+        if n_knots:
+            (level, slope, _), left = hazard.piece_integrals(parameters), np.arange(n_knots - 1)
+            pieces[left + 1, left], pieces[left + 1, left + 1] = level - slope, slope
+        ties, pieces = ties.cumsum(axis=0), pieces.cumsum(axis=0)
+
+        def of(rows: Any) -> Floats:
+            own, risks = self._own_ties[rows], np.exp(scores[rows])
+            each, sums = np.arange(len(own)), -spared[own] * risks[:, None]
+            sums[each, n_knots + own - 1] -= own > 0
+            for sign, passed, piece, reached in self._ends:
+                sums += ties[passed[rows]] * (sign * risks[:, None])
+                if n_knots:
+                    at, along = piece[rows], reached[rows]
+                    level, slope, _ = hazard.integrals(parameters, at, along) * sign * risks
+                    seen = self._is_untied[rows] * (sign > 0)
+                    sums += pieces[at] * (sign * risks[:, None])
+                    sums[each, at] += level - slope - seen * (1 - along)
+                    sums[each, at + 1] += slope - seen * along
+            residuals = sums[:, :-1].sum(axis=1, keepdims=True)  # an intercept adds to all those
+            columns = residuals * self._matrix.take(rows).dense()
+            return np.hstack([residuals, columns, sums]) * self._weights[rows, None]
+
+        return of
 
     def _smooth(
         self, parameters: Floats, risks: Floats, crossed: Floats, curvatures: Floats

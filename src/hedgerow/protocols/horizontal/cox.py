@@ -5,6 +5,7 @@ with the coefficients, and a linear term then corrects that likelihood's gradien
 likelihood's. Either way the sites' losses add like any other, and nobody sees a risk-set sum.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -75,6 +76,7 @@ class CoxSite:
             times = times.take(is_at_risk)
             own = Likelihood(own.matrix.take(is_at_risk), own.loss, *kept)
         self._exact = self._spline = None
+        self.is_at_risk = is_at_risk
         self.notes = [_AVERAGE] if stratify and len(coordinator.names) > 1 else []
         if not stratify or self.notes or coordinator.floor.rows > 1:
             self._spline = _SplineLikelihood(coordinator, times, own, steps)
@@ -82,17 +84,24 @@ class CoxSite:
             raise DataError(_NO_EVENTS)
         if self._spline and not stratify:
             self.at, self.without_offsets = self._spline.at, self._spline.without_offsets
-            self.extra = np.zeros(self._spline.n_extra)
+            self.extra, self.row_gradients = (
+                np.zeros(self._spline.n_extra),
+                self._spline.row_gradients,
+            )
         else:
             exact = partial(PartialLikelihood, times, own.matrix, own.weights)
             self._exact, self.extra = exact(own.offsets), np.empty(0)
-            self.at = self._exact.at
+            self.at, self.row_gradients = self._exact.at, self._exact.row_gradients
             self.without_offsets = lambda *asked: exact(0 * own.offsets).at(*asked)
 
     def correction(self, objective: JointObjective, point: Floats) -> Floats | None:
         return (
             self._spline.correction(objective, point) if self._spline and not self._exact else None
         )
+
+    def log_likelihood_offset(self) -> float:
+        """This site's part of what the loss exceeds minus the log partial likelihood by."""
+        return self._spline.offset() if self._spline and not self._exact else 0.0
 
     def baselines(self, point: Floats) -> tuple[Baseline, Baseline | None]:
         """The shared baseline and, if stratified, the one that stays at this site."""
@@ -139,6 +148,21 @@ class _SplineLikelihood(HiddenAggregator):
 
     def without_offsets(self, point: Floats, with_hessian: bool) -> Derivatives:
         return self._at(self._with(np.zeros_like(self._own.offsets)), point, with_hessian)
+
+    def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
+        size = 1 + self._own.matrix.width
+        whole = np.append(point[:size], self._initial + self._constraints @ point[size:])
+        of = self._likelihood.row_gradients(whole)
+        return lambda rows: np.hstack([(x := of(rows))[:, :size], x[:, size:] @ self._constraints])
+
+    def offset(self) -> float:
+        """Under equal risks both likelihoods are known, the partial one from the life table."""
+        from scipy.special import gammaln  # slow to import
+
+        life, zeros = self._life, np.zeros(1 + self._own.matrix.width + self.n_extra)
+        partial = (gammaln(life.at_risk + 1 - life.events) - gammaln(life.at_risk + 1)).sum()
+        (share,) = self.coordinator.once(np.array([partial / len(self.coordinator.names)]))
+        return float(self.without_offsets(zeros, False).loss + share)
 
     def correction(self, objective: JointObjective, point: Floats) -> Floats | None:
         """The partial likelihood's gradient less this one's. They differ where a few rows make up

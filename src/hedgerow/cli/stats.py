@@ -1,14 +1,16 @@
 """`hedgerow stats`."""
 
 from datetime import date, timedelta
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from hedgerow.cli import options
-from hedgerow.cli.display import count, print_json, print_table
-from hedgerow.cli.parsing import option_names, with_groups
+from hedgerow.cli.display import count, print_json, print_table, save_columns
+from hedgerow.cli.parsing import column, option_names, with_groups
 from hedgerow.cli.settings import PrivacyOptions
+from hedgerow.errors import SettingError
+from hedgerow.outputs import STATISTICS
 
 if TYPE_CHECKING:
     from hedgerow.statistics.summary import ColumnSummary, Summary
@@ -20,9 +22,22 @@ _SHOWN_CATEGORIES = 3
 def stats(
     where: options.Sites,
     privacy: PrivacyOptions,
+    by: Annotated[str | None, column("Table 1: each column in each of these groups.")] = None,
+    weight: Annotated[str | None, column("With --by: each row's weight.")] = None,
+    correlations: Annotated[
+        str | None, Option(metavar="pearson|spearman", help="Correlate the columns, instead.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        Option(
+            "--column",
+            metavar="COLUMN",
+            help="With --by or --correlations: use only this. Repeatable.",
+        ),
+    ] = None,
     crosstab: Annotated[
         tuple[str, str] | None,
-        Option(metavar="COLUMN COLUMN", help="Count one column by another, instead."),
+        Option(metavar="COLUMN COLUMN", help="Count one column by another, with a test, instead."),
     ] = None,
     drop: options.Drop = None,
     categorical: options.Categorical = None,
@@ -33,19 +48,35 @@ def stats(
     person: Annotated[
         str | None, Option(metavar="COLUMN", help="With --epsilon: the unit of privacy.")
     ] = None,
+    out: options.TableOut = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Summarise each column over all the sites, or cross-tabulate two of them."""
+    """Summarise each column, overall or by group; or cross-tabulate or correlate them."""
     from msgspec import UNSET
 
+    from hedgerow.models.settings import checked
     from hedgerow.runtime.jobs import on_subset, private_terms
+    from hedgerow.statistics.correlations import PairwiseCorrelations
     from hedgerow.statistics.crosstab import CrossTable, CrossTabulation
     from hedgerow.statistics.job import statistics_job
+    from hedgerow.statistics.summary import Summary
+    from hedgerow.statistics.table_one import GroupSummaries
 
+    if sum(wanted is not None for wanted in (by, correlations, crosstab)) > 1:
+        raise SettingError("Give only one of --by, --crosstab and --correlations.")
+    if by is None and (weight is not None or (only and correlations is None)):
+        raise SettingError("--weight goes with --by, and --column with --by or --correlations.")
+    if out:
+        options.check_output(out, where.inputs, STATISTICS)
+    statistic: Any = CrossTabulation(*crosstab) if crosstab else UNSET
+    if by is not None:
+        statistic = GroupSummaries(by, weight, tuple(only or ()))
+    elif correlations is not None:
+        fields = {"method": correlations.lower(), "columns": tuple(only or ())}
+        statistic = checked(PairwiseCorrelations, fields, {"method": "--correlations"})
     given = privacy.values() | {"epsilon": epsilon}
     values, person = private_terms(given, person, where.load_study())
     names = option_names(PrivacyOptions) | {"epsilon": "--epsilon", "person": "--person"}
-    statistic = CrossTabulation(*crosstab) if crosstab else UNSET
     job = statistics_job(
         values, person, tuple(drop or ()), tuple(categorical or ()), names, statistic
     )
@@ -53,13 +84,15 @@ def stats(
         result = sites.run(on_subset(job, subset)).result
     if as_json:
         print_json(result)
-    elif isinstance(result, CrossTable):
+    elif isinstance(result, Summary):
+        _print_summary(result, len(sites.names))
+    else:
         header, *lines = result.lines()
         print_table(header, lines)
-        for note in result.notes:
+        for note in result.remarks if isinstance(result, CrossTable) else result.notes:
             print(note)
-    else:
-        _print_summary(result, len(sites.names))
+    if out:
+        save_columns(out, result.long_form())
 
 
 def _print_summary(summary: "Summary", n_sites: int) -> None:

@@ -187,6 +187,10 @@ class Cohorts:
 
 
 def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
+    coordinator.conclude(Curves(find_curves(job, table, coordinator)))
+
+
+def find_curves(job: KaplanMeierJob, table: Table, coordinator: SiteChannel) -> dict[str, Curve]:
     labels = Target(job.time, "survival", event=job.event).labels(table)
     n_own_notes = len(coordinator.notes)
     found = Cohorts.find(job, table, labels, coordinator)
@@ -215,7 +219,7 @@ def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Va
     test = log_rank(coordinator, found.scale, found.placed, floor) if len(curves) > 1 else None
     for curve in curves.values():
         curve.notes, curve.log_rank = list(dict.fromkeys(coordinator.notes[n_own_notes:])), test
-    coordinator.conclude(Curves(curves))
+    return curves
 
 
 def _groups(

@@ -97,7 +97,7 @@ def test_no_record_follows_from_a_hessian(penalty, is_secret):
 
 def test_no_weight_follows_from_a_gram_matrix(is_secret):
     frame, like = (people(seed).assign(y=lambda f: np.sin(f.index)) for seed in (0, 1))
-    model, matrices = watch("regression", frame, sample_weight="age")
+    model, matrices = watch("regression", frame, {"errors": "model"}, sample_weight="age")
     lone, others = lone_rows(encoded(model, frame)), encoded(model, like)
     expected = others.T * (like.age / like.age.mean()).to_numpy() @ others
     shares = [
@@ -165,7 +165,7 @@ def test_errors_have_four_digits_and_only_sites_see_the_variances():
     assert errors == [float(f"{error:.4g}") for error in errors]
     last_share = max(at for at, event in enumerate(view) if isinstance(event.content, Share))
     assert not any(event.step == "total" for event in view[last_share:])
-    *_, (variances,) = (parts for parts in own.totals() if isinstance(parts[0], list))
+    *_, (variances, *_) = (parts for parts in own.totals() if isinstance(parts[0], list))
     assert len(variances) == len(errors) + 1 and isinstance(variances[0], Fraction)
     digits = own.messages(Share)[-1].limbs
     assert_allclose(digits.mean(axis=1) / 2**16, 0.5, atol=0.25)  # the inverse has 60 of 192 bits

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keystream import KEY_BYTES, Keystream, fresh_key
 from hedgerow.disclosure.blur import GradientNoise
-from hedgerow.errors import ProtocolError
+from hedgerow.errors import DataError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.query import (
@@ -53,6 +53,7 @@ _GRID = 1 << 10  # of M's entries
 _SINGULAR = 5e-13  # an eigenvalue, as a share of the trace
 _RESOLVED = 1e-15  # as a share of the largest
 _CHECKPOINT_ROUNDS = 25
+_EAGER_SIZE = 100  # up to so many parameters, shares of the inverse come with every step
 
 
 # Newton steps.
@@ -99,6 +100,7 @@ class Solved(Message):
     step: Array
     decrement: float
     flattest: Array  # if asked, a row for each eigenvalue that may be singular, and its vector
+    log_determinant: float = 0.0  # if asked
 
 
 class _Eigen(NamedTuple):
@@ -118,6 +120,7 @@ class Solve(Query[Floats, tuple[Solved, _Eigen | None]]):
     size: Annotated[int, Meta(ge=1, le=MAX_NEWTON_SIZE)]
     n_points: Annotated[int, Meta(ge=1, le=MAX_TRIAL_POINTS)]
     finds_null_space: bool
+    finds_determinant: bool = False
 
     def layout(self) -> Layout:
         return FixedPoint((self.n_points, 2 + self.size * (self.size + 3) // 2))
@@ -130,14 +133,15 @@ class Solve(Query[Floats, tuple[Solved, _Eigen | None]]):
         (overflows, objective), gradient, triangle = np.split(totals[best], [2, 2 + self.size])
         if overflows:
             return Solved(None, 0.0, np.empty(0), 0.0, np.empty(0)), None
-        hessian = np.zeros((self.size, self.size))
-        hessian[_lower(hessian)] = triangle
-        values, vectors = np.linalg.eigh(hessian)
+        values, vectors = np.linalg.eigh(_symmetric(triangle, self.size))
         is_flat = (values <= _SINGULAR * _STRETCH**4 * values.sum()) & self.finds_null_space
         flattest = np.column_stack([values, vectors.T])[is_flat]
-        values, along = np.maximum(values, _RESOLVED * max(values[-1], 1e-30)), gradient @ vectors
+        # A negative eigenvalue changes its sign, so that the step goes downhill.
+        values = np.maximum(np.abs(values), _RESOLVED * max(values[-1], 1e-30))
+        along, size = gradient @ vectors, float(np.log(values).sum()) * self.finds_determinant
         step, decrement = -vectors @ (along / values), float(along @ (along / values))
-        return Solved(best, float(objective), step, decrement, flattest), _Eigen(values, vectors)
+        solved = Solved(best, float(objective), step, decrement, flattest, size)
+        return solved, _Eigen(values, vectors)
 
 
 # Sums of ratios, for Cox's partial likelihood.
@@ -186,6 +190,28 @@ class Invert(Message):
     least: Annotated[float, Meta(ge=0)]
 
 
+class Sandwich(Query[Floats, Floats]):
+    """For shares of H^-1 B H^-1, in the basis M. A site adds an overflow flag, N'HM, and the lower
+    triangle of N'BN. With M on both sides, the two would show the eigenvalues of H^-1 B."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_NEWTON_SIZE)]
+    least: Annotated[float, Meta(ge=0)]
+
+    def layout(self) -> Layout:
+        return FixedPoint((1, 1 + self.size * (3 * self.size + 1) // 2))
+
+    def local(self, rows: Floats) -> Floats:
+        return rows
+
+    def decode(self, totals: Floats) -> Floats:
+        (overflows,), bread, meat = np.split(totals[0], [1, 1 + self.size**2])
+        if overflows:
+            raise DataError("The standard errors overflow. Look for extreme labels or weights.")
+        left, values, right = np.linalg.svd(bread.reshape(self.size, -1))
+        inverse = right.T / np.maximum(values, max(self.least, _RESOLVED * values[0], 1e-30))
+        return inverse @ left.T @ _symmetric(meat, self.size) @ left @ inverse.T
+
+
 class Share(Message):
     """The limbs of a lower triangle, or a key that they are drawn from."""
 
@@ -213,6 +239,7 @@ class _QuadraticForms(Query[SiteChannel, Floats]):
 
     share: Share
     groups: Sequence[NDArray[np.int64]]
+    units: Any  # of each row
 
     def layout(self) -> Layout:
         return Reals(sum(map(len, self.groups)))
@@ -226,7 +253,8 @@ class _QuadraticForms(Query[SiteChannel, Floats]):
         return [Fraction(form * _UNIT) for form in own]
 
     def decode(self, totals: Sequence[Fraction]) -> Floats:
-        return np.ldexp([float(total / _UNIT) for total in totals], self.share.exponent)
+        forms = np.ldexp([float(total / _UNIT) for total in totals], self.share.exponent)
+        return np.asarray(forms * self.units**2)
 
 
 def _forms(vectors: NDArray[np.int64], share: NDArray[np.uint16]) -> NDArray[Any]:
@@ -255,7 +283,7 @@ class Reached(Message):
 
 
 class Request(Message):
-    wanted: Solve | Invert | Divide | Reached | None
+    wanted: Solve | Invert | Sandwich | Divide | Reached | None
 
 
 def assist(
@@ -272,11 +300,15 @@ def assist(
             case Solve():
                 solved, hessian = aggregator.ask(wanted)
                 sites.broadcast(solved)
+                if hessian and wanted.size <= _EAGER_SIZE:
+                    _deal_shares(sites, hessian.inverse(0))
                 on_round(wanted)
             case Invert(least):
                 require(hessian, "there is no Hessian to invert")
                 assert hessian
                 _deal_shares(sites, hessian.inverse(least))
+            case Sandwich():
+                _deal_shares(sites, aggregator.ask(wanted))
             case Divide():
                 sites.broadcast(aggregator.ask(wanted))
             case Reached():
@@ -299,6 +331,10 @@ class JointObjective:
     all the curvature on a few rows. `noise` perturbs this site's derivatives.
     """
 
+    point: Floats  # of the last step
+    hessian: Floats  # this site's part there, with that of the penalty
+    log_determinant: float | None = None  # of the last Hessian, if it is not None before the step
+
     def __init__(
         self,
         coordinator: SiteChannel,
@@ -306,10 +342,11 @@ class JointObjective:
         without_offsets: LocalLoss | None = None,
         noise: GradientNoise | None = None,
     ) -> None:
-        self._coordinator, self._hidden = coordinator, HiddenAggregator(coordinator, coordinator)
+        self._coordinator, self.hidden = coordinator, HiddenAggregator(coordinator, coordinator)
         self._loss, self._without_offsets, self._noise = loss, without_offsets, noise
         self._last_point: Floats | None = None  # of a step, once the start is left
         self._last_basis: tuple[Floats, Mask] | None = None  # M, and which parameters it spans
+        self._share: Share | None = None  # of the covariance matrix in that basis
         self._n_gradients = 0
 
     def step(self, problem: Problem, points: Sequence[Floats], /) -> Step | None:
@@ -343,7 +380,7 @@ class JointObjective:
         return Derivatives(np.inf if totals[0] else totals[1], totals[2:], None)
 
     def total(self, values: Floats) -> Floats:
-        return np.asarray(self._hidden.ask(Sum(np.asarray(values, float))))
+        return np.asarray(self.hidden.ask(Sum(np.asarray(values, float))))
 
     def ratios(self, weights: Floats, sums: Floats, rest: Floats) -> Floats | None:
         """`rest + weights @ (sums[:, 1:] / sums[:, :1])`, of all three's totals over the sites.
@@ -368,17 +405,35 @@ class JointObjective:
     def variances(self, contrasts: Floats, least: float = 0.0) -> Floats:
         """Of each parameter and then of each contrast, at the point of the last step. They are
         exact: give the coordinator only `four_digits` of what is made from them."""
+        return self.hidden.ask(self.variance_query(contrasts, least))
+
+    def variance_query(
+        self, contrasts: Floats, least: float = 0.0, is_wanted: Mask | bool = True
+    ) -> Query[SiteChannel, Floats]:
+        """`variances`, to ask of `hidden` with other sums. Unwanted parameters get 0."""
         assert self._last_basis
         matrix, is_free = self._last_basis
-        self._request(Invert(least))
-        whole = np.rint(matrix * _GRID).astype(np.int64)
+        if least or not self._share:
+            self._request(Invert(least))
+            self._share = self._coordinator.receive_own(Share, MAX_MESSAGE_BYTES)
+        whole = np.zeros((len(is_free), len(matrix)), np.int64)
+        whole[is_free] = np.rint(matrix * _GRID)
         units = np.ldexp(1.0, np.frexp(np.abs(contrasts).max(axis=1, initial=0))[1] - 36)
-        mixed = np.rint(contrasts[:, is_free] / units[:, None]).astype(np.int64) @ whole
-        share = self._coordinator.receive_own(Share, MAX_MESSAGE_BYTES)
-        forms = self._hidden.ask(_QuadraticForms(share, [whole, mixed])) / _GRID**2
-        variances = np.zeros(len(is_free))
-        variances[is_free] = forms[: len(whole)]
-        return np.append(variances, forms[len(whole) :] * units**2)
+        mixed = np.rint(contrasts / units[:, None]).astype(np.int64) @ whole
+        groups = [whole * np.reshape(is_wanted, (-1, 1)), mixed]
+        return _QuadraticForms(self._share, groups, np.append(np.ones(len(whole)), units) / _GRID)
+
+    def sandwich(self, bread: Floats, meat: Floats, least: float = 0.0) -> None:
+        """From now on, `variances` are those of H^-1 B H^-1. This site's parts of H and of B are
+        the `bread` and the `meat`."""
+        assert self._last_basis
+        is_free, stream = self._last_basis[1], Keystream(self._coordinator.common_key())
+        left, right = (random_basis(stream, int(is_free.sum())) for _ in range(2))
+        bread, meat = (left.T @ matrix[np.ix_(is_free, is_free)] for matrix in (bread, meat))
+        sums = np.append(bread @ right, (meat @ left)[_lower(left)])
+        self._submit(Sandwich(len(left), least), sums[None])
+        self._last_basis = right, is_free
+        self._share = self._coordinator.receive_own(Share, MAX_MESSAGE_BYTES)
 
     def _solve(
         self, loss: LocalLoss, problem: Problem, points: Sequence[Floats], finds_null_space: bool
@@ -386,11 +441,10 @@ class JointObjective:
         is_free, size = problem.is_free, int(problem.is_free.sum())
         bases = _Basis.draw(Keystream(self._coordinator.common_key()), size, len(points))
         with np.errstate(all="ignore"):
-            rows = [
-                basis.masked(self._penalised(loss(point, True), problem, point), is_free)
-                for basis, point in zip(bases, points, strict=True)
-            ]
-        self._submit(Solve(size, len(points), finds_null_space), np.array(rows))
+            own = [self._penalised(loss(point, True), problem, point) for point in points]
+            rows = [basis.masked(at, is_free) for basis, at in zip(bases, own, strict=True)]
+        query = Solve(size, len(points), finds_null_space, self.log_determinant is not None)
+        self._submit(query, np.array(rows))
         solved = self._coordinator.receive(Solved, limit=MAX_MESSAGE_BYTES)
         if solved.best is None:
             return None, np.empty((0, 1 + len(is_free)))
@@ -398,18 +452,24 @@ class JointObjective:
         require(0 <= solved.best < len(points) and solved.flattest.ndim == 2, "a bad step")
         masked = expect(solved.step, np.float64, size)
         flat = expect(solved.flattest, np.float64, min(len(solved.flattest), size), 1 + size)
-        figures = [solved.objective, solved.decrement, *masked, np.abs(flat).max(initial=0)]
+        figures = [solved.objective, solved.decrement, solved.log_determinant, *masked, *flat.flat]
         require((np.abs(figures) < 1e100).all() and solved.decrement >= 0, "a bad step")
         require(np.allclose(flat[:, 1:] @ flat[:, 1:].T, np.eye(len(flat))), "a bad step")
 
-        basis = bases[solved.best]
-        self._last_basis = basis.matrix, is_free
+        basis, hessian = bases[solved.best], own[solved.best].hessian
+        assert hessian is not None
+        self.point, self.hessian = points[solved.best], hessian
+        self._last_basis, self._share = (basis.matrix, is_free), None
+        if size <= _EAGER_SIZE:
+            self._share = self._coordinator.receive_own(Share, MAX_MESSAGE_BYTES)
+        if query.finds_determinant:
+            self.log_determinant = solved.log_determinant - 2 * np.linalg.slogdet(basis.matrix)[1]
         move, directions = np.zeros(len(is_free)), np.zeros((len(flat), len(is_free)))
         move[is_free] = (basis.matrix * masked).sum(axis=1) / basis.gradient_factor
         directions[:, is_free] = flat[:, 1:] @ basis.matrix.T
         decrement = solved.decrement / basis.gradient_factor**2
         step = Step(points[solved.best], solved.objective / basis.loss_factor, move, decrement)
-        had_full_noise = self._noise and self._last_point is None
+        had_full_noise = self._noise and self._last_point is None and not problem.is_quadratic
         if decrement < NEAR_OPTIMUM or step.point is not problem.start:
             self._last_point = step.point
         if had_full_noise and decrement < NEAR_OPTIMUM:  # standard errors need the exact Hessian
@@ -429,10 +489,10 @@ class JointObjective:
             hessian + part * problem.penalty_hessian(),
         )
 
-    def _request(self, wanted: Solve | Invert | Divide | Reached) -> None:
+    def _request(self, wanted: Solve | Invert | Sandwich | Divide | Reached) -> None:
         self._coordinator.conclude(Request(wanted))
 
-    def _submit(self, query: Solve | Divide, rows: Floats) -> None:
+    def _submit(self, query: Solve | Sandwich | Divide, rows: Floats) -> None:
         rows = self._flagged(rows)
         self._request(query)
         answer(self._coordinator, rows, query)
@@ -446,6 +506,12 @@ class JointObjective:
 
 def four_digits(values: Floats) -> Floats:
     return np.array([float(f"{value:.3e}") for value in values.ravel()]).reshape(values.shape)
+
+
+def _symmetric(triangle: Floats, size: int) -> Floats:
+    matrix = np.zeros((size, size))
+    matrix[_lower(matrix)] = triangle
+    return matrix + np.tril(matrix, -1).T
 
 
 def _lower(matrix: Floats) -> Mask:

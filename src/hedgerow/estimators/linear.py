@@ -1,9 +1,11 @@
-"""Linear, logistic, Poisson and Cox regression with scikit-learn's interface, and Kaplan-Meier."""
+"""Generalised linear models and Cox regression with scikit-learn's interface, and Kaplan-Meier."""
 
+import copy
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from msgspec import UNSET
 
 from hedgerow.data.roles import Roles
 from hedgerow.data.table import Table
@@ -13,6 +15,7 @@ from hedgerow.estimators.classical import ClassicalEstimator
 from hedgerow.estimators.inputs import as_table
 from hedgerow.estimators.offsets import OffsetClassifier, OffsetEstimator
 from hedgerow.estimators.parameters import PrivacyParameters, ProtocolParameter, with_parameters
+from hedgerow.models.glm.contrasts import parse_contrast
 from hedgerow.models.glm.predictor import LinearPredictor
 from hedgerow.models.glm.results import Summary, summary_of, survival_at
 from hedgerow.models.pipeline import ClassicalModel
@@ -31,10 +34,14 @@ _LINEAR = LinearSettings()
 @with_parameters
 class LinearEstimator(ClassicalEstimator[LinearPredictor], OffsetEstimator[ClassicalModel]):
     _model: ClassVar[str] = "linear"
+    _distribution: ClassVar[str | None] = None
 
     l1_ratio: float = 0.0
     solver: str = _LINEAR.solver
     max_iter: int | None = None
+    errors: str | None = None
+    contrasts: Any = None
+    test_terms: Any = None
 
     @property
     def n_iter_(self) -> int:
@@ -72,12 +79,52 @@ class LinearEstimator(ClassicalEstimator[LinearPredictor], OffsetEstimator[Class
         model = self._fitted()
         return summary_of(model if isinstance(model, ClassicalModel) else model.open(), level)
 
+    def at_site(self, site: str) -> Self:
+        """A simulated site's own copy of the model, with its random intercept or its baseline.
+
+        Parameters
+        ----------
+        site : str
+        """
+        if (model := getattr(self, "_own_copies", {}).get(site)) is None:
+            raise SettingError(
+                f"There is no baseline of a site {site!r} here, nor an intercept. They stay at the "
+                "sites, each in that site's own copy of the model."
+            )
+        own = copy.copy(self)
+        own.model_ = model
+        return own
+
+    def _after_fit(self, X: Any) -> None:
+        super()._after_fit(X)
+        self._own_copies = {}
+        if isinstance(X, Federation) and isinstance(model := self.model_, ClassicalModel):
+            settings: Any = model.settings
+            vaults = X.vaults if settings.stratify or settings.random_intercept else {}
+            for site, vault in vaults.items():
+                self._own_copies[site] = vault.get(own_copy_name(model), ClassicalModel)
+
+    def _values(self, X: Table | Federation, roles: Roles) -> dict[str, Any]:
+        values = super()._values(X, roles) | {"distribution": self._distribution}
+        for name in ("contrasts", "test_terms"):
+            if isinstance(values.get(name), str | dict):
+                values[name] = [values[name]]
+        if isinstance(contrasts := values.get("contrasts"), list | tuple):
+            values["contrasts"] = [
+                parse_contrast(x) if isinstance(x, str) else x for x in contrasts
+            ]
+        return values
+
+    def _could_train(self, task: str | None, settings: Any) -> bool:
+        is_ours = super()._could_train(task, settings)
+        return is_ours and (settings.distribution or None) == self._distribution
+
     def _offset_column(self) -> str | None:
         return self._head().offset
 
     def _parameters_for(self, model: Any, task: str | None, settings: Any) -> dict[str, Any]:
         values = super()._parameters_for(model, task, settings)
-        values["class_weight"] = settings.class_weight or None
+        values = {name: value for name, value in values.items() if value is not UNSET}
         if not settings.may_choose_penalty:
             record = (model.overview if isinstance(model, VerticalModel) else model).record
             n_rows = (record and record.rows) or 1
@@ -121,9 +168,23 @@ class LinearRegression(PrivacyParameters, ProtocolParameter, _LinearRegressor):
     >>> table = model.summary()
     """
 
+    random_intercept: bool | None = None
+    reml: bool | None = None
+
 
 @with_parameters
-class PoissonRegressor(PrivacyParameters, ProtocolParameter, _LinearRegressor):
+class _LogLinear(_LinearRegressor):
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = True
+        return tags
+
+    def _task(self) -> WantedTask:
+        return "poisson"
+
+
+@with_parameters
+class PoissonRegressor(PrivacyParameters, ProtocolParameter, _LogLinear):
     """Counts, with a log link. Give the logarithm of an exposure as `fit(offset=)`.
 
     Examples
@@ -132,13 +193,32 @@ class PoissonRegressor(PrivacyParameters, ProtocolParameter, _LinearRegressor):
     >>> model = hr.PoissonRegressor(alpha=0.01).fit(sites, "days", drop="patient_id")
     """
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = True
-        return tags
 
-    def _task(self) -> WantedTask:
-        return "poisson"
+@with_parameters
+class NegativeBinomialRegressor(_LogLinear):
+    """Counts whose variance is mean + mean**2 / theta, with a log link. Theta is estimated.
+
+    Examples
+    --------
+    >>> sites = hr.simulate(["leeds.csv", "york.csv", "hull.csv"])
+    >>> model = hr.NegativeBinomialRegressor().fit(sites, "days", drop="patient_id")
+    >>> theta = model.summary().parameters["theta"]
+    """
+
+    _distribution: ClassVar[str | None] = "negative_binomial"
+
+
+@with_parameters
+class GammaRegressor(_LogLinear):
+    """Amounts above zero, such as costs, with a log link.
+
+    Examples
+    --------
+    >>> sites = hr.simulate(["leeds.csv", "york.csv", "hull.csv"])
+    >>> model = hr.GammaRegressor().fit(sites, "cost", drop="patient_id")
+    """
+
+    _distribution: ClassVar[str | None] = "gamma"
 
 
 @with_parameters
@@ -157,6 +237,7 @@ class LogisticRegression(
 
     C: float | None = field(default=None, kw_only=False)
     class_weight: Any = None
+    random_intercept: bool | None = None
 
 
 @with_parameters
@@ -188,12 +269,7 @@ class CoxRegression(_LinearRegressor):
         site : str, optional
             After a stratified fit on simulated sites: whose baseline hazard to use.
         """
-        model = self._ordinary() if site is None else getattr(self, "_own_copies", {}).get(site)
-        if model is None:
-            raise SettingError(
-                f"There is no baseline of a site {site!r} here. A stratified model's baselines "
-                "stay at the sites, each in that site's own copy of the model."
-            )
+        model = (self if site is None else self.at_site(site))._ordinary()
         return survival_at(model, self.predict(X, offset), horizon)
 
     def _task(self) -> WantedTask:
@@ -204,12 +280,6 @@ class CoxRegression(_LinearRegressor):
         if not isinstance(X, Federation):
             values["stratify"] = _given(self.stratify, True)  # one stratum, on exact times
         return values
-
-    def _after_fit(self, X: Any) -> None:
-        super()._after_fit(X)
-        vaults = X.vaults if isinstance(X, Federation) and self.stratify else {}
-        name = own_copy_name(self._ordinary())
-        self._own_copies = {site: vault.get(name, ClassicalModel) for site, vault in vaults.items()}
 
 
 def kaplan_meier(

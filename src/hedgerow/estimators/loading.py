@@ -20,6 +20,8 @@ ESTIMATORS: tuple[type[Estimator[Any]], ...] = (  # a model goes to the first th
     linear.LinearRegression,
     linear.LogisticRegression,
     linear.PoissonRegressor,
+    linear.NegativeBinomialRegressor,
+    linear.GammaRegressor,
     linear.CoxRegression,
     classical.SVC,
     classical.LinearSVC,

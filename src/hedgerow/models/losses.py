@@ -345,6 +345,24 @@ class Gamma(Poisson, frozen=True, tag="gamma"):
         return _plain_objective("reg:gamma")
 
 
+class NegativeBinomial(Poisson, frozen=True, tag="negative_binomial"):
+    """Half the deviance, with a log link, for counts whose variance is mean + mean**2 / theta.
+    Only regressions take it, and they estimate theta."""
+
+    title = "negative binomial"
+    is_option = is_canonical = False
+    theta: Positive
+
+    def value(self, labels: Floats, scores: Floats) -> Floats:
+        ends, logs = labels + self.theta, np.log(np.where(labels > 0, labels, 1))
+        return labels * (logs - scores[0]) + ends * np.log1p((np.exp(scores[0]) - labels) / ends)
+
+    def derivatives(self, labels: Floats, scores: Floats) -> tuple[Floats, Floats]:
+        mean = np.exp(scores, dtype=float)
+        share = self.theta / (self.theta + mean)
+        return share * (mean - labels), share * (1 - share) * (labels + self.theta)
+
+
 class FailureTime(Loss, frozen=True, tag="aft"):
     """Accelerated failure time: log time is normal, with deviation `scale`, around minus the
     score. So a score is a risk, and exp(-score) the median time. Time 0 counts as `instant`."""

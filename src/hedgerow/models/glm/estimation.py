@@ -87,6 +87,10 @@ class Estimation:
             self.notes.append("The fit did not converge. Raise max_iter, or the penalty.")
         return fit, problem
 
+    def refit(self, problem: Problem, start: Floats) -> Fit:
+        """Once the objective has changed a little."""
+        return self._solve(replace(problem, start=start))
+
     def _problem(self, l1: float, l2: float) -> Problem:
         """With no penalty the first class is the reference. With one, all are treated alike."""
         intercepts = self.intercepts

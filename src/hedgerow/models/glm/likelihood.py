@@ -1,9 +1,9 @@
 """A generalised linear model's negative log-likelihood, gradient and Hessian over some rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,31 @@ class Likelihood:
 
         return _total(in_parallel(over, spans(len(self._blocks), at_least=4)))
 
+    def scores(self, point: Floats) -> Floats:
+        """(outputs, rows), with zeros for a reference class."""
+        point = point.reshape(-1, 1 + self.matrix.width)
+        scores = self.matrix.times(point[:, 1:]) + point[:, :1] + self.offsets
+        if self.loss.n_outputs > len(point):
+            return np.vstack([np.zeros(self.matrix.n_rows), scores])
+        return scores
+
+    def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
+        """A function from some rows to their (rows, parameters) terms in the gradient."""
+        n_outputs = len(point) // (1 + self.matrix.width)
+        slopes = self.loss.derivatives(self.labels, self.scores(point))[0][-n_outputs:]
+        slopes = (slopes * self.weights).T
+
+        def of(rows: Any) -> Floats:
+            columns = np.pad(self.matrix.take(rows).dense(), [(0, 0), (1, 0)], constant_values=1)
+            return (slopes[rows, :, None] * columns[:, None]).reshape(-1, len(point))
+
+        return of
+
+    def sums(self, values: Floats) -> Floats:
+        """X' (weights * values), with the intercept's column first."""
+        weighted = self.weights * values
+        return np.append(weighted.sum(), self.matrix.sums(weighted[None]))
+
     @cached_property
     def _blocks(self) -> list["Likelihood"]:
         """Each is read several times at a point, so it should stay in the cache. But its rows
@@ -58,9 +83,7 @@ class Likelihood:
         ]
 
     def _at(self, point: Floats, with_hessian: bool) -> Derivatives:
-        scores = self.matrix.times(point[:, 1:]) + point[:, :1] + self.offsets
-        if n_fixed := self.loss.n_outputs - len(point):
-            scores = np.vstack([np.zeros(self.matrix.n_rows), scores])
+        scores, n_fixed = self.scores(point), self.loss.n_outputs - len(point)
         gradients, curvatures = (
             rows[n_fixed:] for rows in self.loss.derivatives(self.labels, scores)
         )
@@ -70,7 +93,7 @@ class Likelihood:
         if not with_hessian:
             return Derivatives(loss, gradient, None)
         if not isinstance(self.loss, Softmax):
-            return Derivatives(loss, gradient, self._gram(curvatures[0]))
+            return Derivatives(loss, gradient, self.gram(curvatures[0]))
         probabilities = self.loss.predict(scores).T[n_fixed:]
         return Derivatives(loss, gradient, self._multinomial_hessian(probabilities, curvatures))
 
@@ -83,9 +106,9 @@ class Likelihood:
         else:
             grams = np.array(
                 [
-                    self._gram(curvatures[j])
+                    self.gram(curvatures[j])
                     if j == k
-                    else -self._gram(probabilities[j] * probabilities[k])
+                    else -self.gram(probabilities[j] * probabilities[k])
                     for j, k in zip(first, second, strict=True)
                 ]
             )
@@ -108,12 +131,11 @@ class Likelihood:
         grams[:, upper, lower] = grams[:, lower, upper] = totals
         return grams
 
-    def _gram(self, curvatures: Floats) -> Floats:
+    def gram(self, curvatures: Floats) -> Floats:
         """X' diag(weights * curvatures) X, with the intercept's column first."""
-        weights = self.weights * curvatures
         gram = np.empty((self.matrix.width + 1,) * 2)
-        gram[0, 0], gram[1:, 1:] = weights.sum(), self.matrix.gram(weights)
-        gram[0, 1:] = gram[1:, 0] = self.matrix.sums(weights[None])[0]
+        gram[1:, 1:] = self.matrix.gram(self.weights * curvatures)
+        gram[0] = gram[:, 0] = self.sums(curvatures)
         return gram
 
 

@@ -1,6 +1,6 @@
 """A fitted regression as it is stored: coefficients, standard errors and any baseline hazard."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -15,6 +15,9 @@ from hedgerow.models.metrics import ProportionalHazards
 from hedgerow.models.parametric import Predictor
 from hedgerow.models.settings import NonNegative
 from hedgerow.models.target import Target
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+Size = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 
 
 def regression_loss(target: Target) -> losses.Loss:
@@ -65,6 +68,17 @@ class Inference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     errors: tuple[tuple[Finite | None, ...], ...]
     degrees_of_freedom: int | None = None  # for Student's t; None for the normal distribution
+    kind: Literal["robust", "clustered"] | UnsetType = UNSET  # unless they are model-based
+    clusters: Count | UnsetType = UNSET
+    rows: Count | UnsetType = UNSET
+    rows_key: str | UnsetType = UNSET  # a hash under the sites' secrets; in the coordinator's copy
+    log_likelihood: Finite | UnsetType = UNSET
+    is_pseudo: bool | UnsetType = UNSET  # that likelihood, since rows are weighted or clustered
+    n_parameters: Count | UnsetType = UNSET  # with any variances
+    dispersion: Size | UnsetType = UNSET  # for least squares, the residual variance
+    theta_error: Size | UnsetType = UNSET
+    contrast_errors: tuple[Size, ...] | UnsetType = UNSET  # for each that the settings name
+    wald_tests: tuple[tuple[Finite, Count], ...] | UnsetType = UNSET  # chi-squared, and its degrees
 
 
 class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
@@ -76,6 +90,9 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
     inference: Inference | None = None  # of an unpenalised fit
     baseline: Baseline | None = None  # of a Cox model
     own_baseline: Baseline | UnsetType = UNSET  # if it is stratified, in a site's copy only
+    family: losses.Gamma | losses.NegativeBinomial | UnsetType = UNSET  # in place of Poisson's
+    site_variance: Size | UnsetType = UNSET  # of a random intercept
+    own_intercept: Finite | UnsetType = UNSET  # added to the scores, in a site's copy only
 
     def suits(self, target: Target | None, design: Design) -> bool:
         errors = self.inference.errors if self.inference else ()
@@ -88,19 +105,23 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
             and len(errors) in (0, len(self.intercepts))
             and all(len(row) == 1 + design.width for row in errors)
             and (self.baseline is not None) == (target.task == "survival")
+            and (not self.family or target.task == "poisson")
         )
 
     def headline(self, target: Target | None) -> str:
         assert target
-        return regression_headline(target)
+        if self.family:
+            return f"a {self.family.title} regression"
+        is_mixed = self.site_variance is not UNSET
+        return regression_headline(target) + " with a random intercept by site" * is_mixed
 
     def loss(self, target: Target | None) -> losses.Loss:
         assert target
-        return regression_loss(target)
+        return self.family or regression_loss(target)
 
     def scores(self, design: Design, table: Table) -> Floats:
         scores = design.encode(table).times(np.array(self.coefficients))
-        scores += np.array(self.intercepts)[:, None]
+        scores += self.site_intercepts[:, None]
         return scores + numbers(table, self.offset, "offset") if self.offset else scores
 
     def predict(self, target: Target | None, scores: Floats) -> Floats:
@@ -110,7 +131,7 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
 
     def onnx_scores(self, graph: Any, columns: str) -> str:
         products = graph.add("MatMul", columns, graph.constant(np.transpose(self.coefficients)))
-        scores = graph.add("Add", products, graph.constant(self.intercepts))
+        scores = graph.add("Add", products, graph.constant(self.site_intercepts))
         if not self.offset:
             return scores
         offsets = graph.add("Unsqueeze", self.offset, graph.constant([1], np.int64))
@@ -123,10 +144,23 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
     @property
     def is_own_copy(self) -> bool:
         """Whether it has figures that stay at one site."""
-        return self.own_baseline is not UNSET
+        return self != self.shared()
+
+    @property
+    def site_intercepts(self) -> Floats:
+        return np.array(self.intercepts) + (self.own_intercept or 0.0)
+
+    def shared(self) -> Self:
+        """Without those."""
+        return msgspec.structs.replace(self, own_baseline=UNSET, own_intercept=UNSET)
+
+    def kept(self) -> Self:
+        """As a site keeps it."""
+        inference = self.inference and msgspec.structs.replace(self.inference, rows_key=UNSET)
+        return msgspec.structs.replace(self, inference=inference)
 
     def for_sites(self) -> Self:
-        return msgspec.structs.replace(self, own_baseline=UNSET)
+        return self.kept().shared()
 
     def in_own_units(self, design: Design) -> Floats:
         """(outputs, 1 + width) intercepts and coefficients for the columns before scaling."""

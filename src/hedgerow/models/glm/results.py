@@ -4,15 +4,23 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from hedgerow.errors import SettingError
 from hedgerow.models.design import Design, Floats, column_name
-from hedgerow.models.glm.predictor import Baseline, LinearPredictor
+from hedgerow.models.glm.contrasts import contrast_text, place_of
+from hedgerow.models.glm.predictor import Baseline, Inference, LinearPredictor
+from hedgerow.models.losses import Gamma, NegativeBinomial
 from hedgerow.models.pipeline import ClassicalModel
+from hedgerow.models.settings import LinearSettings
 from hedgerow.models.target import Target
 
 _RATIOS = {"logit": "odds ratio", "softmax": "odds ratio", "log": "rate ratio"}  # by link
+_FEW_SITES = (
+    "The intercept is an average site's. With few sites, its interval is too narrow, as are those "
+    "of columns that differ mainly between sites."
+)
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -27,6 +35,20 @@ class Estimate(msgspec.Struct, frozen=True):
     p_value: float | None = None
     low: float | None = None
     high: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.term if self.outcome is None else f"{self.outcome}: {self.term}"
+
+
+class TermTest(msgspec.Struct, frozen=True):
+    """A Wald test that all a term's coefficients are 0. The statistic is chi-squared or, where the
+    coefficients have Student's t, F."""
+
+    term: str
+    statistic: float
+    degrees_of_freedom: int
+    p_value: float
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -45,48 +67,101 @@ class Summary(msgspec.Struct, frozen=True):
         What the exponential of a coefficient is called, such as "odds ratio".
     notes : list of str
         Reference levels, and anything unusual about the fit.
+    errors : {"model-based", "robust", "clustered"} or None
+        The kind of standard errors.
+    rows, clusters : int or None
+        The training rows, and the people that errors are clustered by.
+    log_likelihood, aic : float or None
+        As R gives them. Under REML, the restricted likelihood.
+    parameters : dict
+        Any of `residual_variance`, `dispersion`, `theta`, `theta_error` and `site_variance`, and in
+        a site's own copy its `own_intercept`.
+    contrasts : list of Estimate
+    tests : list of TermTest
+        Those that the fit was asked for.
     """
 
     estimates: list[Estimate]
     level: float
     ratio: str | None
     notes: list[str]
+    errors: str | None = None
+    rows: int | None = None
+    clusters: int | None = None
+    log_likelihood: float | None = None
+    aic: float | None = None
+    parameters: dict[str, float] = {}
+    contrasts: list[Estimate] = []
+    tests: list[TermTest] = []
 
     def __getitem__(self, key: str | tuple[Any, str]) -> Estimate:
         """By term or, with more than two classes, by class and term."""
         outcome, term = key if isinstance(key, tuple) else (None, key)
-        for estimate in self.estimates:
+        for estimate in [*self.estimates, *self.contrasts]:
             if (estimate.outcome, estimate.term) == (outcome, term):
                 return estimate
         raise KeyError(key)
 
     def columns(self) -> dict[str, list[Any]]:
-        """For a data frame or a file."""
+        """For a data frame or a file. Contrasts follow the coefficients, and then come tests."""
         names = [name for name in Estimate.__struct_fields__ if name != "outcome" or self._is_long]
-        return {name: [getattr(row, name) for row in self.estimates] for name in names}
+        rows = [*self.estimates, *self.contrasts, *self.tests]
+        return {name: [getattr(row, name, None) for row in rows] for name in names}
+
+    def to_frame(self) -> Any:
+        """`columns()` as a pandas data frame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.columns())
+
+    @property
+    def facts(self) -> list[str]:
+        """Sentences on the tests, the rows, the errors and the fit."""
+        lines = [
+            f"Wald test of {test.term!r}: {test.statistic:.4g} on {test.degrees_of_freedom} "
+            f"degrees of freedom, p {_p_text(test.p_value, '= ')}."
+            for test in self.tests
+        ]
+        facts = [f"Rows used: {self.rows:,}."] if self.rows else []
+        if self.errors:
+            people = f" by person ({self.clusters:,} people)" if self.clusters else ""
+            facts.append(f"Standard errors: {self.errors}{people}.")
+        if self.aic is not None:
+            facts.append(f"Log-likelihood: {self.log_likelihood:,.2f}. AIC: {self.aic:,.2f}.")
+        named = (
+            f"{name.replace('_', ' ').capitalize()}: {x:.4g}."
+            for name, x in self.parameters.items()
+        )
+        return [*lines, *filter(None, map(" ".join, (facts, named)))]
 
     def __repr__(self) -> str:
-        heads = ["term", "coefficient", "error", "p", f"{self.level:.0%} from", "to", self.ratio]
-        lines = [heads, *map(self._cells, self.estimates)]
+        span = [f"{self.level:.0%} from", "to"]
+        heads = ["term", "coefficient", "error", "p", *span, self.ratio]
+        heads += span if self.ratio and self.errors else [None, None]
+        lines = [heads, *map(self._cells, [*self.estimates, *self.contrasts])]
         lines = [[cell or "" for cell in line] for line in lines]
         widths = [max(len(cell or "") for cell in column) for column in zip(*lines, strict=True)]
         table = [
             "  ".join([f"{term:<{widths[0]}}", *map("{:>{}}".format, rest, widths[1:])]).rstrip()
             for term, *rest in lines
         ]
-        return "\n".join([*table, *self.notes])
+        return "\n".join([*table, *self.facts, *self.notes])
 
     @property
     def _is_long(self) -> bool:
         return any(estimate.outcome is not None for estimate in self.estimates)
 
     def _cells(self, row: Estimate) -> list[str | None]:
-        term = row.term if row.outcome is None else f"{row.outcome}: {row.term}"
-        ratio = float(np.exp(row.coefficient)) if self.ratio and row.coefficient < 700 else None
-        figures = [row.coefficient, row.standard_error, row.p_value, row.low, row.high, ratio]
+        logs = [row.coefficient, row.low, row.high]
+        ratios = [np.exp(x) if self.ratio and x is not None and x < 700 else None for x in logs]
+        figures = [row.coefficient, row.standard_error, None, row.low, row.high, *ratios]
         cells = [None if x is None else f"{x:.4g}" for x in figures]
-        cells[2] = "<1e-16" if row.p_value is not None and row.p_value < 1e-16 else cells[2]
-        return ["".join(x if x.isprintable() else " " for x in term), *cells]
+        cells[2] = None if row.p_value is None else _p_text(row.p_value)
+        return ["".join(x if x.isprintable() else " " for x in row.name), *cells]
+
+
+def _p_text(p_value: float, equals: str = "") -> str:
+    return "<1e-16" if p_value < 1e-16 else f"{equals}{p_value:.4g}"
 
 
 @runtime_checkable
@@ -110,7 +185,32 @@ def summary_of(model: object, level: float = 0.95) -> Summary:
         )
         # Every category has a column, which leaves only their differences meaningful.
         design, head = with_references(design, head)
-    return summarise(design, head, model.target, notes, level, against_first=bool(privacy))
+    summary = summarise(design, head, model.target, notes, level, against_first=bool(privacy))
+    if model.record and not privacy:
+        summary = replace(summary, rows=model.record.rows)
+    assert isinstance(model.settings, LinearSettings)
+    return _with_hypotheses(summary, model.settings, head.inference) if head.inference else summary
+
+
+def _with_hypotheses(summary: Summary, settings: LinearSettings, inference: Inference) -> Summary:
+    from scipy.special import chdtrc, fdtrc  # slow to import
+
+    degrees, names = inference.degrees_of_freedom, [row.name for row in summary.estimates]
+    contrasts, tests = [], []
+    for weights, error in zip(
+        settings.contrasts or (), inference.contrast_errors or (), strict=False
+    ):
+        rows = (summary.estimates[place_of(name, names, "coefficient")] for name in weights)
+        total = sum(row.coefficient * x for row, x in zip(rows, weights.values(), strict=True))
+        estimate = Estimate(contrast_text(weights), None, total, error)
+        contrasts.append(_wald_test(estimate, degrees, summary.level))
+    for term, (squares, n) in zip(
+        settings.test_terms or (), inference.wald_tests or (), strict=False
+    ):
+        statistic = squares / max(n, 1) if degrees else squares
+        tail = fdtrc(n, degrees, statistic) if degrees else chdtrc(n, statistic)
+        tests.append(TermTest(term, statistic, n, float(tail)))
+    return replace(summary, contrasts=contrasts, tests=tests)
 
 
 def baseline_of(model: object) -> Baseline:
@@ -164,7 +264,37 @@ def summarise(
     elif not any("standard errors" in note for note in notes):
         remarks.append("Standard errors come only with an unpenalised fit by Newton's method.")
     ratio = "hazard ratio" if target.task == "survival" else _RATIOS.get(head.loss(target).link)
-    return Summary(estimates, level, ratio, remarks)
+    ratio = "ratio of means" if isinstance(head.family, Gamma) else ratio
+    return _with_fit(Summary(estimates, level, ratio, remarks), head)
+
+
+def _with_fit(summary: Summary, head: LinearPredictor) -> Summary:
+    inference, notes = head.inference or Inference(()), list(summary.notes)
+    parameters = {
+        "dispersion" if head.family else "residual_variance": inference.dispersion,
+        "theta": head.family.theta if isinstance(head.family, NegativeBinomial) else UNSET,
+        "theta_error": inference.theta_error,
+        "site_variance": head.site_variance,
+        "own_intercept": head.own_intercept,
+    }
+    if (
+        isinstance(head.family, NegativeBinomial)
+        and (inference.theta_error or 0) > head.family.theta
+    ):
+        notes.append("Theta is too large to estimate: the counts vary about as Poisson's do.")
+    notes += [_FEW_SITES] * (head.site_variance is not UNSET)
+    if inference.log_likelihood is not UNSET:
+        aic = round(2 * ((inference.n_parameters or 0) - inference.log_likelihood), 2)
+        summary = replace(summary, log_likelihood=inference.log_likelihood, aic=aic)
+    has_errors = any(row.standard_error is not None for row in summary.estimates)
+    return replace(
+        summary,
+        notes=notes,
+        errors=(inference.kind or "model-based") if has_errors else None,
+        rows=inference.rows or None,
+        clusters=(inference.clusters or None) if has_errors else None,
+        parameters={name: x for name, x in parameters.items() if x is not UNSET},
+    )
 
 
 def with_references(design: Design, head: LinearPredictor) -> tuple[Design, LinearPredictor]:

@@ -108,6 +108,10 @@ class ClusterTable(LoadedTable):
                 "The site's table is on Dask, and stratified Cox regression needs its rows in one "
                 "place. Leave out --stratify, or set stratify=False."
             )
+        if isinstance(job, LinearJob) and job.settings.random_intercept:
+            raise SettingError(
+                "The site's table is on Dask, and a random intercept needs its rows in one place."
+            )
 
     def _read(self, as_text: Collection[str], marks: Marks | None) -> ShardedTable:
         self._table = None  # which frees the workers' memory first

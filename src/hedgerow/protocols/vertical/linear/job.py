@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta
+from msgspec import UNSET, Meta
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -67,6 +67,15 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
             )
         if self.settings.solver == "lbfgs":
             raise SettingError("Vertical regression has one solver, Newton's method.")
+        settings = self.settings
+        if settings.errors == "robust" or settings.contrasts or settings.test_terms:
+            raise SettingError(
+                "Robust errors, contrasts and tests need sites with the same columns."
+            )
+        if settings.distribution or settings.random_intercept or settings.reml is not UNSET:
+            raise SettingError(
+                "That family, or a random intercept, needs sites with the same columns."
+            )
         super().__post_init__()
 
     @property

@@ -1,0 +1,382 @@
+"""A site's part in a regression's standard errors, contrasts, Wald tests and log-likelihood.
+
+The sites learn variances through the secret basis, and release four digits of what they make of
+them. Gradients of rows and of people go only into sums under that basis.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+from math import lgamma, log, pi
+from typing import Any
+
+import numpy as np
+from msgspec import UNSET
+
+from hedgerow.data.fingerprint import weighted_digest
+from hedgerow.disclosure.basis import JointObjective, four_digits
+from hedgerow.disclosure.blur import blurred_for_contrasts
+from hedgerow.disclosure.floor import RowCounts, effective_rows
+from hedgerow.errors import DataError, PolicyError, SettingError
+from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.query import Sum
+from hedgerow.models.design import Floats
+from hedgerow.models.glm.contrasts import coefficient_names, place_of
+from hedgerow.models.glm.families import NegativeBinomialLikelihood, saturated_poisson
+from hedgerow.models.glm.likelihood import Likelihood
+from hedgerow.models.glm.newton import Fit, Mask, Problem
+from hedgerow.models.glm.predictor import Inference
+from hedgerow.models.glm.sandwich import cluster_sums, outer_products
+from hedgerow.models.glm.screening import listed
+from hedgerow.models.losses import NegativeBinomial
+from hedgerow.models.settings import LinearSettings
+from hedgerow.protocols.horizontal.cox import CoxSite
+from hedgerow.protocols.horizontal.job import SiteRows
+from hedgerow.protocols.horizontal.parametric import Agreement, JointSeed
+from hedgerow.protocols.horizontal.random_intercept import RandomIntercept
+
+_LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
+_MOST_TESTED = 64  # coefficients of one term
+_AMPLE_CLUSTERS = 50
+_BANDS = np.arange(-30, 100)  # of squared residuals, as powers of two
+_DOMINANCE = 16  # of one residual's fourth power over the sum of all the others'
+
+
+class Hypotheses:
+    """A job's contrasts, as rows of weights on the coefficients, and its terms to test, as lists of
+    their places. Making it refuses a name that the model lacks."""
+
+    def __init__(self, settings: LinearSettings, agreement: Agreement) -> None:
+        assert agreement.target
+        design = agreement.design
+        self.names = coefficient_names(design, agreement.target)
+        self.contrasts = np.zeros((len(settings.contrasts or ()), len(self.names)))
+        for row, weights in zip(self.contrasts, settings.contrasts or (), strict=True):
+            for name, weight in weights.items():
+                row[place_of(name, self.names, "coefficient")] += weight
+        if not self.contrasts.any(axis=1).all():
+            raise SettingError("A contrast needs a coefficient whose weight is not 0.")
+        groups, starts = _groups(design), range(1, len(self.names), 1 + design.width)
+        tested = (place_of(name, [*groups], "term") for name in settings.test_terms or ())
+        self.terms = [np.add.outer(starts, [*groups.values()][at]).ravel() for at in tested]
+        if max(map(len, self.terms), default=0) > _MOST_TESTED:
+            raise SettingError(f"A term to test may have up to {_MOST_TESTED} coefficients.")
+
+    def __bool__(self) -> bool:
+        return bool(len(self.contrasts) or self.terms)
+
+
+def _groups(design: Any) -> dict[str, list[int]]:
+    if hasattr(design, "groups"):
+        return dict(design.groups)
+    groups: dict[str, list[int]] = {}
+    for at, (feature, _) in enumerate(design.columns):
+        groups.setdefault(feature.name, []).append(at)
+    return groups
+
+
+@dataclass
+class Errors:
+    """Inference from an unpenalised fit. What a user should know is added to `notes`."""
+
+    coordinator: SiteChannel
+    settings: LinearSettings
+    rows: SiteRows
+    agreement: Agreement
+    hypotheses: Hypotheses
+    objective: JointObjective
+    own: Likelihood
+    special: CoxSite | NegativeBinomialLikelihood | RandomIntercept | None  # in place of `own`
+    fit: Fit
+    problem: Problem
+    notes: list[str]
+    is_weighted: bool
+    has_person: bool
+
+    def __post_init__(self) -> None:
+        assert self.agreement.target
+        self._target, self._n_rows = self.agreement.target, self.agreement.census.rows
+        self._size, self._n_free = len(self.hypotheses.names), int(self.problem.is_free.sum())
+        self._is_gamma = self.settings.distribution == "gamma"
+        self._has_dispersion = self._is_gamma or self._target.task == "regression"
+        self._least = _LEAST_CURVATURE * bool(self.fit.diverges.any())
+        self._lacks = self.fit.diverges | ~self.problem.is_free  # an error, for each parameter
+        self._n_clusters = self._n_rows
+
+    def inference(self) -> Inference | None:
+        objective, size, design = self.objective, self._size, self.agreement.design
+        if self._has_dispersion and self._n_rows <= self._n_free:
+            return None
+        usual = "robust" if self.is_weighted or self.has_person else "model"
+        is_robust = (self.settings.errors or usual) == "robust"
+        is_clustered = is_robust and self.has_person
+        # The coefficients in the table's own units, from a point.
+        unscale = np.diag(1 / np.append(1, design.scales))
+        unscale[0, 1:] = -design.centres / design.scales
+        unscale = np.kron(np.eye(size // len(unscale)), unscale)
+        unscale = np.pad(unscale, [(0, 0), (0, len(self._lacks) - size)])
+        intercepts = slice(0, size, 1 + design.width)
+
+        if self._least:
+            self._lacks |= objective.variances(unscale[:0], self._least) * self._least > 0.01
+        bread = self._information()
+        meat = self._meat(bread) if is_robust else bread
+        if meat is not objective.hessian and not self._lacks.all():
+            objective.sandwich(bread, meat, self._least)
+        least = self._least * (meat is objective.hessian)
+        contrasts = unscale[intercepts] * ~self._lacks[intercepts, None]
+        found, totals, key = objective.hidden.ask_all(
+            objective.variance_query(contrasts, least, ~self._lacks),
+            Sum(self._own_totals()),
+            JointSeed(self._own_key()),
+        )
+        variances = found[:size] * np.diag(unscale) ** 2
+        variances[intercepts] = found[len(self._lacks) :]
+        dispersion, factor, degrees = self._scales(totals[1], is_robust, is_clustered)
+        errors = _released(np.sqrt(np.abs(variances) * factor), self._lacks[:size])
+        by_output = [errors[at : at + 1 + design.width] for at in range(size)[intercepts]]
+        by_output[:0] = [(None,) * (1 + design.width)] * (self._target.task == "multiclass")
+
+        figures: dict[str, Any] = {"rows": self._n_rows, "rows_key": f"{key % 2**64:016x}"}
+        if is_robust:
+            figures["kind"] = "clustered" if is_clustered else "robust"
+            figures["clusters"] = self._n_clusters if is_clustered else UNSET
+            figures["is_pseudo"] = self.is_weighted or self.has_person or UNSET
+        if self._has_dispersion:
+            figures["dispersion"] = four_digits(np.array(dispersion)).item()
+        if isinstance(self.special, NegativeBinomialLikelihood) and not self._lacks[-1]:
+            error = np.exp(self.fit.point[-1]) * np.sqrt(abs(found[size]) / self._mean_weight)
+            figures["theta_error"] = four_digits(np.array(error)).item()
+        if (log_likelihood := self._log_likelihood(totals[0])) is not None:
+            figures["log_likelihood"] = round(log_likelihood, 2) + 0.0
+            n_free = self.problem.is_free[: size if self._target.event else None].sum()
+            n_variances = self._has_dispersion + bool(self.settings.random_intercept)
+            figures["n_parameters"] = int(n_free) + n_variances
+        if self.hypotheses:
+            figures |= self._tests(bread, meat, unscale, factor)
+        return Inference(tuple(by_output), degrees, **figures)
+
+    @property
+    def _mean_weight(self) -> float:
+        return self.agreement.weight / self._n_rows
+
+    def _information(self) -> Floats:
+        if isinstance(self.special, NegativeBinomialLikelihood):
+            return np.asarray(self.special.at(self.objective.point, True, is_expected=True).hessian)
+        if self._is_gamma:
+            return self.own.gram(np.ones(len(self.own.labels)))
+        return self.objective.hessian
+
+    def _scales(
+        self, squares: float, is_robust: bool, is_clustered: bool
+    ) -> tuple[float, float, int | None]:
+        """The dispersion, what the variances must be multiplied by, and their degrees of freedom.
+
+        With a dispersion, a weight is a precision. Otherwise it counts as so many rows.
+        """
+        n_rows, n_clusters, unit = (
+            self._n_rows,
+            self._n_clusters,
+            self.agreement.label_units[1] ** 2,
+        )
+        degrees = n_rows - self._n_free if self._has_dispersion else None
+        factor = 1 / self._mean_weight
+        if degrees:
+            is_ml = isinstance(self.special, RandomIntercept) and not self.special.is_reml
+            squares = squares if self._is_gamma else 2 * max(self.fit.loss, 0) * unit
+            factor = squares / (n_rows if is_ml else degrees)
+        dispersion = factor * self._mean_weight
+        if is_robust:  # with the corrections of R's `vcovCL`, and none for Cox
+            factor = unit * (1 if self._target.event else n_clusters / max(n_clusters - 1, 1))
+            if degrees and not self._is_gamma:
+                factor *= (n_rows - 1) / degrees
+        if degrees and is_clustered:
+            degrees = max(n_clusters - 1, 1)
+        return dispersion, factor, None if self.settings.random_intercept else degrees
+
+    # The sandwich
+
+    def _meat(self, bread: Floats) -> Floats:
+        """This site's part. Errors that would rest on too few rows or people are withheld."""
+        point, own, special = self.objective.point, self.own, self.special
+        units, is_cox = self.rows.table.units[self.rows.training], isinstance(special, CoxSite)
+        if isinstance(special, CoxSite):
+            gradients, kept = special.row_gradients(point), special.is_at_risk
+        elif special:
+            own = replace(own, loss=NegativeBinomial(np.exp(point[-1])))
+            gradients = own.row_gradients(point[:-1])
+        else:
+            gradients = own.row_gradients(point)
+        if self.has_person:
+            sums = self._by_person(gradients, units[kept] if is_cox else units)
+            meat, residuals = sums.T @ sums, sums[:, 0]
+        else:
+            meat, residuals = outer_products(gradients, int(kept.sum()) if is_cox else len(units))
+        self._check(residuals, units)
+        if len(meat) < len(bread):  # theta keeps its model-based error
+            meat = np.pad(meat, (0, 1))
+            meat[-1, -1] = bread[-1, -1]
+        return meat
+
+    def _by_person(self, values: Any, units: Any) -> Floats:
+        """A person's rows may be in several of the site's shards."""
+        keys, sums = self.coordinator.together(*cluster_sums(values, units))
+        return sums if (keys[1:] > keys[:-1]).all() else cluster_sums(sums.__getitem__, keys)[1]
+
+    def _check(self, residuals: Floats, units: Any) -> None:
+        floor, own, design = self.coordinator.floor, self.own, self.agreement.design
+        if not (floor.protects_rows or self.has_person):
+            return
+        groups = list(_groups(design).values())
+
+        def memberships(rows: Any) -> Floats:
+            """Each row's weight; whether it is above each column's mean, or has its level; and
+            whether it is so in none of each term's columns."""
+            if not floor.protects_rows:
+                return np.asarray(own.weights[rows, None])
+            is_in = own.matrix.take(rows).dense() > 0
+            others = (~is_in[:, columns].any(axis=1) for columns in groups)
+            return np.column_stack([own.weights[rows], is_in, *others])
+
+        people = self._by_person(memberships, units) if self.has_person else memberships(slice(0))
+        sizes = people[:, 0] * (not self.coordinator.coordinates)
+        powers = np.frexp(residuals[residuals != 0] ** 2)[1].clip(_BANDS[0], _BANDS[-1])
+        bands = np.bincount(powers - _BANDS[0], minlength=len(_BANDS)) * floor.protects_rows
+        (n_people, *sums), counts, bands = self.objective.hidden.ask_all(
+            Sum([float(len(people)), sizes.sum(), sizes @ sizes]),
+            RowCounts(np.count_nonzero(people[:, 1:], axis=0)),
+            RowCounts(bands),
+        )
+        fourths = (bands * 4.0**_BANDS)[bands > 0]
+        if floor.protects_rows and self.has_person and effective_rows(*sums) < floor.rows:
+            self._withhold(
+                f"Clustered errors need {floor.rows} people, and more if a few have most rows.",
+                "Bring more people",
+            )
+        elif self.has_person and n_people < 2:
+            self._withhold(
+                "Clustered errors need two people or more.", "Name another person column"
+            )
+        elif (
+            len(fourths)
+            and bands[bands > 0][-1] == 1
+            and fourths[-1] >= _DOMINANCE * fourths[:-1].sum()
+        ):
+            self._withhold(
+                f"Robust errors would show the columns of one {'person' if self.has_person else 'row'}"
+                ", whose residual outweighs all the others.",
+                "Transform the label or cap the weights in the study",
+            )
+        elif self.has_person:
+            self._n_clusters = round(n_people)
+            if effective_rows(*sums) < _AMPLE_CLUSTERS:
+                self.notes.append("With so few people, clustered errors tend to be too small.")
+            if floor.protects_rows:
+                self._withhold_thin((counts > 0) & (counts < floor.rows), groups)
+
+    def _withhold(self, reason: str, remedy: str) -> None:
+        """Rule 6: errors that the job names are refused, and the default ones are left out."""
+        remedy = f"{remedy}, or ask for model-based errors (--errors model)."
+        if self.settings.errors or self.hypotheses:
+            kind = PolicyError if self.coordinator.floor.binds else DataError
+            raise kind(f"{reason} {remedy}")
+        self.notes.append(f"{reason} So there are no standard errors. {remedy}")
+        self._lacks[:] = True
+
+    def _withhold_thin(self, is_thin: Mask, groups: list[list[int]]) -> None:
+        """The clustered error of a level of two people is the difference between them."""
+        design = self.agreement.design
+        columns, references = np.split(is_thin, [design.width])
+        for group, is_of_few in zip(groups, references, strict=True):
+            columns[group] |= is_of_few
+        if columns.any():
+            self._lacks[: self._size] |= np.resize(np.append(references.any(), columns), self._size)
+            self.notes.append(
+                f"Clustered errors are withheld for levels of under {self.coordinator.floor.rows} "
+                f"people: {listed([n for n, thin in zip(design.names, columns, strict=True) if thin])}."
+            )
+
+    # The log-likelihood
+
+    def _own_totals(self) -> Floats:
+        """The part of the log-likelihood that the loss leaves out, and Pearson's statistic."""
+        labels, weights = self.own.labels, self.own.weights
+        if self._is_gamma:
+            residuals = labels * np.exp(-self.own.scores(self.fit.point)[0]) - 1
+            return np.array([-weights @ np.log(labels), weights @ residuals**2])
+        constant = 0.0
+        if isinstance(self.special, CoxSite):
+            constant = self.special.log_likelihood_offset()
+        elif self._target.task == "poisson":
+            constant = saturated_poisson(labels, weights)
+        elif self._target.task == "regression" and self.is_weighted:
+            constant = np.log(weights).sum() / 2
+        return np.array([constant, 0.0])
+
+    def _own_key(self) -> Any:
+        """It tells whether two fits have the same rows, labels and weights, and nothing else."""
+        units, labels = self.rows.table.units, self._target.labels(self.rows.training_table)
+        return np.array(
+            [weighted_digest(units[self.rows.training], labels, self.own.weights)], "u8"
+        )
+
+    def _log_likelihood(self, constant: float) -> float | None:
+        """As R gives it. None for a perfect fit, and for Cox under weights."""
+        loss, n_rows = self.fit.loss, self._n_rows
+        if isinstance(self.special, RandomIntercept):
+            return self.special.log_likelihood
+        if self._has_dispersion and loss < 1e-12 * n_rows:
+            return None
+        if self._target.event and self.is_weighted:
+            return None
+        if self._is_gamma:
+            shape = n_rows / (2 * loss)
+            loss = n_rows * (shape + lgamma(shape) - shape * log(shape) + 0.5)
+        elif self._has_dispersion:
+            variance = 2 * loss / n_rows * self.agreement.label_units[1] ** 2
+            return float(constant - n_rows / 2 * (1 + log(2 * pi * variance)))
+        return float(self._mean_weight * (constant - loss))
+
+    # Contrasts and Wald tests
+
+    def _tests(self, bread: Floats, meat: Floats, unscale: Floats, factor: float) -> dict[str, Any]:
+        hypotheses, size, is_free = self.hypotheses, self._size, self.problem.is_free
+        terms = [places[is_free[places]] for places in hypotheses.terms]  # none that is aliased
+        for places in [*map(np.flatnonzero, hypotheses.contrasts), *terms]:
+            if self._lacks[places].any() or not 0 < len(places) < self._n_clusters:
+                lacking = [hypotheses.names[at] for at in places if self._lacks[at]]
+                raise DataError(
+                    "A contrast or a test has coefficients with no standard error, or more than "
+                    f"there are people: {listed(lacking)}. {' '.join(self.notes)}"
+                )
+        if self.coordinator.floor.protects_rows:
+            (meats,) = self.coordinator.together(meat[None])
+            names = [*hypotheses.names, *map(str, range(len(meat) - size))]
+            secret = self.rows.table.units[:1].tobytes()
+            meat = blurred_for_contrasts(meats.sum(axis=0), secret, names)
+            self.objective.sandwich(bread, meat, self._least)
+        axes = np.eye(len(is_free))
+        sums = [axes[i] + axes[j] for places in terms for i, j in combinations(places, 2)]
+        found = (
+            self.objective.variances(np.vstack([hypotheses.contrasts @ unscale, *sums])) * factor
+        )
+        own, contrasts, rest = np.split(found, np.cumsum([len(axes), len(hypotheses.contrasts)]))
+        statistics = []
+        for places in terms:
+            first, second = np.triu_indices(len(places), 1)
+            pairs, rest = np.split(rest, [len(first)])
+            block = np.diag(own[places])
+            block[first, second] = (pairs - own[places[first]] - own[places[second]]) / 2
+            block[second, first] = block[first, second]
+            slopes = self.fit.point[places] * self.agreement.label_units[1]
+            statistics.append(slopes @ np.linalg.lstsq(block, slopes, rcond=1e-13)[0])
+        return {
+            "contrast_errors": tuple(four_digits(np.sqrt(np.abs(contrasts))).tolist()),
+            "wald_tests": tuple(
+                zip(four_digits(np.array(statistics)).tolist(), map(len, terms), strict=True)
+            ),
+        }
+
+
+def _released(values: Floats, lacks: Mask) -> tuple[float | None, ...]:
+    rounded = four_digits(values).tolist()
+    return tuple(None if is_absent else x for x, is_absent in zip(rounded, lacks, strict=True))

@@ -54,7 +54,7 @@ def test_skewed_sites_and_bad_scales_match_statsmodels(task):
 
 @pytest.mark.parametrize("task", [*TASKS, "balanced"])
 def test_noisy_rounds_end_at_statsmodels_fit_and_repeat(task):
-    settings = {"class_weight": task} if task == "balanced" else {}
+    settings = {"class_weight": task, "errors": "model"} if task == "balanced" else {}
     frame = cohort(task := "binary" if settings else task)
     weights = len(frame) / 2 / frame.y.map(frame.y.value_counts()).to_numpy() if settings else None
     model = fit(task, guarded(frame), settings)
@@ -78,7 +78,7 @@ def test_weights_and_offsets_match_statsmodels(task):
     rng = np.random.default_rng(1)
     frame = cohort(task).dropna()
     frame = frame.assign(w=rng.integers(1, 6, len(frame)), o=rng.normal(3, 0.5, len(frame)))
-    model = fit(task, skewed(frame), sample_weight="w", offset="o")
+    model = fit(task, skewed(frame), {"errors": "model"}, sample_weight="w", offset="o")
     found, figures = pooled(task, model, frame, frame.w.to_numpy(), frame.o.to_numpy())
     assert_agrees(model, *figures)
     expected = found.fittedvalues + (frame.o if task == "regression" else 0)

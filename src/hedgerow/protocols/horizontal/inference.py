@@ -108,6 +108,7 @@ class Errors:
             return None
         usual = "robust" if self.is_weighted or self.has_person else "model"
         is_robust = (self.settings.errors or usual) == "robust"
+        is_robust &= not self._target.event or hasattr(self.special, "row_gradients")
         is_clustered = is_robust and self.has_person
         # The coefficients in the table's own units, from a point.
         unscale = np.diag(1 / np.append(1, design.scales))
@@ -305,7 +306,7 @@ class Errors:
             return np.array([-weights @ np.log(labels), weights @ residuals**2])
         constant = 0.0
         if isinstance(self.special, CoxSite):
-            constant = self.special.log_likelihood_offset()
+            constant = getattr(self.special, "log_likelihood_offset", float)()
         elif self._target.task == "poisson":
             constant = saturated_poisson(labels, weights)
         elif self._target.task == "regression" and self.is_weighted:

@@ -10,6 +10,7 @@ quadrature over l stands for that sum.
 """
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -83,6 +84,13 @@ class PartialLikelihood:
         hessian[0, 0] = self._tie_weights.sum()  # a scale to judge the rest by
         hessian[1:, 1:] = self._matrix.gram(risks * np.maximum(hazards, 0)) - means
         return Derivatives(loss, gradient, hessian)
+
+    def weighted(self, by_time: Floats) -> "PartialLikelihood":
+        """With the terms of the events at each of `times` multiplied by a weight."""
+        other, events = copy(self), self._weights * np.append(0, by_time)[self._failures]
+        other._tie_weights = self._tie_weights * by_time[self._ties]
+        other._totals = np.append(events @ self._offsets, self._matrix.sums(events[None]))
+        return other
 
     def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
         """A function from some rows to minus their martingale residuals and score residuals."""

@@ -6,9 +6,9 @@ likelihood's. Either way the sites' losses add like any other, and nobody sees a
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ from hedgerow.models.glm.cox import (
     TimeTransform,
     cell_sums,
     efron_nodes,
+    prefix_sums,
     suffix_sums,
 )
 from hedgerow.models.glm.likelihood import Derivatives, Likelihood
@@ -75,42 +76,49 @@ class CoxSite:
             kept = (array[is_at_risk] for array in (own.labels, own.weights, own.offsets))
             times = times.take(is_at_risk)
             own = Likelihood(own.matrix.take(is_at_risk), own.loss, *kept)
-        self._exact = self._spline = None
-        self.is_at_risk = is_at_risk
+        self.exact = self.spline = None
+        self.is_at_risk, self.times, self.own = is_at_risk, times, own
+        self._coordinator = coordinator
         self.notes = [_AVERAGE] if stratify and len(coordinator.names) > 1 else []
         if not stratify or self.notes or coordinator.floor.rows > 1:
-            self._spline = _SplineLikelihood(coordinator, times, own, steps)
+            self.spline = _SplineLikelihood(coordinator, times, own, steps)
         elif not times.failed.any():
             raise DataError(_NO_EVENTS)
-        if self._spline and not stratify:
-            self.at, self.without_offsets = self._spline.at, self._spline.without_offsets
+        if self.spline and not stratify:
+            self.at, self.without_offsets = self.spline.at, self.spline.without_offsets
             self.extra, self.row_gradients = (
-                np.zeros(self._spline.n_extra),
-                self._spline.row_gradients,
+                np.zeros(self.spline.n_extra),
+                self.spline.row_gradients,
             )
         else:
             exact = partial(PartialLikelihood, times, own.matrix, own.weights)
-            self._exact, self.extra = exact(own.offsets), np.empty(0)
-            self.at, self.row_gradients = self._exact.at, self._exact.row_gradients
+            self.exact, self.extra = exact(own.offsets), np.empty(0)
+            self.at, self.row_gradients = self.exact.at, self.exact.row_gradients
             self.without_offsets = lambda *asked: exact(0 * own.offsets).at(*asked)
 
     def correction(self, objective: JointObjective, point: Floats) -> Floats | None:
-        return (
-            self._spline.correction(objective, point) if self._spline and not self._exact else None
-        )
+        return self.spline.correction(objective, point) if self.spline and not self.exact else None
+
+    def life_table(self) -> tuple[TimeScale, LifeTable]:
+        """Of all the sites' rows."""
+        if self.spline:
+            return self.spline.scale, self.spline.life
+        scale = TimeScale.agree(self._coordinator, self.times)
+        rows, is_coarse = [scale.place(self.times)], partial(_is_coarse, floor=1)
+        return scale, find_life_tables(self._coordinator, scale, rows, 1, _MOST_CELLS, is_coarse)[0]
 
     def log_likelihood_offset(self) -> float:
         """This site's part of what the loss exceeds minus the log partial likelihood by."""
-        return self._spline.offset() if self._spline and not self._exact else 0.0
+        return self.spline.offset() if self.spline and not self.exact else 0.0
 
     def baselines(self, point: Floats) -> tuple[Baseline, Baseline | None]:
         """The shared baseline and, if stratified, the one that stays at this site."""
-        if self._exact is None:
-            assert self._spline
-            return self._spline.baseline(point), None
-        times, hazards = self._exact.times, self._exact.breslow(point)
+        if self.exact is None:
+            assert self.spline
+            return self.spline.baseline(point), None
+        times, hazards = self.exact.times, self.exact.breslow(point)
         own = Baseline(times=tuple(times.tolist()), hazards=tuple(hazards.tolist()))
-        return (self._spline.baseline_for(point), own) if self._spline else (own, None)
+        return (self.spline.baseline_for(point), own) if self.spline else (own, None)
 
 
 class _SplineLikelihood(HiddenAggregator):
@@ -129,19 +137,18 @@ class _SplineLikelihood(HiddenAggregator):
     ) -> None:
         super().__init__(coordinator)
         self._own, self._weight_steps = own, weight_steps
-        self._scale = TimeScale.agree(coordinator, rows)
-        self._rows = self._scale.place(rows)
+        self.scale = TimeScale.agree(coordinator, rows)
+        self._rows = self.scale.place(rows)
         floor = coordinator.floor.rows
         is_coarse = partial(_is_coarse, floor=floor)
-        (self._life,) = find_life_tables(
-            coordinator, self._scale, [self._rows], floor, _MOST_CELLS, is_coarse
+        (self.life,) = find_life_tables(
+            coordinator, self.scale, [self._rows], floor, _MOST_CELLS, is_coarse
         )
-        self._hazard, self._firsts, is_enough = self._agree_on_hazard(self._life)
+        self._hazard, self._firsts, is_enough = self._agree_on_hazard(self.life)
         self._is_sparse = bool(len(self._firsts) and len(self._hazard.tie_times)) and not is_enough
         self._constraints = _constraints(self._hazard, is_enough, self._is_sparse)
         self._initial = self._hazard.for_equal_risks().round(6)
         self.n_extra, self._likelihood = self._constraints.shape[1], self._with(own.offsets)
-        self._risk_sets: _RiskSets | Literal[False] | None = None  # until they are needed
 
     def at(self, point: Floats, with_hessian: bool) -> Derivatives:
         return self._at(self._likelihood, point, with_hessian)
@@ -159,7 +166,7 @@ class _SplineLikelihood(HiddenAggregator):
         """Under equal risks both likelihoods are known, the partial one from the life table."""
         from scipy.special import gammaln  # slow to import
 
-        life, zeros = self._life, np.zeros(1 + self._own.matrix.width + self.n_extra)
+        life, zeros = self.life, np.zeros(1 + self._own.matrix.width + self.n_extra)
         partial = (gammaln(life.at_risk + 1 - life.events) - gammaln(life.at_risk + 1)).sum()
         (share,) = self.coordinator.once(np.array([partial / len(self.coordinator.names)]))
         return float(self.without_offsets(zeros, False).loss + share)
@@ -167,10 +174,9 @@ class _SplineLikelihood(HiddenAggregator):
     def correction(self, objective: JointObjective, point: Floats) -> Floats | None:
         """The partial likelihood's gradient less this one's. They differ where a few rows make up
         much of a risk set, since no smooth baseline follows their coming and going."""
-        if self._risk_sets is None:
-            self._risk_sets = self._agree_on_risk_sets() or False
-        if not (sets := self._risk_sets):
+        if not self.may_divide(self._own.matrix.width):
             return None
+        sets = self.risk_sets
         columns, correction = slice(1, 1 + self._own.matrix.width), np.zeros_like(point)
         with np.errstate(all="ignore"):
             rest = -sets.observed - self.at(point, False).gradient[columns]
@@ -180,13 +186,27 @@ class _SplineLikelihood(HiddenAggregator):
         correction[columns] = np.rint(score / _SLOPE_GRID) * _SLOPE_GRID
         return correction
 
-    def _agree_on_risk_sets(self) -> "_RiskSets | None":
-        """None if a site also coordinates, as it could take the masks off them."""
-        width = self._own.matrix.width
-        if not width or self.ask(AnySite([self.coordinator.coordinates])).any():
-            return None
-        sets = _RiskSets(self._life, self._scale.step is not None, self._rows, self._own)
-        return sets if len(sets.weights) * (2 + width) <= MAX_RATIO_CELLS else None
+    def may_divide(self, width: int) -> bool:
+        """Whether the coordinator may add up ratios of so many risk-set sums."""
+        if not width or self._has_coordinating_site:  # it could take the masks off them
+            return False
+        return len(self.risk_sets.weights) * (2 + width) <= MAX_RATIO_CELLS
+
+    @cached_property
+    def _has_coordinating_site(self) -> bool:
+        return bool(self.ask(AnySite([self.coordinator.coordinates])).any())
+
+    @cached_property
+    def risk_sets(self) -> "_RiskSets":
+        return _RiskSets(self.life, self.scale.step is not None, self._rows, self._own)
+
+    def hazards(self, point: Floats) -> Floats:
+        """The fitted baseline's rise in each cell of the life table."""
+        hazard, ends = self._hazard, self.life.high
+        parameters = self._initial + self._constraints @ point[1 + self._own.matrix.width :]
+        rises = np.diff(hazard.smooth(parameters, ends), prepend=0)
+        rises[np.searchsorted(ends, hazard.tie_times)] += hazard.jumps(parameters).sum(axis=1)
+        return rises
 
     def baseline(self, point: Floats) -> Baseline:
         extra = point[1 + self._own.matrix.width :]
@@ -258,7 +278,7 @@ class _SplineLikelihood(HiddenAggregator):
     def _stored(self, parameters: Floats) -> Baseline:
         """The baseline for the model. Each piece's hazard is spread evenly, since single cells have
         few events. It is rounded, so that it is the same on any machine."""
-        hazard, scale = self._hazard, self._scale
+        hazard, scale = self._hazard, self.scale
         tie_times, jumps = scale.just_before(hazard.tie_times), hazard.jumps(parameters).sum(axis=1)
         edges = rises = np.empty(0)
         if self._is_sparse:
@@ -288,8 +308,8 @@ class _SplineLikelihood(HiddenAggregator):
         as far as that lies between round times which part it from its neighbours."""
         low, high = self._hazard.transform.low, self._hazard.transform.high
         firsts = self._firsts.tolist()
-        cuts = [self._scale.between(high[at - 1], low[at]) for at in firsts[1:]]
-        zero = min(float(self._scale.positions(np.zeros(1))[0]), high[0] - (high[0] - low[0]) / 64)
+        cuts = [self.scale.between(high[at - 1], low[at]) for at in firsts[1:]]
+        zero = min(float(self.scale.positions(np.zeros(1))[0]), high[0] - (high[0] - low[0]) / 64)
         bounds, spans = pairwise([zero, *cuts, np.inf]), []
         for (least, most), cells in zip(
             bounds, map(slice, firsts, [*firsts[1:], None]), strict=True
@@ -338,18 +358,22 @@ class _RiskSets:
         self._tie_fractions = fractions[:, None]
         shares = np.append(np.ones(len(single)), np.tile(NODE_WEIGHTS, len(tied)))
 
+        # Each term's cell of the life table, its part of that cell, and its position.
+        self.cells, self.shares = cells[at[self._slots]], shares / counts[at[self._slots]]
+        self.middles = np.where(ties == 1, ends, (starts + ends) / 2)[self._slots]
+
         self._own, self._failed, self._n_edges = own, rows.failed, 2 * len(at)
         edges = np.column_stack([starts, ends]).ravel()
         self._exits = np.searchsorted(edges, rows.exits)
         self._entries = None if rows.entries is None else np.searchsorted(edges, rows.entries)
         failing = self._sums(self._exits, own.weights * rows.failed)
-        self.weights = failing[1::2, 0][self._slots] * shares
+        self.events = failing[1::2][self._slots] * shares[:, None]  # their weight, and columns
+        self.weights = self.events[:, 0]
         self.observed = failing[:, 1:].sum(axis=0)
 
     def at(self, coefficients: Floats) -> Floats:
         """(terms, 1 + width): each risk set's sum of exp(score), and of that times each column."""
-        own = self._own
-        risks = own.weights * np.exp(own.matrix.times(coefficients[None])[0] + own.offsets)
+        risks = self.risks(coefficients)
         leaving = self._sums(self._exits, risks)
         if self._entries is not None:
             leaving -= self._sums(self._entries, risks)
@@ -357,6 +381,21 @@ class _RiskSets:
         before, after = at_risk[::2], at_risk[1::2] + failing
         at_risk = before + self._earlier * (after - before)
         return at_risk[self._slots] - self._tie_fractions * failing[self._slots]
+
+    def risks(self, coefficients: Floats) -> Floats:
+        own = self._own
+        return own.weights * np.exp(own.matrix.times(coefficients[None])[0] + own.offsets)
+
+    def exposures(self, hazards: Floats) -> Floats:
+        """For each row, the sum of the terms' `hazards`, as far as it is in their risk sets."""
+        whole, tied = (
+            np.bincount(self._slots, hazards * part) for part in (1, self._tie_fractions[:, 0])
+        )
+        after = whole * self._earlier[:, 0]
+        passed = prefix_sums(np.column_stack([whole - after, after]).ravel())
+        own = np.append(after - tied, 0)[self._exits // 2] * self._failed
+        entered = 0 if self._entries is None else passed[self._entries]
+        return np.maximum(passed[self._exits] + own - entered, 0)
 
     def _sums(self, places: np.ndarray, values: Floats) -> Floats:
         return cell_sums(self._own.matrix, places, values, self._n_edges + 1)

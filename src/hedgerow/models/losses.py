@@ -28,6 +28,7 @@ Link = Literal[
     "identity", "log", "logit", "softmax", "one_against_rest", "share", "shares", "count"
 ]
 _RAREST = 1e-7  # stands in for the share of a class with no weight
+CHANCE_RANGE = _RAREST, 1 - _RAREST  # of those that have log-odds
 
 
 class Loss(msgspec.Struct, frozen=True, tag_field="name", forbid_unknown_fields=True):
@@ -91,8 +92,7 @@ class Logistic(Loss, frozen=True, tag="logistic"):
     max_hessian = 0.25
 
     def start(self, means: Floats) -> Floats:
-        share = np.clip(means, _RAREST, 1 - _RAREST)
-        return np.log(share / (1 - share))
+        return log_odds(means)
 
     def value(self, labels: Floats, scores: Floats) -> Floats:
         return np.logaddexp(0, scores[0]) - labels * scores[0]
@@ -184,10 +184,15 @@ class BinaryVote(Logistic, frozen=True, tag="binary_vote"):
 
     link, is_canonical = "share", False
 
+    # An intercept and a slope on the log-odds, if the forest has been recalibrated.
+    calibration: tuple[float, Positive] | msgspec.UnsetType = msgspec.UNSET
+
     def value(self, labels: Floats, scores: Floats) -> Floats:
         return _log_loss(labels, self.predict(scores))
 
     def predict(self, scores: Floats) -> Floats:
+        if self.calibration:
+            return super().predict(self.calibration[0] + self.calibration[1] * log_odds(scores))
         chance = np.clip(scores[0], 0, 1)
         return np.column_stack([1 - chance, chance])
 
@@ -287,6 +292,11 @@ class MeanCount(Poisson, frozen=True, tag="mean_count"):
 
     def predict(self, scores: Floats) -> Floats:
         return np.maximum(scores[0], self.least or 0)
+
+
+def log_odds(chances: Floats) -> Floats:
+    chances = np.clip(chances, *CHANCE_RANGE)
+    return np.log(chances / (1 - chances))
 
 
 def least_rate(mean: float) -> float:

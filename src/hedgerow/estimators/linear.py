@@ -42,6 +42,11 @@ class LinearEstimator(ClassicalEstimator[LinearPredictor], OffsetEstimator[Class
     errors: str | None = None
     contrasts: Any = None
     test_terms: Any = None
+    blanks: str | None = None
+    imputations: int | None = None
+    propensity: Any = None
+    estimand: str | None = None
+    stabilised: bool | None = None
 
     @property
     def n_iter_(self) -> int:

@@ -12,6 +12,7 @@ from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.estimators.base import Classifier, Floats, Regressor
 from hedgerow.estimators.classical import ClassicalEstimator
+from hedgerow.estimators.formulas import FormulaEstimator
 from hedgerow.estimators.inputs import as_table
 from hedgerow.estimators.offsets import OffsetClassifier, OffsetEstimator
 from hedgerow.estimators.parameters import PrivacyParameters, ProtocolParameter, with_parameters
@@ -32,7 +33,9 @@ _LINEAR = LinearSettings()
 
 
 @with_parameters
-class LinearEstimator(ClassicalEstimator[LinearPredictor], OffsetEstimator[ClassicalModel]):
+class LinearEstimator(
+    FormulaEstimator, ClassicalEstimator[LinearPredictor], OffsetEstimator[ClassicalModel]
+):
     _model: ClassVar[str] = "linear"
     _distribution: ClassVar[str | None] = None
 

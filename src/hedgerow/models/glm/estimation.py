@@ -97,11 +97,12 @@ class Estimation:
         if len(intercepts) > 1:
             intercepts = (intercepts - intercepts[0])[0 if l1 or l2 else 1 :]
         start = np.zeros((len(intercepts), 1 + self.design.width))
-        start[:, 0] = intercepts
+        start[:, 0] = intercepts * self.design.has_intercept
         is_slope = (np.arange(start.size) % start.shape[1] > 0).astype(np.float64)
         is_slope = np.append(is_slope, np.zeros_like(self.nuisance))
         is_free = np.ones(len(is_slope), bool)
         is_free[0] = not self.target.event and len(start) != len(self.target.classes)
+        is_free[: start.size : start.shape[1]] &= self.design.has_intercept
         l1, l2 = l1 / self.mean_weight / self.label_scale, l2 / self.mean_weight
         is_quadratic = self.target.task == "regression"
         point = np.append(start, self.nuisance)

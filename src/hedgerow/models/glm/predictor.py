@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from hedgerow.data.roles import numbers
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.models import losses
@@ -122,7 +121,7 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
     def scores(self, design: Design, table: Table) -> Floats:
         scores = design.encode(table).times(np.array(self.coefficients))
         scores += self.site_intercepts[:, None]
-        return scores + numbers(table, self.offset, "offset") if self.offset else scores
+        return scores + design.offsets(table, self.offset) if self.offset else scores
 
     def predict(self, target: Target | None, scores: Floats) -> Floats:
         if target and target.task == "poisson":

@@ -246,14 +246,13 @@ def summarise(
     if not 0 < level < 1:
         raise SettingError("The level of an interval must lie between 0 and 1, such as 0.95.")
     names, inference = ["(intercept)", *design.names], head.inference
-    features = {feature: place for place, feature in enumerate(design.features)}
-    order = sorted(range(1, len(names)), key=lambda at: features[design.columns[at - 1][0]])
-    order = [0, *order] if with_intercept and not target.event else order
+    order = [1 + at for at in design.order]
+    order = [0, *order] if with_intercept and design.has_intercept and not target.event else order
     outcomes: list[Any] = list(target.classes) if target.task == "multiclass" else [None]
     rows, against_first = head.in_own_units(design), against_first or bool(inference)
     if against_first and len(rows) > 1:
         rows = rows - rows[0]
-    remarks = [*_references(design, target, against_first), *notes]
+    remarks = [*_references(design, target, against_first), *design.remarks, *notes]
     estimates = []
     for output, (outcome, row) in enumerate(zip(outcomes, rows, strict=True)):
         errors = inference.errors[output] if inference else [None] * len(names)

@@ -19,7 +19,7 @@ from hedgerow.disclosure.floor import RowCounts, effective_rows
 from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import Sum
-from hedgerow.models.design import Floats
+from hedgerow.models.design import Design, Floats
 from hedgerow.models.glm.contrasts import coefficient_names, place_of
 from hedgerow.models.glm.families import NegativeBinomialLikelihood, saturated_poisson
 from hedgerow.models.glm.likelihood import Likelihood
@@ -65,12 +65,11 @@ class Hypotheses:
         return bool(len(self.contrasts) or self.terms)
 
 
-def _groups(design: Any) -> dict[str, list[int]]:
-    if hasattr(design, "groups"):
-        return dict(design.groups)
+def _groups(design: Design) -> dict[str, list[int]]:
+    """Each term's columns."""
     groups: dict[str, list[int]] = {}
-    for at, (feature, _) in enumerate(design.columns):
-        groups.setdefault(feature.name, []).append(at)
+    for at, term in enumerate(design.terms_of_columns):
+        groups.setdefault(term, []).append(at)
     return groups
 
 

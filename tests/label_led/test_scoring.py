@@ -59,7 +59,7 @@ def test_neither_sides_factors_show_in_a_transfer():
     assert shares_of_ones() == pytest.approx([0.5, 0.5], abs=0.01)
     with patch.object(ot, "_stream", lambda *_: Keystream(bytes(16))):
         assert shares_of_ones()[0] == 0
-    with patch.object(ot, "_hashed", lambda keys, _: 0 * keys[:, 0]):
+    with patch.object(ot, "_hashed", lambda keys, *_: 0 * keys[:, 0]):
         assert shares_of_ones()[1] < 0.4
 
 

@@ -6,6 +6,7 @@ from copy import deepcopy
 from unittest.mock import patch
 
 import numpy as np
+from msgspec import UNSET
 from scipy.stats import chisquare
 
 import hedgerow as hr
@@ -87,6 +88,8 @@ def recorded():
         at_site("announce"),
         at_site("exchange"),
         patch.object(CoordinatorChannel, "total", total),
+        # It is trained as a federation of one, whose messages never leave the label holder.
+        patch("hedgerow.runtime.own_model.fit_own_model", return_value=UNSET),
     ):
         yield views
 

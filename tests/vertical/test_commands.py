@@ -37,9 +37,10 @@ def model(files):
 
 
 def assert_predicts_as_opened(predictions, model):
-    assert list(predictions) == ["id", "prediction", "probability_no", "probability_yes"]
+    assert list(predictions) == ["id", "prediction", "probability_no", "probability_yes", "source"]
     assert predictions.id.astype(int).tolist() == list(range(600))
-    assert predictions[:10].drop(columns="id").isna().all(axis=None)
+    assert predictions.source.tolist() == ["own"] * 10 + ["joint"] * 590
+    assert predictions.notna().all(axis=None)
     expected = hr.load(model).open().predict_proba(FRAME[10:])[:, 1]
     assert predictions.probability_yes[10:].to_numpy() == pytest.approx(expected, abs=1e-3)
 
@@ -94,7 +95,9 @@ def test_a_process_for_each_site(files, tmp_path):
 def test_an_interrupted_command_resumes_from_its_last_tree(files, tmp_path, monkeypatch):
     reached = []
 
-    def stop_once(_checkpoint, done, _total):
+    def stop_once(checkpoint, done, _total):
+        if len(checkpoint.sites) == 1:  # the label holder's own model
+            return
         reached.append(done)
         if reached == [0, 1, 2]:
             raise hr.RemoteError("Stopped.")

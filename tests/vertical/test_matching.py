@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import hedgerow as hr
+from hedgerow.data.read import read_table
 from tests.helpers import patients
 from tests.vertical.parties import divide, small, tables
 
@@ -69,11 +70,12 @@ def test_training_takes_the_ids_that_every_site_has(ragged):
 
 
 def test_ids_that_some_site_lacks_are_reported(model, ragged):
-    with pytest.warns(UserWarning, match="150 rows have no prediction"):
+    with pytest.warns(UserWarning, match="150 rows are scored from the label holder's own"):
         chances, classes = model.predict_proba(ragged), model.predict(ragged)
     expected = model.open().predict_proba(patients())
-    expected[:100] = expected[550:] = np.nan
+    own = model.model_.parts["bank"].own.predict(read_table(patients()))
+    expected[:100], expected[550:] = own[:100], own[550:]
     np.testing.assert_allclose(chances, expected, atol=1e-3)
-    assert (pd.isna(classes) == np.isnan(expected[:, 0])).all()
+    assert not pd.isna(classes).any()
     metrics = model.evaluate(ragged)
     assert (metrics["rows"], metrics["unmatched_rows"]) == (450, 150)

@@ -1,6 +1,6 @@
 """What each column adds to a row's score, and the reason codes that follow from that."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import encode_table
-from hedgerow.data.roles import numbers
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
 from hedgerow.models.design import Design, Floats
@@ -131,18 +130,17 @@ class Explainer:
             raise SettingError(f"Reasons are for trees and regressions, not {model.headline}.")
 
     def __call__(self, table: Table) -> Contributions:
-        model, names = self._model, tuple(feature.name for feature in self._model.features)
-        if isinstance(model, Model):
-            base, values = self._base, self._tree_values(model, table)
-            offset = model.offset_column or None
-            offsets = read_offsets(table, offset, model.target) if offset else None
-        else:
-            head = model.head
-            assert isinstance(head, LinearPredictor)
-            names, base, values = linear_terms(model.design, head, table, self._means)
-            offset, offsets = head.offset, head.offset and numbers(table, head.offset, "offset")
-        explained = Contributions(names, np.tile(base, (table.n_rows, 1)), values)
-        return with_offsets(explained, offset, offsets)
+        if not isinstance(model := self._model, Model):
+            assert isinstance(model.head, LinearPredictor)
+            terms = linear_terms(model.design, model.head, table, self._means)
+            offset = model.head.offset
+            offsets = {offset: model.design.offsets(table, offset)} if offset else {}
+            return adding_up(*terms, offsets, model.scores(table))
+        names, offset = [feature.name for feature in model.features], model.offset_column or None
+        offsets = {offset: read_offsets(table, offset, model.target)} if offset else {}
+        values = self._tree_values(model, table)
+        scores = (self._base + values.sum(axis=2)).T + sum(offsets.values())
+        return adding_up(names, values, offsets, scores)
 
     def _prepare_trees(self, model: Model, background: Sequence[Table]) -> None:
         trees, n_outputs = model.trees, len(model.base)
@@ -192,31 +190,32 @@ class Explainer:
         return [slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size)]
 
 
-def with_offsets(explained: Contributions, name: str | None, offsets: Any) -> Contributions:
-    """An offset is a term of its own."""
-    if not name:
-        return explained
-    added = np.broadcast_to(offsets[:, None, None], (*explained.base.shape, 1))
-    values = np.concatenate([explained.values, added], axis=2)
-    return Contributions((*explained.names, name), explained.base, values)
+def adding_up(
+    names: Sequence[str], values: Floats, offsets: Mapping[str, Floats], scores: Floats
+) -> Contributions:
+    """Any offset is a term of its own. The base is what is left of the (outputs, rows) scores, so
+    it takes up any rounding."""
+    for name, column in offsets.items():
+        added = np.broadcast_to(column[:, None, None], (*values.shape[:2], 1))
+        names, values = [*names, name], np.concatenate([values, added], axis=2)
+    return Contributions(tuple(names), scores.T - values.sum(axis=2), values)
 
 
 def column_means(design: Design, *tables: Table) -> Floats:
+    tables = tuple(table.take(np.flatnonzero(design.scorable(table))) for table in tables)
     sums = [design.encode(table).sums(np.ones((1, table.n_rows)))[0] for table in tables]
     return np.sum(sums, axis=0) / sum(table.n_rows for table in tables)
 
 
 def linear_terms(
     design: Design, head: LinearPredictor, table: Table, means: Sequence[float] | Floats | None
-) -> tuple[tuple[str, ...], Floats, Floats]:
-    """The features' names, the scores at the design's `means`, and each feature's term less its
-    value there, as (rows, outputs, features). For a sum of terms, these are the Shapley values."""
-    names, matrix = tuple(feature.name for feature in design.features), design.encode(table)
+) -> tuple[list[str], Floats]:
+    """The features, or a formula's terms, and what each adds to a score beyond what it adds at the
+    design's `means`, as (rows, outputs, terms). For a sum, those are the Shapley values."""
+    owners = design.terms_of_columns
+    names = list(dict.fromkeys(owners)) if design.formula else [f.name for f in design.features]
     slopes = np.array(head.coefficients).reshape(len(head.intercepts), design.width)
-    centre = np.zeros(design.width) if means is None else np.asarray(means)
-    owners = np.array([names.index(feature.name) for feature, _ in design.columns], np.int64)
-    by_feature = slopes[:, None] * (owners == np.arange(len(names))[:, None])
-    by_feature = by_feature.reshape(len(slopes) * len(names), design.width)
-    terms = matrix.times(by_feature).T - by_feature @ centre
-    shape = table.n_rows, len(slopes), len(names)
-    return names, head.intercepts + slopes @ centre, terms.reshape(shape)
+    by_term = slopes[:, None] * np.equal.outer(np.array(names, object), np.array(owners, object))
+    by_term = by_term.reshape(len(slopes) * len(names), design.width)
+    terms = design.encode(table).times(by_term).T - (0 if means is None else by_term @ means)
+    return names, terms.reshape(table.n_rows, len(slopes), len(names))

@@ -13,11 +13,13 @@ from msgspec.structs import replace
 
 from hedgerow.data.encoding import look_up
 from hedgerow.data.roles import without
-from hedgerow.data.table import Table, fold, format_value
+from hedgerow.data.table import Column, Table, fold, format_value
 from hedgerow.errors import HedgerowError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Vault
+from hedgerow.models.design import Design
 from hedgerow.models.fitted import AnyModel
+from hedgerow.models.model import Model
 from hedgerow.models.settings import BoostingSettings
 from hedgerow.models.target import Target
 from hedgerow.models.vertical.label_led import LabelLedOutline, LabelLedPart
@@ -26,6 +28,7 @@ from hedgerow.models.vertical.sealed import EnsembleStructure, Part, part_name
 from hedgerow.protocols.vertical.job import VerticalJob, own_part
 
 log = logging.getLogger(__name__)
+_CONSTANT = "(constant)"
 _PARTS = {EnsembleStructure: Part, LabelLedOutline: LabelLedPart, LinearStructure: LinearPart}
 
 
@@ -57,17 +60,23 @@ def fit_own_model(job: VerticalJob, table: Table, part: Any) -> AnyModel:
     target, names = part.label.target, [feature.name for feature in part.features]
     table = table.take(np.flatnonzero(_has_label(table, target)))
     table = table.without(*without(table.names, [*names, *job.roles.special]))
+    if not names:  # a constant gives the base rate
+        table = table.with_column(_CONSTANT, Column("number", np.zeros(table.n_rows)))
     if target.classes:
         table = table.with_declared_levels({target.name: tuple(map(format_value, target.classes))})
     texts = tuple(feature.name for feature in part.features if feature.kind == "text")
     roles, settings = replace(job.roles, drop=(), categorical=texts), job.settings
     if isinstance(settings, BoostingSettings):
         own = set(map(fold, names))
-        signs = {name: sign for name, sign in settings.monotonic_cst.items() if fold(name) in own}
+        signs = {name: sign for name, sign in job.constraints.items() if fold(name) in own}
         settings = replace(settings, monotonic_cst=signs)
     kind: Any = methods_for(settings.model, "horizontal")["joint"].job
     run = Simulation({"local": table}).run(kind(roles=roles, settings=settings, task=target.task))
-    return replace(run.result, record=None)
+    model = replace(run.result, record=None)
+    if names:
+        return model
+    is_trees = isinstance(model, Model)
+    return replace(model, features=()) if is_trees else replace(model, design=Design((), ()))
 
 
 def _has_label(table: Table, target: Target) -> Any:

@@ -297,9 +297,18 @@ def check_model_folder(folder: Path) -> None:
 
 def load_any(path: PathLike) -> Any:
     """An ordinary model, one site's part, or the ordinary model that a folder of parts makes."""
-    if Path(path).is_dir():
+    if not Path(path).is_dir():
+        return load_part(path) if _is_part(path) else load_model(path)
+    try:
         return open_folder(path)
-    return load_part(path) if _is_part(path) else load_model(path)
+    except DataError as error:
+        here = [
+            file
+            for file in sorted(Path(path).glob("*.json"))
+            if format_of(file) == LinearPart.FORMAT
+        ]
+        hint = f" For one site's own coefficients, give its part: {here[0]}." if here else ""
+        raise DataError(f"{error}{hint}") from None
 
 
 def load_part(path: PathLike) -> Any:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.table import Table, fold
 from hedgerow.errors import ProtocolError, SettingError
-from hedgerow.models.contributions import Contributions, linear_terms, with_offsets
+from hedgerow.models.contributions import Contributions, adding_up, linear_terms
 from hedgerow.models.trees.shapley import Flags, Floats, Games, Indices, Paths, joined
 from hedgerow.models.trees.tree import Tree
 from hedgerow.models.vertical.label_led import LabelLedOutline
@@ -59,7 +59,7 @@ def grouping(part: Part, declared: Declared) -> Grouping:
 
 def group_terms(part: LinearPart, declared: Declared, table: Table) -> tuple[Grouping, Floats]:
     """A partner's groups in a regression, and their (groups, rows) contributions."""
-    _, _, terms = linear_terms(part.design, part.head, table, part.means or None)
+    _, terms = linear_terms(part.design, part.head, table, part.means or None)
     used = zip(part.design.columns, part.head.coefficients[0], strict=True)
     features = [part.features.index(feature) for (feature, _), slope in used if slope]
     names, groups = _groups(part, declared, features)
@@ -96,19 +96,12 @@ def linear_contributions(
     part: LinearPart, table: Table, theirs: Sequence[tuple[Grouping, Floats]], scores: Floats
 ) -> Contributions:
     """At the label holder of a regression, from the partners' `group_terms`."""
-    names, _, own = linear_terms(part.design, part.head, table, part.means or None)
-    names += tuple(name for groups, _ in theirs for name in groups.names)
+    names, own = linear_terms(part.design, part.head, table, part.means or None)
+    names += [name for groups, _ in theirs for name in groups.names]
     values = np.concatenate([own, *(terms.T[:, None] for _, terms in theirs)], axis=2)
     offset = part.head.offset
-    return _adding_up(names, values, scores, offset, offset and table[offset].values.astype(float))
-
-
-def _adding_up(
-    names: Sequence[str], values: Floats, scores: Floats, offset: str | None, offsets: Any
-) -> Contributions:
-    """The base takes up the rounding of the values and the (outputs, rows) scores."""
-    explained = with_offsets(Contributions(tuple(names), scores.T, values), offset, offsets)
-    return Contributions(explained.names, scores.T - explained.values.sum(axis=2), explained.values)
+    offsets = {offset: part.design.offsets(table, offset)} if offset else {}
+    return adding_up(names, values, offsets, scores)
 
 
 class ReasonTerms:
@@ -198,8 +191,8 @@ class ReasonTerms:
         label = self._part.label
         values = totals.transpose(1, 0, 2) * (label.scale * 2.0**-self._outline.score_bits)
         names = [*(feature.name for feature in self._part.features), *self._groups]
-        offset = label.offset.column if label.offset else None
-        return _adding_up(names, values, scores, offset, label.offsets(table))
+        offsets = {o.column: label.offsets(table) + o.centre} if (o := label.offset) else {}
+        return adding_up(names, values, offsets, scores)
 
     def _monomials(self) -> tuple[Indices, list[tuple[int, ...]]]:
         """The games' leaves and monomials; and for each, the lowest edges of its groups."""

@@ -30,17 +30,19 @@ class Weights(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return (
             f"Weights: {'stabilised ' * self.stabilised}propensity weights for {self.treatment!r}, "
             f"for the effect in {_POPULATIONS[self.estimand]}, from the model {self.model[:12]}."
-            + " The largest are capped." * self.are_capped
+            + " The largest are capped."
+            * self.are_capped
         )
 
 
 class Imputed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Multiple imputation. The figures are laid out like `Inference.errors`, if there are any."""
+    """Multiple imputation. The figures are for each coefficient and contrast, by name."""
 
     imputations: Count
     columns: tuple[str, ...]
-    degrees_of_freedom: tuple[tuple[Degrees | None, ...], ...] = ()
-    missing_information: tuple[tuple[Share | None, ...], ...] = ()
+    degrees_of_freedom: dict[str, Degrees] = {}
+    missing_information: dict[str, Share] = {}
+    test_degrees: tuple[Degrees, ...] = ()  # the denominator's, for each term that was tested
 
 
 class Cases(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -54,7 +56,8 @@ class Cases(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     is_padded : bool
         Whether any were so drawn.
     imputed : Imputed or None
-        The number of `imputations`, and the `columns` that had blanks.
+        The number of `imputations`, the `columns` that had blanks, and by coefficient the
+        `degrees_of_freedom` and the fraction of `missing_information`.
     weights : Weights or None
         The `treatment`, the `estimand` and the hash of the propensity `model`.
     """
@@ -75,6 +78,8 @@ class Cases(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
                 f"{self.imputed.imputations} imputations by chained equations, of "
                 f"{', '.join(map(repr, self.imputed.columns))}, pooled by Rubin's rules"
             )
+            if shares := self.imputed.missing_information.values():
+                method += f", with up to {max(shares):.0%} of the information missing"
         rows = "1 row was" if self.excluded == 1 else f"{self.excluded or 'No'} rows were"
         hiding = ", some of them complete rows drawn at random" * self.is_padded
         weights = [self.weights.remark] if self.weights else []

@@ -1,7 +1,8 @@
-"""Propensity weights (Rosenbaum and Rubin), which each site works out for its rows and keeps."""
+"""Propensity weights, which each site works out for its rows and keeps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -9,13 +10,15 @@ from msgspec import UNSET, UnsetType
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
+from hedgerow.data.roles import Named, without
 from hedgerow.data.table import Table, is_named
 from hedgerow.disclosure.floor import RowCounts, effective_rows, require_rows
 from hedgerow.errors import SettingError
 from hedgerow.federation.channel import SiteChannel
+from hedgerow.federation.job import Demands, Job
 from hedgerow.federation.query import HiddenAggregator, Sum
 from hedgerow.models.design import Floats
-from hedgerow.models.glm.cases import Estimand, Weights
+from hedgerow.models.glm.cases import Blanks, Estimand, Weights
 from hedgerow.models.model import Model
 from hedgerow.models.pipeline import ClassicalModel
 from hedgerow.models.target import Target
@@ -76,18 +79,14 @@ class Weighting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         return self.model.target
 
     @property
-    def features(self) -> Sequence[Feature]:
-        return self.model.features
-
-    @property
     def columns(self) -> list[str]:
-        return [self.treatment.name, *(feature.name for feature in self.features)]
+        return [self.treatment.name, *(feature.name for feature in self.model.features)]
 
     @property
-    def complete_columns(self) -> list[str]:
-        """Those in which a blank leaves a row without a weight."""
+    def blanks(self) -> Blanks:
+        """A model that was not fitted with means for blanks gives no weight to a row with one."""
         cases = self.regression and self.regression.cases
-        return self.columns if cases and cases.blanks != "mean" else self.columns[:1]
+        return "complete" if cases and cases.blanks != "mean" else "mean"
 
     def digest(self) -> str:
         """How logs show it."""
@@ -132,6 +131,38 @@ class Weighting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         weights = np.minimum(weights, caps[arms]) * ((sizes / sizes.sum())[arms] ** self.stabilised)
         described = Weights(name, self.estimand, self.stabilised, self.model.digest(), are_capped)
         return Weighted(is_treated, chances, weights, described)
+
+
+class WeightedJob:
+    """What a job's `weighting`, if it has one, adds to what it asks of a site."""
+
+    __slots__ = ()
+    if TYPE_CHECKING:
+        weighting: Weighting | None
+
+    @property
+    def named(self) -> Named:
+        own, weighting = cast(Job, super()).named, self.weighting
+        return [*own, ("treatment", weighting.treatment.name)] if weighting else own
+
+    @property
+    def model_features(self) -> Sequence[Feature]:
+        return self.weighting.model.features if self.weighting else ()
+
+    def demands(self, columns: Sequence[str]) -> Demands:
+        own = cast(Job, super()).demands(columns)
+        more = without(self.weighting.columns, own.columns) if self.weighting else []
+        return replace(own, columns=[*own.columns, *more])
+
+    def text_columns(self) -> Sequence[str]:
+        more = self.weighting.model.text_columns if self.weighting else []
+        return [*cast(Job, super()).text_columns(), *more]
+
+    def complete_columns(self, columns: Sequence[str]) -> list[str]:
+        """Those in which a blank excludes a row."""
+        if not self.weighting:
+            return []
+        return self.weighting.columns[: 1 if self.weighting.blanks == "mean" else None]
 
 
 def _cap(counts: NDArray[np.int64], floor: int) -> float:

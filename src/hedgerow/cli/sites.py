@@ -1,7 +1,7 @@
 """Commands for real organisations: `keygen`, `site`, `ledger` and `verify-log`."""
 
 import sys
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,17 +67,35 @@ class SiteOptions:
 
 
 @with_groups()
-def site(own: SiteOptions) -> None:
+def site(
+    own: SiteOptions,
+    scoring_table: Annotated[
+        Path | None, Option(metavar="FILE", help="The rows for a vertical model to score.")
+    ] = None,
+    scoring_federation: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A second roster, to dial at the same time for scoring only."),
+    ] = None,
+) -> None:
     """Serve one job after another, until stopped. Dials the coordinator, and opens no port."""
     from hedgerow.runtime import agent
     from hedgerow.runtime.simulation import warm_up
 
     log_progress()
-    prompts = (_approve, _ask) if sys.stdin.isatty() else (None, None)
-    this_site, roster, identity = agent.open_site(own.setup(), *prompts)
-    agent.log.info("Site %r has %s.", identity.name, count(this_site.read.checked().n_rows, "row"))
+    prompts, setup = (_approve, _ask) if sys.stdin.isatty() else (None, None), own.setup()
+    opened = [agent.open_site(setup, *prompts)]
+    if scoring_federation:
+        opened.append(
+            agent.open_for_scoring(replace(setup, federation=scoring_federation), *prompts)
+        )
+    for this_site, _, _ in opened if scoring_table else ():
+        agent.score_from(this_site, scoring_table or own.file, setup)
+    first, last = opened[0][0], opened[-1][0]
+    agent.log.info("Site %r has %s.", first.name, count(first.read.checked().n_rows, "row"))
+    if last.scoring:
+        agent.log.info("It scores from %s.", count(last.scoring.checked().n_rows, "row"))
     warm_up()
-    agent.serve_forever(this_site, roster, identity)
+    agent.serve_each(opened)
 
 
 def verify_log(

@@ -39,6 +39,10 @@ class Rereadable(Table):
         self.again = again
 
 
+class Written(list[Any]):
+    """A column's cells, whose text is read as a file's is: "12" is a number, and "NA" a blank."""
+
+
 def read_table(source: Any, *, as_text: Collection[str] = (), marks: Marks | None = None) -> Table:
     """Read a file, a folder of Parquet, a data frame, a dict of columns, an array or rows.
 
@@ -160,7 +164,7 @@ def _read_values(values: Any, spec: ColumnSpec) -> Column | Unreadable:
     if isinstance(values, Column):
         return from_column(values, spec)
     if isinstance(values, list | tuple | range):
-        return from_objects(values, spec)
+        return from_objects(values, spec, is_sheet=isinstance(values, Written))
     if not isinstance(values, np.ndarray):
         if column := frames.read_series(values, spec):
             return column

@@ -2,11 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, NoReturn, Protocol
+
+import msgspec
 
 from hedgerow.crypto.keys import site_secret
 from hedgerow.data.source import ReadOptions, declared
@@ -83,6 +87,22 @@ def open_site(
     return opened
 
 
+def open_for_scoring(setup: SiteSetup, *prompts: Any) -> tuple[Site, Roster, Identity]:
+    """`open_site`, for a roster whose coordinator may only score."""
+    site, roster, identity = open_site(setup, *prompts)
+    assert site.policy
+    actions = tuple(action for action in site.policy.actions if action in ("predict", "serve"))
+    site.policy = msgspec.structs.replace(site.policy, actions=actions)
+    return site, roster, identity
+
+
+def score_from(site: Site, file: Path, setup: SiteSetup) -> None:
+    """Jobs that score then read this file, as the site's other jobs read its table."""
+    source, answers = declared(file, setup.read), usual_answers(setup.key)
+    site.scoring = LoadedTable(source, site.policy, answers, site.read.study)
+    site.scoring.keeps_last = site.scoring.is_partial = True
+
+
 def open_under(
     study: Study | None, setup: SiteSetup, approve: Callable[[Invitation], bool] | None = None
 ) -> tuple[Site, Roster, Identity]:
@@ -96,6 +116,7 @@ def open_under(
     table = cluster_table(source, policy, setup.dask, study) or LoadedTable(
         source, policy, usual_answers(setup.key), study
     )
+    table.keeps_last = not setup.dask
     vault = FolderStorage(folder, policy, usual_ledger(setup.key))
     audit_log = AuditLog(usual_audit_log(setup.key), identity)
     site = Site(
@@ -139,6 +160,23 @@ def serve_forever(site: Server, roster: Roster, identity: Identity) -> NoReturn:
         time.sleep(_PAUSE_SECONDS)
 
 
+def serve_each(opened: Sequence[tuple[Site, Roster, Identity]]) -> NoReturn:
+    """`serve_forever` for several rosters at once, until that raises for any."""
+    errors: SimpleQueue[Exception] = SimpleQueue()
+
+    def serve(*arguments: Any) -> None:
+        try:
+            serve_forever(*arguments)
+        except Exception as error:
+            errors.put(error)
+
+    if len(opened) == 1:  # on this thread, so that an interrupt is logged as the job's end
+        serve_forever(*opened[0])
+    for arguments in opened:
+        Thread(target=serve, args=arguments, daemon=True).start()
+    raise errors.get()
+
+
 @contextmanager
 def logging_failure() -> Iterator[None]:
     """A job's failure goes to the site's own log, in full, and no further."""
@@ -155,6 +193,6 @@ def logging_failure() -> Iterator[None]:
 def recorder(audit_log: AuditLog | RollbackGuard) -> Callable[..., None]:
     def record(event: str, attempt: str, **details: Any) -> None:
         audit_log.append(event, attempt, **details)
-        log.info("Job %s %s.", attempt, event)
+        log.log(logging.DEBUG if event == "scored" else logging.INFO, "Job %s %s.", attempt, event)
 
     return record

@@ -30,6 +30,8 @@ from hedgerow.privacy.releases import JobKind, Names, Reading, Sketch, sketch_ro
 from hedgerow.protocols.horizontal.job import Counted
 from hedgerow.protocols.horizontal.regression import own_copy_name
 from hedgerow.protocols.horizontal.setup.columns import Columns
+from hedgerow.protocols.scoring.joint import JointScoringJob
+from hedgerow.protocols.scoring.online import ServingJob
 from hedgerow.protocols.vertical.alignment import Offer
 from hedgerow.protocols.vertical.job import VerticalJob
 from hedgerow.protocols.vertical.label_led.job import is_label_led, require_partner
@@ -49,6 +51,8 @@ from hedgerow.runtime.messages import (
 )
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.registry import spec_of
+from hedgerow.runtime.serving.partner import Partner
+from hedgerow.runtime.serving.tally import Tally
 from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.storage import MemoryStorage, TrustedModels, carried_model
 
@@ -105,22 +109,28 @@ class Site:
     secret: bytes = SIMULATED_SECRET  # keys this site's draws of rows
     models: TrustedModels = field(default_factory=TrustedModels)  # that a job may carry
     observer: Observer | None = None
+    scoring: LoadedTable | None = None  # takes the place of `read` in jobs that score
     _approved: object = field(default=None, init=False)  # an unfinished job, and its sites
+    _ended: str = field(default="", init=False)  # the last attempt that is logged as finished
 
     @property
     def has_rules(self) -> bool:
         return bool(self.policy or self.read.study)
 
+    def _source(self, job: Job) -> LoadedTable:
+        return (isinstance(job, JointScoringJob | ServingJob) and self.scoring) or self.read
+
     def read_for(self, job: Job) -> Table:
-        if isinstance(self.read, ClusterTable):
-            self.read.admit(job)
-        self.read.trained = [
+        job = job.scoring if isinstance(job, ServingJob) else job
+        if isinstance(source := self._source(job), ClusterTable):
+            source.admit(job)
+        source.trained = [
             feature
             for feature in job.model_features
             if feature.kind == "date"
             or (feature.usual and (feature.usual.missing or feature.usual.decimal))
         ]
-        return self.read(job.text_columns(), job.marks())
+        return source(job.text_columns(), job.marks())
 
     def serve(self, pipe: Pipe) -> None:
         """Do one job. On any failure, tell the coordinator what may be told, and raise."""
@@ -134,6 +144,12 @@ class Site:
             started = None if invitation.is_dry_run else invitation.attempt
             if invitation.is_dry_run and is_horizontal(invitation.job):
                 channel.send(copy_of(self.read.study, invitation.job))
+            if isinstance(invitation.job, ServingJob):
+                require(started, "a service has no dry run")
+                self._serve_requests(invitation.job, invitation, channel)
+                self._finish(Done(None), invitation, channel)
+                self._approved = None
+                return
             admitted = self._admit(invitation)
             check_rows = self._row_check(admitted)
             charge = self._charge(admitted, invitation, check_rows)
@@ -142,16 +158,11 @@ class Site:
                 return
             inspected = self._set_up(admitted, invitation, channel)
             with meter.charging(charge), self.vault.deferring() as checkpoints:
-                done = self._work(admitted, channel, inspected)
-                # Logged first, so that no crash leaves the coordinator finished and this site not.
-                traffic = {"sent": wire.sent_with(done), "received": wire.received}
-                self.record("finished", started, model_hash=done.model_hash, **traffic)
-                started = None
-                channel.send(done)
+                self._finish(self._work(admitted, channel, inspected), invitation, channel)
         except BaseException as error:
             if isinstance(error, Exception):  # an interrupted site just leaves, and is waited for
                 wire.abort(error)
-            if started:
+            if started and started != self._ended:
                 is_own = isinstance(error, PolicyError) and not isinstance(error, RemotePolicyError)
                 event, reason = "refused" if is_own else "failed", public_reason(error)
                 self.record(event, started, reason=reason, sent=wire.sent, received=wire.received)
@@ -162,6 +173,25 @@ class Site:
                 wire.receive((Saved,), _SAVED_LIMIT)
                 for name in checkpoints:
                     self.vault.discard(name)
+
+    def _finish(self, done: Done, invitation: Invitation, channel: SiteChannel) -> None:
+        """Logged first, so that no crash leaves the coordinator finished and this site not."""
+        traffic = {"sent": channel.wire.sent_with(done), "received": channel.wire.received}
+        self.record("finished", invitation.attempt, model_hash=done.model_hash, **traffic)
+        self._ended = invitation.attempt
+        channel.send(done)
+
+    def _serve_requests(
+        self, job: ServingJob, invitation: Invitation, channel: SiteChannel
+    ) -> None:
+        admit, source = partial(self._admit, invitation), self._source(job)
+        admitted = admit()
+        assert isinstance(self.vault, MemoryStorage)
+        with Tally(self.record, invitation.attempt) as tally:
+            partner = Partner(admitted, admit, source, self.vault, tally)
+            self._set_up(admitted, invitation, channel)
+            del admitted  # and with it the table, once its file has been replaced
+            partner.serve(channel)
 
     def alone(self, job: Job) -> tuple[Table, Floor]:
         """The table and the floor for a job that the site's own operator runs, with no other."""
@@ -253,14 +283,19 @@ class Site:
         )
 
     def _admit(self, invitation: Invitation) -> Admission:
-        job, invited = invitation.job.at_site(self.vault), invitation.sites
+        job, invited = invitation.job, invitation.sites
+        is_service, source = isinstance(job, ServingJob), self._source(job)
+        job = (job.scoring if isinstance(job, ServingJob) else job).at_site(self.vault)
         if strangers := [name for name in invited if name not in self.roster]:
             raise PolicyError(f"Site {strangers[0]!r} is not on this site's copy of the roster.")
         require(self.name in invited and len(set(invited)) == len(invited), "a bad list of sites")
         spec_of(job).require_loss(job)
         admitted = Admission.of(job, self.read_for(job), self.name, self.read.study)
         job, demands = admitted.job, admitted.demands
-        if demands.strategy == "sealed" and self.coordinating_site:
+        if is_service:
+            self._require_lookups(admitted)
+        has_dealer = not is_service or demands.shows_reasons
+        if demands.strategy == "sealed" and self.coordinating_site and has_dealer:
             raise PolicyError(
                 "Sealed jobs are refused, whatever the policy, because the roster's coordinator is "
                 "also a site, and could undo the sealing. Use a third party, with no table of its "
@@ -270,7 +305,12 @@ class Site:
             require_partner(job, admitted.table, self.name)
         admitted.refuse(self._refusals(admitted, invited))
         admitted.require_consent(self.policy, self._floor(demands))
-        admitted.read(self.read)
+        admitted.read(source)
+        if source.is_stale:
+            admitted.notes.append(
+                f"Site {self.name!r} has used an earlier table, since its new file is bad or half "
+                "written. Its log has why."
+            )
         if self.has_rules and not is_horizontal(job):
             admitted.settle_alone(self._floor(demands))
             admitted.guard_columns(self.policy or Policy(), len(invited))
@@ -282,6 +322,15 @@ class Site:
         inspection.inspect_alone(admitted, self._floor(demands).rows)
         inspection.settle_alone(admitted, self.read.options, self._floor(demands).rows)
         return admitted
+
+    def _require_lookups(self, admitted: Admission) -> None:
+        """A service asks more of a partner than a batch does, and nothing of a label holder's."""
+        job = admitted.job
+        assert isinstance(job, JointScoringJob)
+        if job.part.label:
+            raise PolicyError("It holds the label, and so starts a service with `hedgerow serve`.")
+        require(job.part.site == self.name, "this site has another site's part")
+        admitted.demands = replace(admitted.demands, action="serve")
 
     def _refusals(self, admitted: Admission, invited: Sequence[str]) -> list[PolicyError]:
         """Those that are not the study's."""

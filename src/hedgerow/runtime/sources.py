@@ -1,7 +1,11 @@
 """Where sites' tables come from."""
 
+import logging
+import os
 import re
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,18 +32,27 @@ from hedgerow.data.source import (
     options_of,
 )
 from hedgerow.data.study import KEYS, Study
-from hedgerow.data.table import Table, fold
+from hedgerow.data.table import Column, Table, Unreadable, fold
 from hedgerow.data.values import canonical
-from hedgerow.errors import DataError, SettingError
+from hedgerow.errors import DataError, MissingStudyColumnError, SettingError, explained
 from hedgerow.files import PathLike
 from hedgerow.privacy.randomising import Answers
 from hedgerow.runtime.messages import MAX_SITES
 from hedgerow.runtime.policy import Policy
 
+log = logging.getLogger(__name__)
+_REST_SECONDS, _MOST_RESTS = 1.0, 30  # a changed file is read once it has stayed the same so long
+
 
 class LoadedTable:
     """A site's table under its policy and study, cached until its file changes or a job needs other
-    columns as text."""
+    columns as text.
+
+    If it `keeps_last`, a file that is half written or bad does not replace the table, which is then
+    `is_stale`. A table that `is_partial` may lack columns of the study, such as the label.
+    """
+
+    keeps_last = is_partial = is_stale = False
 
     def __init__(
         self,
@@ -57,19 +70,29 @@ class LoadedTable:
             ids = dict.fromkeys(study.names("id", "person")) | dict(study.ids)
             self._preparation = replace(self._preparation, ids={fold(n): ids[n] for n in ids})
         self._texts: set[str] = set()
-        self._stamp: object = None
+        self.stamps_read: object = None
+        self._how: object = None  # the cached table was asked for
+        self._refused: object = None  # the stamps of a bad file
+        self._ends_line = False
         self._table: Table | None = None
 
     def __call__(self, as_text: Collection[str], marks: Marks | None = None) -> Table:
         """The table. The arguments are those of `read_table`."""
         asked = list(self.trained) if marks is None else (dict(marks), set(as_text))
         ids = ids_among(as_text) if self.options.missing or self.trained else None
-        stamps = self._file_stamps(), asked, ids
-        if self._table is None or stamps != self._stamp or not self._suits(self._table, as_text):
-            table = self._read(as_text, marks)
-            if self._policy:
-                self._policy.check_columns(table)
-            self._table, self._texts, self._stamp = table, set(as_text), stamps
+        stamps = self.file_stamps()
+        suits = self._how == (asked, ids) and self._suits(as_text)
+        if not suits or stamps not in (self.stamps_read, self._refused or self.stamps_read):
+            try:
+                self._load(as_text, marks)
+                self._how, self._refused = (asked, ids), None
+            except (DataError, SettingError) as error:
+                if not (suits and self.keeps_last and self.inode):
+                    raise
+                log.warning("The earlier table stays in use. %s", explained(error))
+                self._refused = stamps
+        self.is_stale = self._refused is not None and self._refused == stamps
+        assert self._table is not None
         return self._table
 
     @property
@@ -89,23 +112,74 @@ class LoadedTable:
             check_derived(self.study, table)
         return table
 
+    @property
+    def inode(self) -> int | None:
+        """It changes when another file is renamed into place, and not when this is written over."""
+        return self._path.stat().st_ino if self._path and self._path.exists() else None
+
+    def file_stamps(self) -> object:
+        if (path := self._path) is None:
+            return None
+        return {file: stamp(file) for file in (Folder.at(path).files if path.is_dir() else [path])}
+
+    @property
+    def _path(self) -> Path | None:
+        file = bare(self._source)
+        return Path(file).expanduser() if isinstance(file, str | Path) else None
+
+    def _load(self, as_text: Collection[str], marks: Marks | None) -> None:
+        stamps = self.file_stamps()
+        last = self._table if self.keeps_last and stamps != self.stamps_read else None
+        for _ in range(0 if last is None else _MOST_RESTS):
+            time.sleep(_REST_SECONDS)
+            if stamps == (stamps := self.file_stamps()):
+                break
+        ends_line, table = _ends_a_line(self._path), self._read(as_text, marks)
+        if self._policy:
+            self._policy.check_columns(table)
+        if last is not None:
+            if stamps != self.file_stamps() or (self._ends_line and not ends_line):
+                raise DataError("The file is still being written, or its last line is not ended.")
+            for name in (name for name in last.names if name in table):
+                was, now = last.stored(name), table.stored(name)
+                if isinstance(was, Column) and isinstance(now, Unreadable):
+                    raise DataError("A column cannot be read.", private=str(now.error(repr(name))))
+        self._table, self._texts = table, set(as_text)
+        self.stamps_read, self._ends_line = stamps, ends_line
+
     def _read(self, as_text: Collection[str], marks: Marks | None) -> Table:
         read = partial(self.answers.read, partial(self._preparation.read, self._settled_source()))
-        return read_study(self.study, read, as_text, marks) if self.study else read(as_text, marks)
+        if not self.study:
+            return read(as_text, marks)
+        try:
+            return read_study(self.study, read, as_text, marks)
+        except MissingStudyColumnError:
+            if not self.is_partial:
+                raise
+        study = self.study.within(read((), None).names)
+        if absent := without(self.study.names("id", "person"), study.names("id", "person")):
+            raise DataError(f"The scoring table has no column {absent[0]!r}, as the study needs.")
+        return read_study(study, read, as_text, marks)
 
     def _settled_source(self) -> object:
         return as_trained(self._source, self._preparation.unrenamed(self.trained))
 
-    def _suits(self, table: Table, as_text: Collection[str]) -> bool:
+    def _suits(self, as_text: Collection[str]) -> bool:
+        if (table := self._table) is None:
+            return False
         more = [name for name in set(as_text) - self._texts if name in table]
         are_text = all(getattr(table.stored(name), "kind", "") == "text" for name in more)
         return are_text and self._texts <= set(as_text)
 
-    def _file_stamps(self) -> object:
-        if not isinstance(file := bare(self._source), str | Path):
-            return None
-        path = Path(file).expanduser()
-        return {file: stamp(file) for file in (Folder.at(path).files if path.is_dir() else [path])}
+
+def _ends_a_line(path: Path | None) -> bool:
+    """Whether it is delimited text that ends in a line break. Other formats show a cut anyway."""
+    if not (path and path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file()):
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(-2, os.SEEK_END)
+        return file.read().rstrip(b"\0").endswith((b"\n", b"\r"))
+    return False
 
 
 def named_sources(

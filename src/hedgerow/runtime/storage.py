@@ -1,6 +1,7 @@
 """What a site keeps from job to job: model parts, checkpoints, results, ledgers and models."""
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ from hedgerow.runtime.policy import Policy
 from hedgerow.stored import Stored
 
 log = logging.getLogger(__name__)
+_CHARGING = threading.Lock()  # a site with two rosters may score for both at once
 
 
 class ScoringLedger(msgspec.Struct, Stored, forbid_unknown_fields=True):
@@ -66,14 +68,22 @@ class MemoryStorage:
 
     def charge_scoring(self, model: str, n_rows: int) -> None:
         """Recorded before any row is scored, so a failed job is not refunded."""
+        with self.charging(model, n_rows):
+            pass
+
+    @contextmanager
+    def charging(self, model: str, n_rows: int) -> Iterator[None]:
+        """`charge_scoring`, unless the block refuses the rows too."""
         name = f"scored-{model}.json"
-        total = (self.get(name, ScoringLedger) or ScoringLedger(0)).rows + n_rows
-        if self._cap is not None and total > self._cap:
-            raise PolicyError(
-                "Its policy refuses the job. This model would have scored more rows than the cap; "
-                f"max_scored_rows = {total} would permit it."
-            )
-        self.put(name, ScoringLedger(total))
+        with _CHARGING:
+            total = (self.get(name, ScoringLedger) or ScoringLedger(0)).rows + n_rows
+            if self._cap is not None and total > self._cap:
+                raise PolicyError(
+                    "Its policy refuses the job. This model would have scored more rows than the "
+                    f"cap; max_scored_rows = {total} would permit it."
+                )
+            yield
+            self.put(name, ScoringLedger(total))
 
 
 class FolderStorage(MemoryStorage):

@@ -89,11 +89,11 @@ class Link:
         return self._channels[peer, sender]
 
 
-def relay(sites: CoordinatorChannel, holder: str, hooks: Hooks, last: type[M]) -> M:
+def relay(sites: CoordinatorChannel, holder: str, hooks: Hooks, *last: type[M]) -> M:
     """The coordinator's side of `Link`, until the label holder sends a `last` message."""
     partners, wire = set(sites.names) - {holder}, sites.wires[holder]
     while True:
-        message, _ = wire.receive((Relayed, Fetch, Progress, last), MAX_MESSAGE_BYTES)
+        message, _ = wire.receive((Relayed, Fetch, Progress, *last), MAX_MESSAGE_BYTES)
         match message:
             case Relayed(boxes):
                 require(set(boxes) <= partners, "a message is for no partner")

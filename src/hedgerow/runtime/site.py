@@ -213,6 +213,7 @@ class Site:
         meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
         admitted.require_consent(self.policy, channel.floor)
         if channel.floor.binds and is_horizontal(admitted.job):
+            admitted.complete_sets = self.vault.releases.complete_sets()
             admitted.settle_jointly(channel)
         return inspection.inspect_jointly(admitted, self.read.options, channel)
 
@@ -251,6 +252,7 @@ class Site:
     ) -> Done:
         job, table, scope = admitted.job, admitted.whole, admitted.scope
         channel.notes += admitted.notes
+        self.vault.releases.complete_sets(admitted.complete_sets)
         if isinstance(table, ShardedTable):
             result = table.serve(job, channel, scope, self.secret)
         else:

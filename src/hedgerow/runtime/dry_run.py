@@ -122,7 +122,7 @@ def answer(job: AnyJob, table: Table, site: str, vault: Vault) -> DryRunReply:
         return DryRunReply(offer)
     require(isinstance(job, RowsJob), "only training has a dry run")
     assert isinstance(job, RowsJob)
-    return DryRunReply(columns.describe(table, job.roles.drop))
+    return DryRunReply(columns.describe(job.used_part(table), job.roles.drop))
 
 
 def _disagreements(job: AnyJob, answers: Mapping[str, Any], is_everyone: bool) -> list[str]:

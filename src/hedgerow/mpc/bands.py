@@ -20,6 +20,11 @@ N_BANDS = 1 << BAND_BITS
 _ENTRIES_AT_ONCE = 1 << 22  # of tables
 _ROWS_AT_ONCE = 1 << 13
 _RECIPROCAL_BITS = 36
+_SCORE_BITS, _RING = 10, 48  # after the point of a score that is banded, and in all
+_MEAN_BITS, _VARIANCE_BITS, _FACTOR_BITS = 8, 14, 12  # after the point
+_STEPS, _REACH = 32, 16  # of the grid: in a deviation, and in deviations from the mean
+_STRETCH = 0.8  # deviations, within which bands are about equally wide
+_BANDS_A_UNIT = N_BANDS / 2 / np.arcsinh(_REACH / _STRETCH)
 
 
 def truncated(engine: TwoPartyEngine, x: Words, n_bits: int) -> Words:
@@ -36,6 +41,44 @@ def entries_at(engine: TwoPartyEngine, x: Words, table: NDArray[Any], width: int
     parts = (places[part] for part in batches(len(x), _ENTRIES_AT_ONCE >> n_bits))
     own = (turned[part] if engine.is_leader else part for part in parts)
     return np.concatenate([gates.lookup(engine, part, n_bits, width) for part in own])
+
+
+class Bands:
+    """Each row's band, as XOR shares in `numbers`. Bands are a twentieth of the scores' standard
+    deviation wide at their mean, and widen away from it. The leader learns those two, roughly."""
+
+    def __init__(self, engine: TwoPartyEngine, scores: Words, n_bits: int) -> None:
+        """`n_bits` are after the point."""
+
+        def mean(total: Words, bits: int, kept: int, what: str) -> float:
+            dropped = bits - kept + len(scores).bit_length() - 1
+            shown = truncated(engine, total, dropped), _RING - dropped, LEADER, what
+            return float(gates.signed(engine.reveal_each(shown)[0], shown[1])[0] + 0.5) * (
+                2 ** (dropped - bits) / len(scores)
+            )
+
+        x = truncated(engine, scores, n_bits - _SCORE_BITS)
+        centre = mean(x.sum(keepdims=True), _SCORE_BITS, _MEAN_BITS, "mean score")
+        self._centre = round(centre * 2**_SCORE_BITS)
+        x -= engine.constant(words([self._centre]))
+        variance = mean(
+            sum_of_squares(engine, x), 2 * _SCORE_BITS, _VARIANCE_BITS, "their variance"
+        )
+        self._factor = max(1, round((_STEPS << _FACTOR_BITS - _SCORE_BITS) / abs(variance) ** 0.5))
+        (x,) = gates.scale(engine, Scaling(x[:, None], np.full(len(x), self._factor), 17, _RING))
+        x, last = truncated(engine, x, _FACTOR_BITS), _STEPS * _REACH
+        for sign, bound in [(1, -last), (-1, last - 1)]:
+            gaps = engine.constant(words([bound])) - x
+            is_beyond = gates.is_negative(engine, gaps * words(-sign), _RING - _FACTOR_BITS)
+            x += gates.select(engine, is_beyond[:, 0], gaps, _RING - _FACTOR_BITS)
+        grid = (np.roll(np.arange(-last, last), last) + 0.5) / _STEPS  # in two's complement
+        table = np.floor(np.arcsinh(grid / _STRETCH) * _BANDS_A_UNIT) + N_BANDS // 2
+        self.numbers = entries_at(engine, x[:, 0], table.astype(np.uint8), BAND_BITS)
+
+    def scores(self, bands: NDArray[np.float64]) -> NDArray[np.float64]:
+        """At the leader: the score in the middle of each."""
+        steps = np.sinh((bands + 0.5 - N_BANDS // 2) / _BANDS_A_UNIT) * _STRETCH * _STEPS
+        return (self._centre + 0.5 + steps * 2**_FACTOR_BITS / self._factor) / 2**_SCORE_BITS
 
 
 def band_sums(engine: TwoPartyEngine, bands: Words, flags: NDArray[np.bool_]) -> Words:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.errors import HedgerowError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -96,7 +95,7 @@ def _rehearse(job: AnyJob, sites: CoordinatorChannel, holder: str, findings: Fin
 
 def count_ids(job: VerticalJob, table: Table, coordinator: SiteChannel, holder: str | None) -> None:
     """A vertical site's side of the rehearsal."""
-    ids = canonical_ids(table, job.id_columns)
+    ids = job.ids(table, coordinator.name)
     if not is_label_led(job):
         alignment.send_tokens(coordinator, ids, coordinator.floor)
         return
@@ -115,7 +114,7 @@ def answer(job: AnyJob, table: Table, site: str, vault: Vault) -> DryRunReply:
         vault.ledger.require_room(job.allowance(site, vault.ledger.limits))
         return DryRunReply(columns.describe(table, job.drop))
     if isinstance(job, VerticalJob):
-        canonical_ids(table, job.id_columns).refuse_repeats()
+        job.ids(table, site).refuse_repeats()
         offer = alignment.offer(job, table, site)
         if isinstance(job, LabelLedJob) and not offer.has_label:
             require_room(job, alignment.feature_kinds(job, table, site), vault)

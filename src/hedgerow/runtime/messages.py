@@ -13,6 +13,8 @@ from hedgerow.federation.job import Job, Vault
 from hedgerow.federation.messages import Message, Token, encode
 from hedgerow.protocols.horizontal.setup import columns
 from hedgerow.protocols.vertical import alignment
+from hedgerow.protocols.vertical.job import VerticalJob
+from hedgerow.protocols.vertical.splitting import training_rows
 from hedgerow.runtime.registry import AnyJob, spec_of
 
 MAX_SITES = 1000
@@ -61,6 +63,8 @@ def serve_rows(
 ) -> Any:
     """A site's side of an admitted job, on its whole table or on the shard from `first_row`."""
     table = scope.apply(table, secret, coordinator.name, first_row)
+    if isinstance(job, VerticalJob):
+        table = training_rows(job, table, coordinator)
     return spec_of(job).serve(job, table, coordinator, vault)
 
 

@@ -77,8 +77,6 @@ class VerticalJob(Job, kw_only=True):
             raise SettingError("The label cannot also be the id.")
         if self.test_fold and self.test_fold.by_site:
             raise SettingError("Sites that are matched by an id have no folds by site.")
-        if self.test_fold and self.roles.test:
-            raise SettingError("Folds do not go with a test column.")
 
     def column(self, name: str) -> str:
         """A name in the job's options, as this site's table has it."""

@@ -32,6 +32,8 @@ def divide(job: VerticalJob, table: Table, coordinator: SiteChannel) -> tuple[Ta
     floor, fold = coordinator.floor, job.test_fold
     if job.repeats_ids:  # one id may be spelt in several ways
         table = table.with_units(table.units[job.ids(table, coordinator.name).firsts])
+    if fold and job.roles.test:  # a search must not see the rows that will test its winner
+        table = table.take(~whole_customers(job, table, flags(table, job.roles.test, "test")))
     if fold:
         tests = split_rows(table, floor, test_fold=fold).tests
         # A fold takes whole blocks, so validation rows are drawn from new ones.

@@ -17,6 +17,7 @@ from hedgerow.models.losses import Loss
 from hedgerow.models.vertical.linear import TASKS_ONLY, canonical_loss
 from hedgerow.protocols.vertical.labels import own_target, power_of_two_above, set_weights
 from hedgerow.protocols.vertical.linear.job import LabelStats, Subset, VerticalLinearJob
+from hedgerow.protocols.vertical.splitting import counted_rows
 
 _MAX_OFFSET = 40
 _LEAST_RIDGE = 1e-8  # keeps the local fit finite under separation
@@ -40,6 +41,7 @@ class Labels:
         self.training_weights, self.validation_weights = training, validation
         self.is_training = training > 0
         self.row_weights = roles.weights(table) * self.is_training  # without class weights
+        self._counted = counted_rows(job, table, coordinator.floor)
         offsets = numbers(table, roles.offset, "offset") if roles.offset else np.zeros(len(labels))
         counted = labels[self.is_training]
         if (target.task == "binary" and not np.ptp(counted)) or (
@@ -75,7 +77,9 @@ class Labels:
 
     def floor_weights(self, floor: Floor) -> Floats:
         """What each row counts for in a category, relative to the heaviest."""
-        weights = self.row_weights if floor.binds else self.is_training.astype(float)
+        weights = (
+            self.row_weights * self._counted if floor.binds else self.is_training.astype(float)
+        )
         return np.asarray(weights / weights.max())
 
     def local_fit(self, values: Floats) -> tuple[Floats, Floats]:

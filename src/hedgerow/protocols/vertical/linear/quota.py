@@ -34,9 +34,9 @@ _USED_COLUMNS = "regression-columns.json"
 _ONE_WEIGHTING = (
     "training rows",
     "A label holder's vertical regressions must weigh the rows alike, or their difference would "
-    "show single rows. They need the same weight and validation columns and, under a link, the "
-    "same offset, and one with class weights must be the only one. Do as the earlier job did. A "
-    "validation share, unlike a column, may be given or left out",
+    "show single rows. They need the same weight, validation and test columns and, under a link, "
+    "the same offset, and one with class weights must be the only one. Do as the earlier job did. "
+    "A validation share, unlike a column, may be given or left out",
 )
 _TWO_PENALTIES = (
     "penalties",
@@ -106,7 +106,8 @@ def _weighting(job: VerticalLinearJob, plan: Plan, tokens: object) -> object:
     if job.settings.class_weight:
         return job, tokens
     offset = job.has_offset_column(plan.task) and job.roles.offset
-    return [fold(str(role or "")) for role in (job.roles.validation, job.roles.weight, offset)]
+    roles = [job.roles.validation, job.roles.weight, offset, *filter(None, [job.roles.test])]
+    return [fold(str(role or "")) for role in roles]
 
 
 def _token(table: Table, values: Floats) -> int:

@@ -13,7 +13,6 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -86,7 +85,7 @@ def serve(
     # 1.
     roles = accept_roles(job, table, coordinator)
     link = Link(coordinator, coordinator.names[roles.label_holder])
-    rows, overlap = intersect(link, canonical_ids(table, job.id_columns), floor)
+    rows, overlap = intersect(link, job.ids(table, coordinator.name), floor)
     _check_size(len(rows), [0])
     own = OwnSide(job, roles, table.take(rows), coordinator, vault)
     engine = link.engine()

@@ -12,14 +12,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.encoding import look_up
-from hedgerow.data.roles import without
-from hedgerow.data.table import Column, Table, fold, format_value
+from hedgerow.data.roles import Roles, without
+from hedgerow.data.table import Column, Table, format_value, is_named
 from hedgerow.errors import HedgerowError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Vault
-from hedgerow.models.design import Design
 from hedgerow.models.fitted import AnyModel
-from hedgerow.models.model import Model
+from hedgerow.models.pipeline import ClassicalModel
 from hedgerow.models.settings import BoostingSettings
 from hedgerow.models.target import Target
 from hedgerow.models.vertical.label_led import LabelLedOutline, LabelLedPart
@@ -28,7 +27,6 @@ from hedgerow.models.vertical.sealed import EnsembleStructure, Part, part_name
 from hedgerow.protocols.vertical.job import VerticalJob, own_part
 
 log = logging.getLogger(__name__)
-_CONSTANT = "(constant)"
 _PARTS = {EnsembleStructure: Part, LabelLedOutline: LabelLedPart, LinearStructure: LinearPart}
 
 
@@ -54,29 +52,39 @@ def with_own_model(serve: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fit_own_model(job: VerticalJob, table: Table, part: Any) -> AnyModel:
+    target, features, settings = part.label.target, part.features, job.settings
+    names = [feature.name for feature in features]
+    table = table.take(np.flatnonzero(_has_label(table, target)))
+    table = table.without(*without(table.names, [*names, *job.roles.special]))
+    if target.classes:
+        table = table.with_declared_levels({target.name: tuple(map(format_value, target.classes))})
+    roles = replace(
+        job.roles, drop=(), categorical=tuple(f.name for f in features if f.kind == "text")
+    )
+    if isinstance(settings, BoostingSettings):
+        signs = {job.column(name): sign for name, sign in settings.monotonic_cst.items()}
+        own = {name: sign for name, sign in signs.items() if is_named(name, names)}
+        settings = replace(settings, monotonic_cst=own)
+    if names:
+        return _trained(table, roles, settings, target)
+
+    # With no columns, there is only the base rate: that of trees on a constant.
+    table = table.with_column("(constant)", Column("number", np.zeros(table.n_rows)))
+    if not isinstance(part, LinearPart):
+        return replace(_trained(table, roles, settings, target), features=())
+    stump = BoostingSettings(n_estimators=1, class_weight=settings.class_weight)
+    trees = _trained(table, roles, stump, target)
+    head = replace(part.head, intercepts=(trees.base[0] + trees.offset,), inference=None)
+    return ClassicalModel(target=target, design=part.design, settings=settings, head=head)
+
+
+def _trained(table: Table, roles: Roles, settings: Any, target: Target) -> Any:
     from hedgerow.runtime.registry import methods_for  # both import this module
     from hedgerow.runtime.simulation import Simulation
 
-    target, names = part.label.target, [feature.name for feature in part.features]
-    table = table.take(np.flatnonzero(_has_label(table, target)))
-    table = table.without(*without(table.names, [*names, *job.roles.special]))
-    if not names:  # a constant gives the base rate
-        table = table.with_column(_CONSTANT, Column("number", np.zeros(table.n_rows)))
-    if target.classes:
-        table = table.with_declared_levels({target.name: tuple(map(format_value, target.classes))})
-    texts = tuple(feature.name for feature in part.features if feature.kind == "text")
-    roles, settings = replace(job.roles, drop=(), categorical=texts), job.settings
-    if isinstance(settings, BoostingSettings):
-        own = set(map(fold, names))
-        signs = {name: sign for name, sign in job.constraints.items() if fold(name) in own}
-        settings = replace(settings, monotonic_cst=signs)
     kind: Any = methods_for(settings.model, "horizontal")["joint"].job
     run = Simulation({"local": table}).run(kind(roles=roles, settings=settings, task=target.task))
-    model = replace(run.result, record=None)
-    if names:
-        return model
-    is_trees = isinstance(model, Model)
-    return replace(model, features=()) if is_trees else replace(model, design=Design((), ()))
+    return replace(run.result, record=None)
 
 
 def _has_label(table: Table, target: Target) -> Any:

@@ -20,7 +20,6 @@ from hedgerow.estimators.classical import (
     MLPClassifier,
     MLPRegressor,
 )
-from hedgerow.estimators.explaining import explain, predict
 from hedgerow.estimators.linear import (
     CoxRegression,
     LinearRegression,
@@ -37,6 +36,7 @@ from hedgerow.estimators.membership import (
     verify_trees,
     write_trees,
 )
+from hedgerow.estimators.scorecard import ScorecardClassifier as ScorecardClassifier
 from hedgerow.estimators.selection import (
     GridSearchCV,
     RandomizedSearchCV,
@@ -52,8 +52,8 @@ from hedgerow.estimators.trees import (
     TreeRegressor,
 )
 from hedgerow.models.chi_squared import ChiSquared
-from hedgerow.models.contributions import Contributions
 from hedgerow.models.glm.results import Summary as RegressionSummary
+from hedgerow.models.scorecard import Scorecard as Scorecard
 from hedgerow.privacy.accountant import Guarantee
 from hedgerow.protocols.horizontal.incidence import Incidence as CumulativeIncidence
 from hedgerow.protocols.horizontal.kaplan_meier import Curve as SurvivalCurve

@@ -24,12 +24,13 @@ _SIGNS = {
     REPORT: re.compile(rb"<!DOCTYPE html>\s.{,400}<title>Hedgerow: ", re.S),
 }
 _PREDICTED = re.compile(
-    r"(probability|survival)_.*|source|(reason|contribution)_\d+|base_value", re.S
+    r"(probability|survival)_.*|source|points|(reason|contribution)_\d+|base_value", re.S
 )
 _HEADERS = {  # with a line break after each column's name
     SUMMARY: re.compile(
         r"term\n(outcome\n)?coefficient\nstandard_error\nstatistic\np_value\nlow\nhigh\n"
         r"|column\n(cluster \d+\n)+"
+        r"|column\nbin\npoints\nlow\nhigh\n(source\n)?"
     ),
     CURVES: re.compile(
         r"(group\n)?time\nat_risk\nevents\nsurvival\nlow\nhigh\n"
@@ -37,6 +38,7 @@ _HEADERS = {  # with a line break after each column's name
     ),
     STATISTICS: re.compile(
         r"(group\n)?column\nlevel\ncount\nshare\nmean\nstd\n(quantile_\d+\n)+(difference\n)?"
+        r"|(site\n)?column\nstability_index\nby_chance\nshift\n"
         r"|row_value\ncolumn_value\ncount\n"
         r"|first\nsecond\nrows\ncorrelation\nlow\nhigh\np_value\n"
     ),

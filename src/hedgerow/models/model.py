@@ -134,7 +134,7 @@ class Model(
         return self.loss.predict(self.scores(table).astype(np.float64)) + self.offset
 
     def prediction_columns(self, predictions: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        return self.target.prediction_columns(predictions)
+        return prediction_columns(self.target, self.settings, predictions)
 
     def labels(self, table: Table) -> NDArray[np.float64]:
         """The label column, as the loss takes it."""
@@ -178,6 +178,16 @@ class Model(
     def digest(self) -> str:
         """The same for the coordinator's copy and the sites'."""
         return digest(self.for_sites())
+
+
+def prediction_columns(
+    target: Target, settings: Any, predictions: NDArray[Any]
+) -> dict[str, NDArray[Any]]:
+    """The target's, and a scorecard's points."""
+    columns = target.prediction_columns(predictions)
+    if scale := getattr(settings, "points", None):
+        columns["points"] = scale.of_probabilities(predictions)
+    return columns
 
 
 def _from_json(data: bytes) -> Model:

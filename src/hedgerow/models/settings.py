@@ -39,7 +39,9 @@ Iterations = Annotated[int, Meta(ge=1, le=100_000)]
 Rows = Annotated[int, Meta(ge=1, le=1 << 30)]
 Columns = Annotated[int, Meta(ge=1, le=1 << 30)]
 Units = Annotated[int, Meta(ge=1, le=4096)]
-ModelName = Literal["boosting", "forest", "extra-trees", "tree", "linear", "svm", "kmeans", "mlp"]
+ModelName = Literal[
+    "boosting", "scorecard", "forest", "extra-trees", "tree", "linear", "svm", "kmeans", "mlp"
+]
 Strategy = Literal["joint", "local", "bagging", "cyclic", "worst-first", "shared-leaves"]
 Activation = Literal["relu", "tanh", "logistic", "identity"]
 BucketMechanism = Literal["response", "distance"]
@@ -84,6 +86,32 @@ class TreeSettings(
     __hash__ = msgspec.Struct.__hash__
 
 
+class Points(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How a scorecard's log-odds become points."""
+
+    base_points: Annotated[float, about("The points at `base_odds`.", ge=-1e6, le=1e6)] = 600.0
+    base_odds: Annotated[
+        float, about("The odds against the positive class, as good to bad.", ge=1e-6, le=1e6)
+    ] = 50.0
+    points_to_double: Annotated[
+        float, about("The points that double those odds.", gt=0, le=1e6)
+    ] = 20.0
+
+    @property
+    def per_logit(self) -> float:
+        return self.points_to_double / math.log(2)
+
+    def of(self, logits: Any) -> Any:
+        return self.base_points - self.per_logit * (logits + math.log(self.base_odds))
+
+    def of_probabilities(self, probabilities: Any) -> Any:
+        """From (rows, 2). Rows with no prediction get none."""
+        import numpy as np
+
+        against, positive = np.log(np.maximum(probabilities, 1e-300)).T
+        return self.of(positive - against)
+
+
 class BoostingSettings(TreeSettings, frozen=True, kw_only=True, tag="boosting"):
     model: ClassVar[ModelName] = "boosting"
 
@@ -118,6 +146,7 @@ class BoostingSettings(TreeSettings, frozen=True, kw_only=True, tag="boosting"):
         Positive, about("For survival: the standard deviation of the logarithm of time.")
     ] = 1.0
     n_iter_no_change: Annotated[int, _PATIENCE] = 10
+    points: Points | UnsetType = UNSET  # if it is a scorecard
 
     def __post_init__(self) -> None:
         if self.loss is not None:
@@ -129,6 +158,15 @@ class BoostingSettings(TreeSettings, frozen=True, kw_only=True, tag="boosting"):
         if isinstance(self.max_features, int):
             return min(self.max_features, n_columns)
         return max(1, round(self.max_features * n_columns))
+
+
+class ScorecardSettings(BoostingSettings, frozen=True, kw_only=True):
+    """A scorecard's own defaults. Its job and its model have plain `BoostingSettings`."""
+
+    max_bins: Annotated[
+        int, about("Bins for each column, one of them for missing values.", ge=3, le=256)
+    ] = 32
+    learning_rate: Annotated[float, about("Shrinks each tree's leaf values.", gt=0, le=1)] = 0.5
 
 
 class ForestSettings(TreeSettings, frozen=True, kw_only=True, tag="forest"):

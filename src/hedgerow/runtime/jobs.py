@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast, get_args
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from hedgerow.data.roles import Roles
@@ -13,6 +14,8 @@ from hedgerow.models.model import Model
 from hedgerow.models.settings import (
     Combining,
     ForestSettings,
+    Points,
+    ScorecardSettings,
     Strategy,
     TreeSettings,
     checked,
@@ -23,7 +26,7 @@ from hedgerow.protocols.vertical.job import USUAL_BINS, USUAL_FOREST_DEPTH, Vert
 from hedgerow.protocols.vertical.label_led.job import take_protocol
 from hedgerow.runtime.analyses import take_analysis, with_analysis
 from hedgerow.runtime.formulas import take_formula
-from hedgerow.runtime.options import FIXED, MODELS, Penalty
+from hedgerow.runtime.options import FIXED, MODELS, Penalty, options_of
 from hedgerow.runtime.registry import TrainingJob, methods_for, spec_of
 
 AJob = TypeVar("AJob", bound=Job)
@@ -52,6 +55,9 @@ def training_job(
         if not roles.label or task not in (None, "classification", "binary"):
             raise SettingError("A positive class is for a label with two classes.")
         task = task or "classification"
+    if model == "scorecard":
+        values = _as_boosting(values, roles, task, start, bool(id_columns), aliases)
+        model, task = "boosting", "binary"
     schema = values.get("schema")
     if not id_columns:
         values, person = private_terms(values, roles.person, study)
@@ -113,6 +119,31 @@ def training_job(
     # What a job has no field for has been refused above, unless it is at its default.
     job = kind(**{k: v for k, v in fields.items() if k in kind.__struct_fields__})
     return _allowed(with_analysis(job, analysis, aliases))
+
+
+def _as_boosting(
+    values: Mapping[str, Any],
+    roles: Roles,
+    task: WantedTask,
+    start: Model | None,
+    is_vertical: bool,
+    aliases: Aliases,
+) -> dict[str, Any]:
+    """A scorecard is boosting with trees of depth 1, and a scale for its points."""
+    if task not in (None, "classification", "binary") or roles.offset or start:
+        raise SettingError("A scorecard is for two classes, with no offset and no warm start.")
+    given = {name: value for name, value in values.items() if value is not None}
+    if odd := [name for name in given if name not in options_of("scorecard")]:
+        raise SettingError(f"{aliases.get(odd[0], odd[0])} does not apply to a scorecard.")
+    scale = {name: given.pop(name) for name in Points.__struct_fields__ if name in given}
+    usual = {"max_depth": 1, "points": to_builtins(checked(Points, scale, aliases))}
+    own = {name: given[name] for name in ("max_bins", "learning_rate") if name in given}
+    settings = checked(ScorecardSettings, own, aliases)
+    if given.get("protocol") != "buckets":  # whose noise grows with the bins
+        usual["max_bins"] = settings.max_bins
+    if is_vertical or "epsilon" not in given:  # private training chooses its own rate
+        usual["learning_rate"] = settings.learning_rate
+    return usual | given
 
 
 def private_terms(

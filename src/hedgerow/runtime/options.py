@@ -146,6 +146,13 @@ MODELS: dict[str, tuple[type[Struct], ...]] = {  # its settings, then its other 
         VerticalProtocol,
         DifferentialPrivacy,
     ),
+    "scorecard": (
+        settings.ScorecardSettings,
+        settings.Points,
+        BoostingStrategy,
+        VerticalProtocol,
+        DifferentialPrivacy,
+    ),
     "forest": _FOREST,
     "extra-trees": _FOREST,
     "tree": _FOREST,
@@ -155,6 +162,8 @@ MODELS: dict[str, tuple[type[Struct], ...]] = {  # its settings, then its other 
     "mlp": (settings.MLPSettings,),
 }
 FIXED: dict[str, dict[str, Any]] = {  # settings that follow from the model's name
+    "scorecard": {"max_depth": 1}
+    | dict.fromkeys(["loss", "trees_per_round", "huber_delta", "tweedie_power", "aft_scale"]),
     "forest": {"model": "forest"},
     "extra-trees": {"model": "extra-trees"},
     "tree": {"model": "tree", "n_estimators": 1},

@@ -47,6 +47,7 @@ from hedgerow.protocols.vertical.label_led.job import LabelLedJob
 from hedgerow.protocols.vertical.linear import protocol as vertical_regression
 from hedgerow.protocols.vertical.linear import two_party as two_party_regression
 from hedgerow.protocols.vertical.linear.job import VerticalLinearJob
+from hedgerow.protocols.vertical.points import with_points
 from hedgerow.protocols.vertical.sealed import protocol as sealed
 from hedgerow.protocols.vertical.two_party import protocol as two_party
 from hedgerow.runtime.own_model import with_own_model
@@ -102,9 +103,12 @@ _private = partial(_spec, methods=("private",), losses=_CANONICAL)
 
 
 def _vertical(job: type[Job], sides: Any, *models: str, **traits: Any) -> JobSpec:
-    serve = with_own_model(sides.serve) if models else sides.serve
+    coordinate, serve = sides.coordinate, sides.serve
+    if models:
+        coordinate, serve = with_points(coordinate, serve)
+        serve = with_own_model(serve)
     traits = {"partition": "vertical", "methods": ("sealed",)} | traits
-    return JobSpec(job, sides.coordinate, serve, models, **traits)
+    return JobSpec(job, coordinate, serve, models, **traits)
 
 
 _SPECS = [
@@ -194,9 +198,10 @@ def spec_of(job: Job) -> JobSpec:
 
 def methods_for(model: str, partition: Partition) -> dict[str, JobSpec]:
     """The ways to train a model on such sites. The first is the default."""
+    family = "boosting" if model == "scorecard" else model
     return {
         method: spec
         for spec in _SPECS
-        if model in spec.models and spec.partition == partition
+        if family in spec.models and spec.partition == partition
         for method in spec.methods
     }

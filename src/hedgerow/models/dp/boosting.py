@@ -14,7 +14,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from hedgerow.data.encoding import Feature, finite
 from hedgerow.data.schema import Domain
@@ -32,7 +32,7 @@ from hedgerow.models.dp.source import Floats, Progress, Source, signal_to_noise
 from hedgerow.models.losses import AnyLoss
 from hedgerow.models.model import Model
 from hedgerow.models.rounds import fit_rounds
-from hedgerow.models.settings import BoostingSettings
+from hedgerow.models.settings import BoostingSettings, Points
 from hedgerow.models.target import Target, is_far_from_zero
 from hedgerow.models.trees.tree import Tree
 
@@ -50,6 +50,7 @@ class PrivateBoosting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     learning_rate: Annotated[float, Meta(gt=0, le=10)] | None = None
     max_bins: Annotated[int, Meta(ge=3, le=256)] = 64
     random_state: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0
+    points: Points | UnsetType = UNSET  # if it is a scorecard
 
     @property
     def is_additive(self) -> bool:
@@ -95,6 +96,7 @@ def fit_boosting(
         settings=BoostingSettings(
             n_estimators=max(len(stages), 1),
             max_depth=max([1, *(stage.partition.depth() for stage in stages)]),
+            points=settings.points,
             max_bins=settings.max_bins,
             learning_rate=rate,
             min_samples_leaf=1,

@@ -50,12 +50,18 @@ def condition(feature: Feature, tree: Tree, node: int) -> str:
     elif feature.kind == "boolean":
         test = "is false"
     elif feature.kind == "date":
-        moment = np.datetime64(int(np.ceil(threshold * 86_400)), "s")
-        test = f"is before {np.datetime_as_string(moment, 'auto')}"
+        test = f"is before {threshold_text(feature, threshold)}"
     else:
-        test = f"< {np.format_float_positional(np.float32(threshold), trim='-')}"
+        test = f"< {threshold_text(feature, threshold)}"
     tests = [test] * bool(test) + ["is missing"] * tree.missing_left[node]
     return f"{feature.name} {' or '.join(tests)}" if tests else "never"
+
+
+def threshold_text(feature: Feature, threshold: float) -> str:
+    if feature.kind == "date":
+        moment = np.datetime64(int(np.ceil(threshold * 86_400)), "s")
+        return str(np.datetime_as_string(moment, "auto"))
+    return np.format_float_positional(np.float32(threshold), trim="-")
 
 
 def outcome(model: Model, number: int, values: list[float]) -> str:

@@ -25,6 +25,7 @@ from hedgerow.native import kernel
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
 LARGEST_LEAF = 1e30
+_SCORECARD_STEP = 2.0  # at its high rate, a rare class's Newton step would overshoot
 DIVERGED = "Training has diverged: gradients grew too fast to sum. Lower the learning rate."
 
 
@@ -64,7 +65,8 @@ class GrowthParams:
         # One badly fitted row can have the Hessian of twenty that are fitted well. Without this
         # bound, many splits would be spent on such rows, only to be pruned.
         least = settings.min_samples_leaf // 5 * (loss.max_hessian or 0) * mean_weight
-        return cls(settings.max_depth, settings.min_samples_leaf, penalty, loss.max_step, least)
+        max_step = _SCORECARD_STEP if settings.points else loss.max_step
+        return cls(settings.max_depth, settings.min_samples_leaf, penalty, max_step, least)
 
     def least_hessian(self, hessians: Indices, rows: NDArray[Any], steps: Floats) -> Floats:
         """What a child of each of some nodes needs, in `steps` like their `hessians`."""

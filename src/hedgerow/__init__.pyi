@@ -66,6 +66,9 @@ from hedgerow.runtime.ledger import ledger
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.private_scoring.api import ask_model, deal_for_scoring, offer_model
 from hedgerow.runtime.private_scoring.simulation import score_privately
+from hedgerow.runtime.serving.api import serve
+from hedgerow.runtime.serving.holder import UnavailableError
+from hedgerow.runtime.serving.service import Service
 from hedgerow.runtime.statistics import correlations, crosstab, stats
 from hedgerow.runtime.survival import cumulative_incidence, kaplan_meier, log_rank
 from hedgerow.runtime.tree_files import Chain as TreeChain
@@ -116,6 +119,7 @@ __all__ = [
     "RandomizedSearchCV",
     "RegressionSummary",
     "RemoteError",
+    "Service",
     "SettingError",
     "Source",
     "Study",
@@ -125,6 +129,7 @@ __all__ = [
     "TreeChain",
     "TreeClassifier",
     "TreeRegressor",
+    "UnavailableError",
     "add_sites",
     "ask_model",
     "audit",
@@ -146,6 +151,7 @@ __all__ = [
     "refresh_sites",
     "revoke_site",
     "score_privately",
+    "serve",
     "simulate",
     "stats",
     "verify_trees",

@@ -19,6 +19,7 @@ from hedgerow.cli import (
     flare,
     forest,
     score,
+    serve,
     sites,
     stats,
     studies,
@@ -36,7 +37,7 @@ class Commands(HeadedGroup):
         "Try it": "demo compare audit",
         "Make a model, and use it": "train predict evaluate summary rules export open forest score",
         "Describe the data": "stats survival schema",
-        "Run real sites": "keygen site check ledger verify-log nvflare",
+        "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 
 
@@ -52,6 +53,7 @@ app.command(cls=TrainingCommand)(studies.compare)
 app.command(cls=TrainingCommand)(studies.audit)
 app.command(cls=TrainingCommand)(train.train)
 app.command()(apply.predict)
+app.command()(serve.serve)
 app.command()(apply.evaluate)
 app.command()(apply.export)
 app.command()(apply.rules)

@@ -18,7 +18,7 @@ from hedgerow.privacy.releases import Releases
 
 State = TypeVar("State")
 VerticalStrategy = Literal["sealed", "two-party", "secureboost", "buckets"]
-Action = Literal["train", "evaluate", "predict", "stats"]
+Action = Literal["train", "evaluate", "predict", "serve", "stats"]
 
 
 @dataclass(frozen=True)

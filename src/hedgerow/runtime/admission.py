@@ -44,6 +44,7 @@ from hedgerow.protocols.horizontal.regression import LinearJob
 from hedgerow.protocols.horizontal.setup.columns import site_list
 from hedgerow.protocols.horizontal.trees.local_forest import LocalForestJob
 from hedgerow.protocols.scoring.joint import JointScoringJob
+from hedgerow.protocols.scoring.online import ServingJob
 from hedgerow.protocols.vertical.alignment import holds_label
 from hedgerow.protocols.vertical.job import SealedJob, VerticalJob
 from hedgerow.protocols.vertical.label_led.job import LabelLedJob
@@ -77,7 +78,7 @@ class Settled(Message):
 
 
 def is_horizontal(job: Job) -> bool:
-    return not isinstance(job, VerticalJob | JointScoringJob)
+    return not isinstance(job, VerticalJob | JointScoringJob | ServingJob)
 
 
 def compares_values(job: Job) -> bool:

@@ -20,6 +20,7 @@ from benchmarks import (
     privacy,
     private_models,
     private_scoring,
+    reasons,
     sealed_shares,
     shapes,
     strategies,
@@ -81,6 +82,9 @@ TABLES = {
     "private-models-speed": private_models.speed,
     "randomised-labels": private_models.randomised_labels,
     "private-scoring": private_scoring.speed,
+    "reasons-cost": reasons.cost,
+    "reasons-disclosure": reasons.disclosure,
+    "reasons-transfer": reasons.transfer,
 }
 
 

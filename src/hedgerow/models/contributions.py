@@ -76,7 +76,7 @@ class Contributions:
     def to_frame(self) -> Any:
         """A pandas frame, with a column for each name and `base_value`, for the same output as
         `reasons`."""
-        import pandas as pd
+        import pandas as pd  # type: ignore[import-untyped]
 
         base, values = self._of_one_output()
         return pd.DataFrame(np.column_stack([values, base]), columns=[*self.names, "base_value"])

@@ -27,7 +27,11 @@ from hedgerow.models.vertical.sealed import EnsembleStructure, Part, part_name
 from hedgerow.protocols.vertical.job import VerticalJob, own_part
 
 log = logging.getLogger(__name__)
-_PARTS = {EnsembleStructure: Part, LabelLedOutline: LabelLedPart, LinearStructure: LinearPart}
+_PARTS: dict[type, Any] = {
+    EnsembleStructure: Part,
+    LabelLedOutline: LabelLedPart,
+    LinearStructure: LinearPart,
+}
 
 
 def with_own_model(serve: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,7 +76,7 @@ def fit_own_model(job: VerticalJob, table: Table, part: Any) -> AnyModel:
     table = table.with_column("(constant)", Column("number", np.zeros(table.n_rows)))
     if not isinstance(part, LinearPart):
         return replace(_trained(table, roles, settings, target), features=())
-    stump = BoostingSettings(n_estimators=1, class_weight=settings.class_weight)
+    stump = BoostingSettings(n_estimators=1, class_weight=settings.class_weight or None)
     trees = _trained(table, roles, stump, target)
     head = replace(part.head, intercepts=(trees.base[0] + trees.offset,), inference=None)
     return ClassicalModel(target=target, design=part.design, settings=settings, head=head)

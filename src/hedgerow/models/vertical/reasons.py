@@ -129,7 +129,7 @@ class ReasonTerms:
             _own_view(owners, part.splits[number] if part else {}, part)
             for number, owners in enumerate(outline.trees)
         ]
-        owners, self._groups = joined(outline.trees, np.int64), []
+        owners, self._groups = joined(outline.trees, np.int64), list[str]()
         players = joined([tree.feature for tree in trees], np.int64) * bool(part and part.label)
         for number, site in enumerate(outline.sites):
             if number == outline.label_holder:
@@ -159,7 +159,7 @@ class ReasonTerms:
         for out, term in zip(self._edges, edges, strict=True):  # the rest are a root
             out[: len(term)] = term
         edge_owners = np.where(paths.parents < 0, -1, owners[paths.parents])[self._edges]
-        self.on_path = np.equal.outer(range(len(outline.sites)), edge_owners).any(axis=2)
+        self.on_path = np.array([(edge_owners == n).any(1) for n in range(len(outline.sites))])
         self.batch_rows = max(1, _BATCH_WORDS // max(len(owners), self.n_terms * self.n_lanes))
         if part and part.label:
             if list(map(len, sizes)) != list(map(len, outline.trees)):
@@ -168,7 +168,7 @@ class ReasonTerms:
 
     def bits(self, encoded: Sequence[NDArray[Any]], rows: slice) -> Flags:
         """A partner's, as (terms, rows)."""
-        return self._paths.follows(encoded, rows)[self._edges].all(axis=1)
+        return np.asarray(self._paths.follows(encoded, rows)[self._edges].all(axis=1))
 
     def words(self, encoded: Sequence[NDArray[Any]], rows: slice) -> tuple[Words, Words]:
         """The label holder's (terms, rows, players) words and (outputs, rows, players) constants.
@@ -189,7 +189,9 @@ class ReasonTerms:
         point, and the rows' (outputs, rows) scores with their offsets."""
         assert self._part and self._part.label
         label = self._part.label
-        values = totals.transpose(1, 0, 2) * (label.scale * 2.0**-self._outline.score_bits)
+        values: Floats = totals.transpose(1, 0, 2).astype(float) * (
+            label.scale * 2.0**-self._outline.score_bits
+        )
         names = [*(feature.name for feature in self._part.features), *self._groups]
         offsets = {o.column: label.offsets(table) + o.centre} if (o := label.offset) else {}
         return adding_up(names, values, offsets, scores)

@@ -57,7 +57,7 @@ class GroupTerms(Message):
     def read(self, part: LinearPart, n_rows: int) -> tuple[Grouping, Floats]:
         """At the label holder."""
         steps = expect(self.steps, np.uint64, len(self.groups.names), n_rows)
-        return self.groups, steps.view(np.int64) * _step(part)
+        return self.groups, steps.view(np.int64).astype(float) * _step(part)
 
 
 class LinearScoringJob(JointScoringJob, kw_only=True):

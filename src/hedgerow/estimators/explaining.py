@@ -59,7 +59,7 @@ def predict(
         raise SettingError("A background goes with reasons.")
     if isinstance(fitted := model._fitted(), VerticalModel):
         values = _jointly(fitted, X, reasons, background)
-        return values.columns(fitted.label.target, reasons or 0)
+        return values.columns(fitted.part_of(fitted.overview.outline.label_site), reasons or 0)
     columns = fitted.prediction_columns(fitted.predict(model._table(X)))
     if reasons is None:
         return columns

@@ -112,6 +112,8 @@ class Part(VerticalFile, frozen=True, kw_only=True):
     distinct: list[int] | msgspec.UnsetType = msgspec.UNSET  # features that count in a reason group
     # In sealed training: the entropy of its columns as they are split, added up over the rows.
     training_bits: float | msgspec.UnsetType = msgspec.UNSET
+    # A scorecard's: each own stump's right leaf less its left, then the score of all left leaves.
+    gaps: list[float] | msgspec.UnsetType = msgspec.UNSET
     own: Model | msgspec.UnsetType = msgspec.UNSET  # the label holder's, for ids that others lack
 
     def __post_init__(self) -> None:

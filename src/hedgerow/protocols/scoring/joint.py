@@ -30,7 +30,7 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.contributions import MAX_REASONS, Contributions, Explainer, gathered
 from hedgerow.models.losses import AnyLoss
 from hedgerow.models.metrics import measure_locally
-from hedgerow.models.target import Target
+from hedgerow.models.model import prediction_columns
 from hedgerow.models.vertical.reasons import Declared, Grouping, grouping
 from hedgerow.models.vertical.sealed import Label, Part
 from hedgerow.protocols.scoring.session import Circuit, ScoringSession
@@ -199,13 +199,14 @@ class Values:
     own_rows: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
     explained: Contributions | None = None
 
-    def columns(self, target: Target, n_reasons: int = 0) -> dict[str, NDArray[Any]]:
-        """As `hedgerow predict` writes them, after the ids."""
+    def columns(self, part: Any, n_reasons: int = 0) -> dict[str, NDArray[Any]]:
+        """As `hedgerow predict` writes them, after the ids. `part` is the label holder's."""
         is_blank = np.isnan(self.values).all(axis=tuple(range(1, self.values.ndim)))
         source = np.array(["joint", None], object)[is_blank.astype(int)]
         source[self.own_rows] = "own"
         reasons = self.explained.reasons(n_reasons) if self.explained and n_reasons else {}
-        return target.prediction_columns(self.values) | {"source": source} | reasons
+        predicted = prediction_columns(part.label.target, part.outline.settings, self.values)
+        return predicted | {"source": source} | reasons
 
     def save(self, path: PathLike) -> None:
         content, more = io.BytesIO(), vars(self.explained).values() if self.explained else ()
@@ -367,4 +368,4 @@ class SiteSession(ScoringSession[None]):
             return result
         texts = {name: table[name].as_text() for name in job.id_columns}
         ids = {name: np.array([*t.levels, None], object)[t.values] for name, t in texts.items()}
-        return Predictions(ids | result.columns(target, job.reasons or 0))
+        return Predictions(ids | result.columns(job.part, job.reasons or 0))

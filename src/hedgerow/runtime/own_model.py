@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from hedgerow.data.encoding import look_up
@@ -59,12 +60,11 @@ def fit_own_model(job: VerticalJob, table: Table, part: Any) -> AnyModel:
     target, features, settings = part.label.target, part.features, job.settings
     names = [feature.name for feature in features]
     table = table.take(np.flatnonzero(_has_label(table, target)))
-    table = table.without(*without(table.names, [*names, *job.roles.special]))
+    texts = tuple(feature.name for feature in features if feature.kind == "text")
+    roles = replace(job.roles, drop=(), categorical=texts, test=UNSET)  # its rows are gone already
+    table = table.without(*without(table.names, [*names, *roles.special]))
     if target.classes:
         table = table.with_declared_levels({target.name: tuple(map(format_value, target.classes))})
-    roles = replace(
-        job.roles, drop=(), categorical=tuple(f.name for f in features if f.kind == "text")
-    )
     if isinstance(settings, BoostingSettings):
         signs = {job.column(name): sign for name, sign in settings.monotonic_cst.items()}
         own = {name: sign for name, sign in signs.items() if is_named(name, names)}

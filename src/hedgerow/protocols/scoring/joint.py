@@ -6,6 +6,7 @@ A site's policy consents to a job through its `demands`, before the session star
 """
 
 import io
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +29,6 @@ from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, Token, require
 from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.contributions import MAX_REASONS, Contributions, Explainer, gathered
-from hedgerow.models.losses import AnyLoss
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.model import prediction_columns
 from hedgerow.models.vertical.reasons import Declared, Grouping, grouping
@@ -38,6 +38,7 @@ from hedgerow.protocols.vertical.alignment import SPELLING, Overlap, find_common
 from hedgerow.protocols.vertical.columns import FEW_COLUMNS, privately
 from hedgerow.protocols.vertical.job import MAX_BUCKETS, IdColumns, own_columns, own_part
 
+log = logging.getLogger(__name__)
 TableForm = Literal["csv", "csv.gz", "tsv", "parquet"]
 Form = Literal[TableForm, "npy", "metrics"]
 Indices = NDArray[np.int64]
@@ -255,7 +256,7 @@ class CoordinatorSession(ScoringSession[Overlap]):
 
     def agree_on_rows(self) -> int:
         self._overlap = match_rows(self._sites)
-        return self._overlap.common
+        return self._overlap.rows
 
     def circuit(self) -> Circuit:
         return self._circuit()
@@ -265,7 +266,7 @@ class CoordinatorSession(ScoringSession[Overlap]):
 
     def deliver(self, scores: NDArray[Any] | None) -> Overlap:
         if self._job.reasons and self._overlap.common:
-            self._explain(self._overlap.common)
+            self._explain(self._overlap.rows)
         return self._overlap
 
 
@@ -292,7 +293,14 @@ class SiteSession(ScoringSession[None]):
         require(self._job.part.site == self._coordinator.name, "this site has another site's part")
 
     def agree_on_rows(self) -> int:
-        self._rows = self._find_rows(canonical_ids(self._table, self._job.id_columns))
+        ids = canonical_ids(self._table, self._job.id_columns, bool(self._job.part.label))
+        if not ids.may_repeat and (is_repeat := ids.is_repeat).any():
+            # A partner cannot tell which row is meant, so it lacks that id, and no other.
+            kept = np.flatnonzero(~np.isin(ids.firsts, ids.firsts[is_repeat]))
+            log.warning("Rows whose id repeats count as absent: %d.", len(ids) - len(kept))
+            self._table = self._table.take(kept)
+            ids = canonical_ids(self._table, self._job.id_columns)
+        self._rows = self._find_rows(ids)
         self._common = self._table.take(self._rows)
         label = self._job.part.label  # a bad offset must stop the job before any score
         self._offsets = label.offsets(self._common) if isinstance(label, Label) else 0.0
@@ -323,8 +331,7 @@ class SiteSession(ScoringSession[None]):
         is_explained = job.reasons and len(self._rows)
         explained = self._explain(job.part, self._common, scores) if is_explained else None
         if label and scores is not None:
-            result = self._result(label.target, label.loss, scores, explained)
-            self._vault.put(job.result_name, result)
+            self._vault.put(job.result_name, self._result(scores, explained))
 
     def _score_the_rest(self) -> None:
         """With the label holder's own model, which older parts lack."""
@@ -337,23 +344,22 @@ class SiteSession(ScoringSession[None]):
                 self._own_values = own.predict(self._rest)
 
     def _people(self) -> Iterator[str]:
-        """Each once, however many rows they have. Lazy, since a site without quotas needs none."""
+        """Each as often as the label holder repeats an id of theirs, however many ids they have.
+        Lazy, since a site without quotas needs none."""
         job, table = self._job, self._common
         people = canonical_ids(table, job.person_columns or job.id_columns)
-        unnamed = canonical_ids(table.take(np.flatnonzero(people.blank())), job.id_columns)
-        yield from set(map(fold, set(people.text()) - {""} | set(unnamed.text())))
+        unnamed = iter(canonical_ids(table.take(people.blank()), job.id_columns).text())
+        names, times = [fold(n or next(unnamed)) for n in people.text()], np.bincount(self._rows)
+        most = {names[at]: times[self._rows[at]] for at in np.argsort(times[self._rows]).tolist()}
+        yield from (name for name, n_times in most.items() for _ in range(n_times))
 
     def _result(
-        self,
-        target: Target,
-        loss: AnyLoss,
-        scores: NDArray[np.float64],
-        explained: Contributions | None,
+        self, scores: NDArray[np.float64], explained: Contributions | None
     ) -> Predictions | Values | Evaluation:
         """What the job asks for, from (outputs, common rows) scores."""
-        job, table = self._job, self._table
+        job, table, loss = self._job, self._table, self._job.part.label.loss
         if job.form == "metrics":
-            metrics = measure_locally(loss, target.labels(self._common), scores)
+            metrics = measure_locally(loss, job.part.label.target.labels(self._common), scores)
             return Evaluation(metrics | {"unmatched_rows": table.n_rows - len(self._rows)})
         predicted = loss.predict(scores)
         values = np.full((table.n_rows, *predicted.shape[1:]), np.nan)

@@ -124,9 +124,6 @@ def serve(job: LabelLedScoringJob, table: Table, coordinator: SiteChannel, vault
     is_told = job.reasons and job.part.label
     sizes = coordinator.receive_own(NodeSizes, MAX_MESSAGE_BYTES).trees if is_told else []
 
-    def circuit(link: Link, part: LabelLedPart, rows: Table) -> Circuit:
-        return _role(link, _Terms(part, OwnColumns(part.features, rows)))
-
     def explain(link: Link, part: LabelLedPart, rows: Table, scores: Any) -> Contributions | None:
         reasons = _Reasons(link, part, rows, job.groups or {}, sizes)
         role = _role(link, reasons)
@@ -136,7 +133,11 @@ def serve(job: LabelLedScoringJob, table: Table, coordinator: SiteChannel, vault
         role.finish(shares)
         return None
 
-    serve_linked(job, table, coordinator, vault, circuit, explain)
+    serve_linked(job, table, coordinator, vault, score_circuit, explain)
+
+
+def score_circuit(link: Link, part: LabelLedPart, rows: Table) -> Circuit:
+    return _role(link, _Terms(part, OwnColumns(part.features, rows)))
 
 
 def _role(link: Link, terms: "_Sum") -> Circuit:

@@ -5,7 +5,6 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.errors import ProtocolError
 from hedgerow.federation.channel import SiteChannel
@@ -70,7 +69,7 @@ class Training:
         self.coordinator, self.floor = coordinator, coordinator.floor
         self.link = Link(coordinator, coordinator.names[site_roles.label_holder])
         self.public_columns = dict(zip(coordinator.names, site_roles.columns, strict=True))
-        ids = canonical_ids(table, job.id_columns)
+        ids = job.ids(table, coordinator.name)
         self.rows, self.overlap = intersect(self.link, ids, self.floor)
         self.table = table.take(self.rows)
         remember_rows(job, self.table, vault)

@@ -43,6 +43,7 @@ from hedgerow.protocols.vertical.columns import distinct_columns, privately
 from hedgerow.protocols.vertical.labels import effective
 from hedgerow.protocols.vertical.linear.job import Change, VerticalLinearJob, check_size
 from hedgerow.protocols.vertical.linear.labels import Labels
+from hedgerow.protocols.vertical.splitting import counted_rows
 
 # From (sets, rows) flags, each set's sums of the training weights and of their squares.
 GroupWeights = Callable[[NDArray[np.bool_]], Floats]
@@ -121,6 +122,10 @@ def secret_basis(
     check_size(table.n_rows, draft.width)
     design, floor = _screened(draft, rows, minimum), Floor(floor.rows, floor.protects_rows)
     repeated: list[str] = []
+    one_each = counted_rows(job, table, floor)  # of the rows of an id
+    customers = None if one_each.all() else np.flatnonzero(one_each & (not labels or counted))
+    if customers is not None:
+        design = _screened(design, table.take(customers), minimum)
     while True:
         with privately():
             values = design.matrix(table)
@@ -139,6 +144,8 @@ def secret_basis(
         safer = _with_less_leverage(design, rows, values[counted], floor)
         if not safer and dropped is not None and dropped.size:
             safer = _apart_from(design, values[counted], dropped[counted], floor)
+        if not safer and customers is not None:
+            safer = _on_customers(design, table.take(customers), values[customers], floor)
         if not safer and group_weights:
             safer, group_weights = _without_small_sets(design, values, minimum, group_weights), None
         if not safer and labels and floor.binds:
@@ -155,6 +162,15 @@ def secret_basis(
     columns *= shrink
     transform = np.vstack([-means @ whitening, whitening]) * shrink
     return Basis(design, _changes(draft, design, repeated, rows), covariance, transform, columns)
+
+
+def _on_customers(design: Design, table: Table, values: Floats, floor: Floor) -> Design | None:
+    """The same checks on one row of each id, if ids repeat."""
+    _require_rows(table.n_rows, design.width, floor)
+    safer = _without_small_sets(
+        design, values, floor.rows, lambda sets: np.c_[sets.sum(1), sets.sum(1)]
+    )
+    return safer or _with_less_leverage(design, table, values - values.mean(axis=0), floor)
 
 
 def _without_small_sets(

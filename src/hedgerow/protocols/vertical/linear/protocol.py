@@ -18,7 +18,6 @@ import numpy as np
 from msgspec import UNSET
 from numpy.typing import NDArray
 
-from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -88,6 +87,7 @@ ALL_ROWS = (
     "The validation loss is that of a fit without the rows held back, but the model is fitted to "
     "all rows: coefficients with and without a block of rows could show one person's values."
 )
+_UNCLUSTERED = "Standard errors take the rows of one id as independent, so they may be too small."
 _SETTLED = 1e-7  # the square of a step that leaves the Hessian right to four digits
 
 
@@ -100,7 +100,7 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     holder = cast.label_holder
     check_width(sum(map(len, cast.columns)))
     overlap = match_rows(sites, floor)
-    engine, n_rows = DealerEngine(sites), overlap.common
+    engine, n_rows = DealerEngine(sites), overlap.rows
     # 2.
     if job.hides_rows and job.minimum(floor) > 1:
         circuits.group_weights(engine, holder, np.zeros((0, n_rows), bool))
@@ -169,7 +169,7 @@ def serve(
     asked, floor = job, coordinator.floor
     # 1.
     cast = accept_roles(job, table, coordinator)
-    rows = find_common_rows(coordinator, canonical_ids(table, job.id_columns), floor)
+    rows = find_common_rows(coordinator, job.ids(table, coordinator.name), floor)
     own = OwnSide(job, cast, table.take(rows), coordinator, vault)
     job, labels, holder, n_rows = own.job, own.labels, cast.label_holder, len(rows)
     engine = SiteEngine(coordinator)
@@ -227,6 +227,7 @@ class OwnSide:
         require(table.n_rows, "there are no common rows")
         check_size(table.n_rows, 0)
         is_holder = coordinator.names[roles.label_holder] == coordinator.name
+        coordinator.notes += [_UNCLUSTERED] * (is_holder and asked.repeats_ids)
         self.labels = self.split = Labels(self.job, table, coordinator) if is_holder else None
 
     def encode(self, group_weights: design.GroupWeights, has_dealer: bool) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from hedgerow.crypto.keystream import KEY_BYTES, fresh_key
 from hedgerow.crypto.rlwe import Public
-from hedgerow.data.ids import canonical_ids
 from hedgerow.data.table import Table
 from hedgerow.errors import DataError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -46,6 +45,7 @@ from hedgerow.protocols.vertical.labels import Labels, Magnitudes, Problem
 from hedgerow.protocols.vertical.sealed.ensemble import Ensemble
 from hedgerow.protocols.vertical.sealed.party import Party, SiteInputs
 from hedgerow.protocols.vertical.sealed.tree import SealedTree
+from hedgerow.protocols.vertical.splitting import partner_weights
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -92,7 +92,7 @@ def coordinate(job: SealedJob, sites: CoordinatorChannel, hooks: Hooks) -> Ensem
     # 1. Agree on roles and rows, and on the rounds that every party has stored.
     roles = alignment.assign_roles(job, sites)
     overlap = alignment.match_rows(sites, sites.floor)
-    check_rows(overlap.common)
+    check_rows(overlap.rows)
     seed = fresh_key()
     sites.broadcast(Begin(run, seed))
     recalled = min(message.n_trees for message in sites.gather(Recalled).values())
@@ -102,7 +102,7 @@ def coordinate(job: SealedJob, sites: CoordinatorChannel, hooks: Hooks) -> Ensem
     sites.broadcast(Resume(problem, done * size))
 
     # 2. Add those rounds to the scores again.
-    party = Party(DealerEngine(sites), job, roles, problem, overlap.common, magnitudes)
+    party = Party(DealerEngine(sites), job, roles, problem, overlap.rows, magnitudes)
     ensemble = Ensemble(party, Public(seed, party.n_rows))
     for record in trees[: done * size]:
         ensemble.replay(SealedTree(record.owners), record)
@@ -167,7 +167,7 @@ def serve(
     kinds = alignment.feature_kinds(job, table, coordinator.name)
     holds_label = alignment.holds_label(job, table, coordinator.name)
     used = [*job.id_columns, *kinds, *(job.roles.special if holds_label else ())]
-    ids = canonical_ids(table, job.id_columns)
+    ids = job.ids(table, coordinator.name)
     table = table.take(alignment.find_common_rows(coordinator, ids, floor))
     require(0 < table.n_rows <= MAX_ROWS, "there are no common rows, or too many")
     alignment.remember_rows(job, table, vault)
@@ -178,7 +178,7 @@ def serve(
     saved, n_bins = SealedCheckpoint.recall(vault, begin.run, checksum), settings.max_bins
     earlier = saved or job.part
     features = earlier.features if earlier else choose_features(table, kinds, n_bins, floor.rows)
-    weights = labels.floor_weights if labels else None
+    weights = labels.floor_weights if labels else partner_weights(job, table, floor)
     columns = BinnedColumns(features, table, n_bins, floor.rows, weights)
     trees = list(map(SealedTree, saved.trees, saved.splits)) if saved else []
     coordinator.send(Recalled(len(trees)))

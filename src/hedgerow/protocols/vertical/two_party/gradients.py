@@ -57,7 +57,7 @@ class Gradients(NamedTuple):
 
     g: Words
     h: Words
-    counts: Words  # 1 if the row trains
+    counts: Words  # 1 if the row trains, and counts towards the floor
 
 
 class SharedScores(ABC):
@@ -79,7 +79,7 @@ class SharedScores(ABC):
     ) -> None:
         self._engine, self._plan, self._labels = engine, plan, labels
         self._shares = np.zeros((plan.n_outputs, n_rows), np.uint64)
-        self._counts = words(labels.weights > 0) if labels else np.zeros(n_rows, np.uint64)
+        self._counts = words(labels.counted) if labels else np.zeros(n_rows, np.uint64)
         self.steps = np.ones((plan.n_outputs, 2))
 
     @abstractmethod
@@ -159,7 +159,9 @@ class SquaredErrorScores(SharedScores):
             return Gradients(g, words(h), self._counts)
         n_bits = self._WEIGHT_BITS if plan.is_weighted else 2
         scaling = Scaling(residuals[:, None], h, n_bits, self.layout.widths.gradient + 1, shift)
-        return Gradients(gates.scale(self._engine, scaling)[0][:, 0], words(h), words(h > 0))
+        return Gradients(
+            gates.scale(self._engine, scaling)[0][:, 0], words(h), self._counts * (h > 0)
+        )
 
     def validation_loss(self) -> float:
         """With shares `a` and `b` of a residual:  v (a + b)**2 = v a**2 + (2 v a) b + v b**2"""

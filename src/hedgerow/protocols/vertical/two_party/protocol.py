@@ -38,6 +38,7 @@ from hedgerow.protocols.vertical.label_led.job import LabelLedJob
 from hedgerow.protocols.vertical.label_led.link import Link
 from hedgerow.protocols.vertical.label_led.training import Finish, Training
 from hedgerow.protocols.vertical.labels import Labels, RowSampling, effective
+from hedgerow.protocols.vertical.splitting import partner_weights
 from hedgerow.protocols.vertical.two_party.candidates import Drawing, OwnCandidates
 from hedgerow.protocols.vertical.two_party.gradients import HiddenSample, Plan, shared_scores
 from hedgerow.protocols.vertical.two_party.tree import (
@@ -160,13 +161,17 @@ class Party:
         self._sampling = RowSampling.of(settings)
 
         # 2. Each site bins its columns, fills their slots with candidates, and sends RLWE hints.
-        floor, weights = training.floor.rows, labels.floor_weights if labels else None
+        floor = training.floor.rows
+        weights = labels.floor_weights if labels else partner_weights(job, table, training.floor)
         self._columns = BinnedColumns(
             self._state.features, table, settings.max_bins, floor, weights
         )
         self._columns.report(job, training.coordinator)
         if job.limits_leaves and not labels:
-            _require_entropy(_entropy(self._columns), table.n_rows, settings, self._round_size)
+            bits = _entropy(self._columns) * (
+                1 if weights is None else weights.mean()
+            )  # each id once
+            _require_entropy(bits, table.n_rows, settings, self._round_size)
         residuals = labels.values[-1] * (labels.weights > 0) if labels else None
         candidates = OwnCandidates(self._columns, settings.max_bins, residuals)
         public = [training.public_columns[names[site]] for site in self._sites]
@@ -376,7 +381,7 @@ def _require_rows_for_totals(labels: Labels, settings: AnySettings) -> None:
     """Each tree gives the label holder equations in the partner's bits, as does each round's
     validation loss. The rows must far outnumber the trees."""
     n_trees = settings.n_estimators * round_size(settings, len(labels.label.base))
-    _require_rows_for_trees(effective(labels.weights), n_trees)
+    _require_rows_for_trees(effective(labels.weights * labels.counted), n_trees)
     rounds, weights = (
         settings.n_estimators if isinstance(settings, BoostingSettings) else 1,
         labels.validation_weights,

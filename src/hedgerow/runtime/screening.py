@@ -10,7 +10,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from hedgerow.data.roles import NO_LABEL, Fold, Roles
-from hedgerow.errors import PolicyError, SettingError, escaped
+from hedgerow.errors import DataError, PolicyError, RemoteError, SettingError, escaped
 from hedgerow.models.settings import checked
 from hedgerow.models.validation_tables import Validation
 from hedgerow.models.vertical.label_led import TwoParty
@@ -185,7 +185,7 @@ def screen(
             trained = sites.run(training, progress=progress)
             tested = run_test(trained.result, sites, fold, wants_lift=True)
             gain, notes = _lift(tested), notes + trained.notes + tested.notes
-        except (PolicyError, SettingError) as refusal:  # the values have been paid for
+        except (DataError, PolicyError, RemoteError, SettingError) as refusal:  # keep the values
             notes = [*notes, f"There is no lift. {refusal}"]
             warnings.warn(escaped(notes[-1]), stacklevel=2)
     columns = sorted(found.columns, key=lambda column: -column.information_value)

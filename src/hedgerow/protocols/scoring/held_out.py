@@ -18,6 +18,7 @@ from hedgerow.crypto.keys import derive
 from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.roles import Fold, Named, named_roles
 from hedgerow.data.table import Table
+from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands, Hooks, Vault
@@ -116,6 +117,8 @@ def serve(job: HeldOutJob, table: Table, coordinator: SiteChannel, vault: Vault)
     )
     if part.label:
         require(job.is_binary == (part.label.target.task == "binary"), "the task is another")
+        if job.wants_lift and part.features and not part.own:
+            raise DataError("It could not train on its own columns. Its log says why.")
         table = divide(training, table, coordinator)[1] or table
     if not job.is_binary:
         KINDS[job.kind][1].serve(job.scoring, table, coordinator, vault)
@@ -128,7 +131,7 @@ def serve(job: HeldOutJob, table: Table, coordinator: SiteChannel, vault: Vault)
     link, ids = Link(coordinator, outline.label_site), training.ids(table, coordinator.name)
     is_alone = getattr(outline, "protocol", None)
     rows = intersect(link, ids, floor)[0] if is_alone else find_common_rows(coordinator, ids, floor)
-    remember_rows(job, table := table.take(rows), vault)
+    remember_rows(training, table := table.take(rows), vault)
     flags = np.zeros((table.n_rows, 3), bool)  # counted, negative, positive
     if part.label:
         labels, counted = part.label.target.labels(table), counted_rows(training, table, floor)

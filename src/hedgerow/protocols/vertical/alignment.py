@@ -28,7 +28,7 @@ from hedgerow.disclosure.floor import effective_rows
 from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
-from hedgerow.federation.job import Job, Vault
+from hedgerow.federation.job import Vault
 from hedgerow.federation.messages import Array, Message, encode, expect, require
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
 from hedgerow.models.trees.binning import Bins
@@ -350,6 +350,9 @@ def find_common_rows(coordinator: SiteChannel, ids: Ids, floor: Floor = NO_FLOOR
     return common
 
 
-def remember_rows(job: Job, common: Table, vault: Vault) -> None:
+def remember_rows(job: VerticalJob, common: Table, vault: Vault) -> None:
     """Before training. Jobs on nearly the same people need the consent of the site's owner."""
-    vault.releases.check_rows(common, job.subset or "")
+    if job.repeats_ids:  # one customer may have more rows than the floor
+        vault.releases.check_rows(common, "with repeated ids")
+        common = common.take(np.unique(common.units, return_index=True)[1])
+    vault.releases.check_rows(common)

@@ -133,7 +133,8 @@ def _binned(
         )
     binned = bin_rows(encoded, bins)
     coordinator._observe("own", ("bins", dict(zip(kinds, binned, strict=True))))
-    return [job.own_names.shown[name] for name in kinds], binned
+    shown = job.own_names.shown  # a site that coordinates tells only itself
+    return [name if coordinator.coordinates else shown[name] for name in kinds], binned
 
 
 def _sizes(binned: Bins) -> NDArray[np.int64]:

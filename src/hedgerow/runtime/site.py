@@ -76,16 +76,16 @@ class _Meter:
 
     FREE = (Columns, Offer, HiddenSum, Counted)
 
-    def __init__(self, observer: Observer | None) -> None:
-        self._observer = observer
+    def __init__(self, site: "Site") -> None:
+        self._site = site  # whose observer may change during a service's long job
         self._begin: Callable[[], None] | None = None
 
     def __call__(self, event: Event) -> None:
         if self._begin and event.step == "sent" and not isinstance(event.content, self.FREE):
             begin, self._begin = self._begin, None
             begin()
-        if self._observer is not None:
-            self._observer(event)
+        if self._site.observer is not None:
+            self._site.observer(event)
 
     @contextmanager
     def charging(self, charge: AbstractContextManager[None]) -> Iterator[None]:
@@ -134,7 +134,7 @@ class Site:
 
     def serve(self, pipe: Pipe) -> None:
         """Do one job. On any failure, tell the coordinator what may be told, and raise."""
-        meter = _Meter(self.observer)
+        meter = _Meter(self)
         channel = SiteChannel(pipe, self.name, meter)
         channel.coordinates = self.coordinating_site == self.name
         wire, started = channel.wire, None

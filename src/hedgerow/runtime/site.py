@@ -137,6 +137,7 @@ class Site:
         meter = _Meter(self)
         channel = SiteChannel(pipe, self.name, meter)
         channel.coordinates = self.coordinating_site == self.name
+        channel.takes_repeats = bool(self.policy and self.policy.allow_repeated_ids)
         wire, started = channel.wire, None
         try:
             invitation = channel.receive(Invitation, limit=_INVITATION_LIMIT)

@@ -14,7 +14,7 @@ def hashes_of(ids: Ids) -> NDArray[np.uint64]:
     return hashes
 
 
-def without_repeats(ids: Ids) -> tuple[Ids, int]:
+def _without_repeats(ids: Ids) -> tuple[Ids, int]:
     """With a blank for every row whose id another has too; and how many such ids there were."""
     if not len(repeated := np.unique(ids.firsts[ids.is_repeat])):
         return ids, 0
@@ -27,7 +27,7 @@ class IdIndex:
     """A sorted array of hashes, which takes 16 bytes a row besides the ids."""
 
     def __init__(self, ids: Ids) -> None:
-        self.ids, self.n_repeated = without_repeats(ids)
+        self.ids, self.n_repeated = _without_repeats(ids)
         hashes = hashes_of(self.ids)
         self._rows = np.argsort(hashes)
         self._hashes = hashes[self._rows]

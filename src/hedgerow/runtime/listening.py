@@ -10,10 +10,11 @@ from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, SettingError
 from hedgerow.federation.wire import Pipe
 from hedgerow.files import PathLike
+from hedgerow.protocols.scoring.linked import without_dealer
 from hedgerow.runtime.agent import SiteSetup, open_under
 from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.checkpoint import Checkpoint
-from hedgerow.runtime.coordinator import Federation
+from hedgerow.runtime.coordinator import Federation, Run
 from hedgerow.runtime.network import Listener
 from hedgerow.runtime.policy import MIN_SURVIVORS
 from hedgerow.runtime.registry import AnyJob
@@ -51,6 +52,10 @@ class RemoteSites(Federation):
 
     def close(self) -> None:
         self.listener.close()
+
+    def run(self, job: AnyJob, **options: Any) -> Run:
+        is_site = self.listener.roster.coordinating_site is not None
+        return super().run(without_dealer(job) if is_site else job, **options)
 
     def record(self, event: str, attempt: str, **details: Any) -> None:
         if self._audit_log:

@@ -31,7 +31,9 @@ from hedgerow.protocols.horizontal.job import Counted
 from hedgerow.protocols.horizontal.regression import own_copy_name
 from hedgerow.protocols.horizontal.setup.columns import Columns
 from hedgerow.protocols.scoring.joint import JointScoringJob
+from hedgerow.protocols.scoring.linked import LinkedLinearJob, LinkedSealedJob
 from hedgerow.protocols.scoring.online import ServingJob
+from hedgerow.protocols.scoring.sealed import SealedScoringJob
 from hedgerow.protocols.vertical.alignment import Offer
 from hedgerow.protocols.vertical.job import VerticalJob
 from hedgerow.protocols.vertical.label_led.job import is_label_led, require_partner
@@ -297,7 +299,8 @@ class Site:
         job, demands = admitted.job, admitted.demands
         if is_service:
             self._require_lookups(admitted)
-        has_dealer = not is_service or demands.shows_reasons
+        is_linked = is_service or isinstance(job, LinkedSealedJob | LinkedLinearJob)
+        has_dealer = not is_linked or (isinstance(job, SealedScoringJob) and bool(job.reasons))
         if demands.strategy == "sealed" and self.coordinating_site and has_dealer:
             raise PolicyError(
                 "Sealed jobs are refused, whatever the policy, because the roster's coordinator is "

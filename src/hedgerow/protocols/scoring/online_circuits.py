@@ -74,11 +74,11 @@ class OnlineCircuit:
         """At the label holder, the totals that `scores` and `contributions` take."""
         raise NotImplementedError
 
-    def scores(self, totals: Prepared, table: Table) -> Floats:
-        """(outputs, rows), given the label holder's own rows."""
+    def scores(self, totals: Prepared) -> Floats:
+        """(outputs, rows), without the offsets of trees."""
         raise NotImplementedError
 
-    def contributions(self, totals: Prepared, table: Table) -> Contributions:
+    def contributions(self, totals: Prepared, scores: Floats, table: Table) -> Contributions:
         raise NotImplementedError
 
 
@@ -117,13 +117,13 @@ class _Terms(OnlineCircuit):
         step = score_step(part.outline.unit, len(part.outline.sites))
         return np.vstack([prepared + total.view(np.int64) * step, *(terms for _, terms in theirs)])
 
-    def scores(self, totals: Prepared, table: Table) -> Floats:
+    def scores(self, totals: Prepared) -> Floats:
         return totals[:1]
 
-    def contributions(self, totals: Prepared, table: Table) -> Contributions:
+    def contributions(self, totals: Prepared, scores: Floats, table: Table) -> Contributions:
         ends = np.cumsum([len(groups.names) for groups in self._groupings])
         theirs = list(zip(self._groupings, np.split(totals[1:], ends[:-1]), strict=True))
-        return linear_contributions(self.part, table, theirs, totals[:1])
+        return linear_contributions(self.part, table, theirs, scores)
 
 
 class _Trees(OnlineCircuit):
@@ -185,14 +185,14 @@ class _Trees(OnlineCircuit):
         values = self._dealt.totals(list(np.ascontiguousarray(prepared)), n_rows)
         return np.vstack([totals, *values.transpose(0, 2, 1)]) if self._link.is_holder else totals
 
-    def scores(self, totals: Prepared, table: Table) -> Floats:
+    def scores(self, totals: Prepared) -> Floats:
         label, outline = self.part.label, self.part.outline
-        return label.scores(totals[: outline.n_outputs], outline.score_bits) + label.offsets(table)
+        return label.scores(totals[: outline.n_outputs], outline.score_bits)
 
-    def contributions(self, totals: Prepared, table: Table) -> Contributions:
+    def contributions(self, totals: Prepared, scores: Floats, table: Table) -> Contributions:
         n_outputs = self.part.outline.n_outputs
         values = totals[n_outputs:].reshape(n_outputs, -1, table.n_rows).transpose(0, 2, 1)
-        return self._reasons.contributions(values, self.scores(totals, table), table)
+        return self._reasons.contributions(values, scores, table)
 
     def _with_helpers_leaves(self, helpers: Sequence[str]) -> Any:
         """The part, with the leaves shared between the label holder and the receiver alone."""

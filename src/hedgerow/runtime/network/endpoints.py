@@ -86,7 +86,7 @@ class Listener:
         liveness: float = DEFAULT_LIVENESS,
     ) -> None:
         check_own(identity, roster.coordinator, "the coordinator")
-        self._roster = roster
+        self.roster = roster
         self._liveness = liveness
         self._names = {site.pem: name for name, site in roster.sites.items()}
         self._latest: dict[str, StreamPipe] = {}  # each site's newest connection
@@ -131,7 +131,7 @@ class Listener:
     def connected(self) -> list[str]:
         """The sites with a live connection, used or not, in the roster's order."""
         with self._changed:
-            return [name for name in self._roster.sites if self._is_connected(name)]
+            return [name for name in self.roster.sites if self._is_connected(name)]
 
     def pipes(self, names: Iterable[str], wait: float) -> dict[str, StreamPipe]:
         """Take a fresh pipe to each of these sites, all or none. The caller closes them."""
@@ -143,7 +143,7 @@ class Listener:
 
     def await_sites(self, wanted: Sequence[str], wait: float) -> None:
         """Return once each of these sites has a fresh pipe, or say who has not."""
-        if strangers := [name for name in wanted if name not in self._roster.sites]:
+        if strangers := [name for name in wanted if name not in self.roster.sites]:
             raise SettingError(f"The roster has no site named {strangers[0]!r}.")
 
         def absent() -> list[str]:
@@ -225,7 +225,7 @@ class Listener:
         return name in self._latest and self._latest[name].is_open
 
     def _why_absent(self, name: str) -> str:
-        certificate = self._roster.sites[name]
+        certificate = self.roster.sites[name]
         if name in self._refusals:
             return f": {self._refusals[name]}"
         if certificate.expired:

@@ -19,6 +19,7 @@ from hedgerow.models.contributions import check_reasons
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.vertical.linear import LinearPart
 from hedgerow.models.vertical.sealed import part_name
+from hedgerow.protocols.scoring.linked import NEEDS_DEALER
 from hedgerow.protocols.scoring.online import ServingJob
 from hedgerow.protocols.scoring.online_circuits import circuit_for
 from hedgerow.protocols.scoring.sealed import SealedScoringJob
@@ -282,10 +283,7 @@ def _meet(
         _refuse("a roster whose coordinator is the label holder", listen=listen)
         return holder, dial_relay
     if job.scoring.reasons and isinstance(job.scoring, SealedScoringJob):
-        raise SettingError(
-            "A sealed model's reasons need a third party. Use a roster that has one as its "
-            "coordinator, or leave out the reasons."
-        )
+        raise SettingError(NEEDS_DEALER)
     if job.scoring.reasons and not (job.scoring.sizes or isinstance(circuit.part, LinearPart)):
         raise SettingError("Reasons need the nodes' sizes. Give the model's folder, not one part.")
     listener = stack.enter_context(Listener(roster, identity, listen=listen))

@@ -23,9 +23,10 @@ from hedgerow.federation.wire import public_reason
 from hedgerow.models.contributions import Explainer, check_reasons, gathered
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.glm.results import horizon_columns
+from hedgerow.models.vertical.sealed import Label
 from hedgerow.protocols.scoring.joint import Values
 from hedgerow.protocols.scoring.online import MAX_ID_LETTERS, Flags
-from hedgerow.protocols.scoring.online_circuits import MAX_ROWS, OnlineCircuit, Prepared
+from hedgerow.protocols.scoring.online_circuits import MAX_ROWS, Floats, OnlineCircuit, Prepared
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.serving.holder import Holder, Request, UnavailableError
 from hedgerow.runtime.serving.tally import Tally
@@ -251,22 +252,24 @@ class JointService(Service):
         ids = canonical_ids(table, self.reader.ids).text()
         if max(map(len, ids)) > MAX_ID_LETTERS:
             raise DataError(f"An id may have {MAX_ID_LETTERS:,} characters at most.")
-        if offsets := getattr(self._circuit.part.label, "offsets", None):
-            offsets(table)  # a bad one must stop the request before a partner counts it
-        finish = partial(self._columns, table, n_reasons)
+        label = self._circuit.part.label  # a bad offset must stop it before a partner counts it
+        offsets = label.offsets(table) if isinstance(label, Label) else np.zeros(table.n_rows)
+        finish = partial(self._columns, table, offsets, n_reasons)
         prepared = self._circuit.prepare(table)
         request = Request(ids, prepared, bool(n_reasons), lambda *heard: answer(finish(*heard)))
         self.holder.submit(request)
         return request.future
 
-    def _columns(self, table: Table, n_reasons: int, found: Flags, totals: Prepared) -> Columns:
+    def _columns(
+        self, table: Table, offsets: Floats, n_reasons: int, found: Flags, totals: Prepared
+    ) -> Columns:
         circuit, label, own = self._circuit, self._circuit.part.label, self._circuit.part.own
         rows, pieces = table if found.all() else table.take(found), []
         scores = np.empty((label.loss.n_outputs, 0))
         if found.any():
-            scores = circuit.scores(totals, rows)
+            scores = circuit.scores(totals) + offsets[found]
         if found.any() and n_reasons:
-            pieces.append((np.flatnonzero(found), circuit.contributions(totals, rows)))
+            pieces.append((np.flatnonzero(found), circuit.contributions(totals, scores, rows)))
         predicted = label.loss.predict(scores)
         values = np.full((table.n_rows, *predicted.shape[1:]), np.nan)
         values[found], own_rows = predicted, np.flatnonzero(~found & bool(own))
@@ -276,4 +279,4 @@ class JointService(Service):
         explained = gathered(table.n_rows, len(scores), pieces) if n_reasons else None
         texts = {name: table[name].as_text() for name in self.reader.ids}
         ids = {name: np.array([*t.levels, None], object)[t.values] for name, t in texts.items()}
-        return ids | Values(values, own_rows, explained).columns(label.target, n_reasons)
+        return ids | Values(values, own_rows, explained).columns(circuit.part, n_reasons)

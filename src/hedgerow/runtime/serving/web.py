@@ -222,7 +222,7 @@ def openapi(service: Service, has_token: bool) -> dict[str, Any]:
     row = {"type": "object", "properties": columns, "additionalProperties": cell}
     answered = {
         "type": "object",
-        "description": "The columns of `hedgerow predict`, such as probability_yes and reason_1.",
+        "description": "The columns of `predict`, such as probability_yes, points and reason_1.",
         "properties": {"prediction": cell, "source": {"enum": ["joint", "own", None]}},
         "required": ["prediction"],
         "additionalProperties": cell,

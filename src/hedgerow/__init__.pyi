@@ -52,6 +52,7 @@ from hedgerow.estimators.trees import (
     TreeRegressor,
 )
 from hedgerow.models.chi_squared import ChiSquared
+from hedgerow.models.drift import Drift as Drift
 from hedgerow.models.glm.results import Summary as RegressionSummary
 from hedgerow.models.scorecard import Scorecard as Scorecard
 from hedgerow.privacy.accountant import Guarantee
@@ -61,6 +62,7 @@ from hedgerow.protocols.scoring.private.answers import Answers as PrivateScores
 from hedgerow.report.pages import write_report
 from hedgerow.runtime.api import listen, simulate
 from hedgerow.runtime.coordinator import Federation
+from hedgerow.runtime.drift import drift as drift
 from hedgerow.runtime.ledger import Statement as LedgerStatement
 from hedgerow.runtime.ledger import ledger
 from hedgerow.runtime.policy import Policy

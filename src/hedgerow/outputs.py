@@ -38,7 +38,7 @@ _HEADERS = {  # with a line break after each column's name
     ),
     STATISTICS: re.compile(
         r"(group\n)?column\nlevel\ncount\nshare\nmean\nstd\n(quantile_\d+\n)+(difference\n)?"
-        r"|(site\n)?column\nstability_index\nby_chance\nshift\n"
+        r"|column\nstability_index\nby_chance\nshift\n"
         r"|row_value\ncolumn_value\ncount\n"
         r"|first\nsecond\nrows\ncorrelation\nlow\nhigh\np_value\n"
     ),

@@ -16,6 +16,7 @@ import typer
 from hedgerow.cli import (
     apply,
     describe,
+    drift,
     flare,
     forest,
     score,
@@ -36,7 +37,7 @@ class Commands(HeadedGroup):
     headings: ClassVar = {
         "Try it": "demo compare audit",
         "Make a model, and use it": "train predict evaluate summary rules export open forest score",
-        "Describe the data": "stats survival schema",
+        "Describe the data": "stats survival drift schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 
@@ -55,6 +56,7 @@ app.command(cls=TrainingCommand)(train.train)
 app.command()(apply.predict)
 app.command()(serve.serve)
 app.command()(apply.evaluate)
+app.command()(drift.drift)
 app.command()(apply.export)
 app.command()(apply.rules)
 app.command("open")(apply.open_model)

@@ -119,6 +119,13 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         check_rules(self.randomise)
 
     @classmethod
+    def of(cls, given: "Policy | PathLike | None") -> "Policy":
+        """From what a user gave: a policy, its file, or None for the default."""
+        if isinstance(given, Policy):
+            return given.validated()
+        return cls.load(given) if given else cls()
+
+    @classmethod
     def load(cls, path: PathLike) -> "Policy":
         try:
             return msgspec.convert(read_toml(path), cls)

@@ -1,0 +1,1 @@
+from tests.cli.test_commands import hedgerow  # noqa: F401

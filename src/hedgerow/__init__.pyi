@@ -68,6 +68,7 @@ from hedgerow.runtime.ledger import ledger
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.private_scoring.api import ask_model, deal_for_scoring, offer_model
 from hedgerow.runtime.private_scoring.simulation import score_privately
+from hedgerow.runtime.screening import Screening, overlap, screen
 from hedgerow.runtime.serving.api import serve
 from hedgerow.runtime.serving.holder import UnavailableError
 from hedgerow.runtime.serving.service import Service
@@ -122,6 +123,7 @@ __all__ = [
     "RegressionSummary",
     "RemoteError",
     "Service",
+    "Screening",
     "SettingError",
     "Source",
     "Study",
@@ -149,11 +151,13 @@ __all__ = [
     "load",
     "log_rank",
     "offer_model",
+    "overlap",
     "personalise",
     "refresh_sites",
     "revoke_site",
     "score_privately",
     "serve",
+    "screen",
     "simulate",
     "stats",
     "verify_trees",

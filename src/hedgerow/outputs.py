@@ -13,6 +13,7 @@ from pathlib import Path
 MODEL, TREES, EXPORT, REPORT = "model", "file of trees", "export", "report"
 PREDICTIONS, SUMMARY, CURVES = "table of predictions", "summary", "table of survival"
 STATISTICS = "table of statistics"
+SCREENING = "table of information values"
 
 _OPENING_BYTES = 1 << 22
 _STORED = re.compile(rb'\{\s*"format":\s*"hedgerow ([a-z -]+)"')
@@ -36,6 +37,7 @@ _HEADERS = {  # with a line break after each column's name
         r"(group\n)?time\nat_risk\nevents\nsurvival\nlow\nhigh\n"
         r"|(group\n)?cause\ntime\nincidence\nstandard_error\nlow\nhigh\n"
     ),
+    SCREENING: re.compile(r"site\ncolumn\ninformation_value\n"),
     STATISTICS: re.compile(
         r"(group\n)?column\nlevel\ncount\nshare\nmean\nstd\n(quantile_\d+\n)+(difference\n)?"
         r"|column\nstability_index\nby_chance\nshift\n"

@@ -20,6 +20,7 @@ from hedgerow.cli import (
     flare,
     forest,
     score,
+    screen,
     serve,
     sites,
     stats,
@@ -37,7 +38,7 @@ class Commands(HeadedGroup):
     headings: ClassVar = {
         "Try it": "demo compare audit",
         "Make a model, and use it": "train predict evaluate summary rules export open forest score",
-        "Describe the data": "stats survival drift schema",
+        "Describe the data": "stats survival overlap screen drift schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 
@@ -64,6 +65,8 @@ app.command()(apply.summary)
 app.command()(stats.stats)
 app.command()(survival.survival)
 app.command()(describe.schema)
+app.command()(screen.overlap)
+app.command()(screen.screen)
 app.command()(sites.ledger)
 app.command()(sites.keygen)
 app.command()(sites.site)

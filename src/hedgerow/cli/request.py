@@ -34,7 +34,7 @@ _HEADINGS = {
     "Columns": "--label --positive --event --entry --offset --drop --categorical --weight --person "
     "--validation",
     "The model's settings": "",
-    _VERTICAL: "--id --label-site",
+    _VERTICAL: "--id --label-site --test",
     _PRIVACY: "",
     "Sites from files": "--site-column --transport --policy --dask",
     "How files are written": "--encoding --decimal --day-first --month-first --sheet --missing",
@@ -48,7 +48,7 @@ _HEADING_OF_GROUP: dict[type, str] = {
 _SUPERVISED = MODELS.keys() - {"kmeans"}
 _ONLY_FOR: dict[str, Collection[str]] = {  # of the options that are not declared with a model
     **dict.fromkeys(["--label", "--positive", "--task"], _SUPERVISED),
-    **dict.fromkeys(["--id", "--label-site"], _SUPERVISED - {"svm", "mlp"}),
+    **dict.fromkeys(["--id", "--label-site", "--test"], _SUPERVISED - {"svm", "mlp"}),
     **dict.fromkeys(["--event", "--offset"], ("boosting", "linear")),
     "--entry": ("linear",),
     "--warm-start": ("boosting",),
@@ -80,6 +80,9 @@ class Columns:
             metavar="SHARE_OR_COLUMN",
             help="For metrics and early stopping: 0.2, or a true/false column.",
         ),
+    ] = None
+    test: Annotated[
+        str | None, column("With --id: true for rows that only test the finished model.")
     ] = None
 
     def roles(self) -> "Roles":

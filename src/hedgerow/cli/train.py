@@ -24,6 +24,7 @@ from hedgerow.cli.request import Request
 from hedgerow.errors import (
     ConnectionLostError,
     DataError,
+    HedgerowError,
     MissingColumnError,
     RemoteError,
     SettingError,
@@ -165,9 +166,10 @@ def _run(
                 note(f"Progress is kept in {checkpoint.name}. Add --resume to go on from there.")
             raise
         model = whole(run.result)
+        tested = _test(job, run, sites, out)
     if folder and checkpoint and not set_aside(checkpoint):
         shutil.rmtree(folder, ignore_errors=True)
-    _print_result(run, model, is_inferred=job.task is None, as_json=as_json)
+    _print_result(run, model, tested, is_inferred=job.task is None, as_json=as_json)
     if not as_json:
         print(f"Saved {out}.")
     if report:
@@ -176,7 +178,22 @@ def _run(
         save_report(Training(job, run), report, as_json)
 
 
-def _print_result(run: "Run", model: Any, *, is_inferred: bool, as_json: bool) -> None:
+def _test(job: "TrainingJob", run: "Run", sites: "Federation", out: Path) -> dict[str, float]:
+    """The metrics on any test rows."""
+    from hedgerow.runtime.screening import run_test
+
+    if not getattr(getattr(job, "roles", None), "test", None):
+        return {}
+    try:
+        return run_test(run.result, sites).metrics()
+    except HedgerowError:
+        note(f"Saved {out}, but could not test it.")
+        raise
+
+
+def _print_result(
+    run: "Run", model: Any, tested: dict[str, float], *, is_inferred: bool, as_json: bool
+) -> None:
     from hedgerow.runtime.vertical_model import VerticalModel
 
     result, record = run.result, run.result.record
@@ -201,6 +218,7 @@ def _print_result(run: "Run", model: Any, *, is_inferred: bool, as_json: bool) -
                 "notes": [*result.details.get("notes", ()), *run.notes],
                 **(record.privacy.details if record.privacy else {}),
                 "validation": record.validation,
+                **({"test": tested} if tested else {}),
                 **({"by_site": sites} if sites else {}),
             }
         )
@@ -220,6 +238,9 @@ def _print_result(run: "Run", model: Any, *, is_inferred: bool, as_json: bool) -
     if record.validation:
         print("On the rows held back:")
         print_metrics(record.validation)
+    if tested:
+        print("On the test rows:")
+        print_metrics(tested)
 
 
 def _by_site(overview: Any) -> dict[str, dict[str, float]]:

@@ -46,7 +46,7 @@ from hedgerow.protocols.horizontal.trees.local_forest import LocalForestJob
 from hedgerow.protocols.scoring.joint import JointScoringJob
 from hedgerow.protocols.scoring.online import ServingJob
 from hedgerow.protocols.vertical.alignment import holds_label
-from hedgerow.protocols.vertical.job import SealedJob, VerticalJob
+from hedgerow.protocols.vertical.job import OwnNames, SealedJob, VerticalJob
 from hedgerow.protocols.vertical.label_led.job import LabelLedJob
 from hedgerow.protocols.vertical.linear.job import VerticalLinearJob
 from hedgerow.protocols.vertical.two_party.protocol import TwoPartyJob
@@ -142,7 +142,9 @@ class Admission:
     def of(cls, job: Job, whole: Table, site: str, own_study: Study | None) -> "Admission":
         """Looks at names alone."""
         named = job.named
+        names = without(whole.names, subset_columns(whole))
         if isinstance(job, VerticalJob):
+            job = msgspec.structs.replace(job, own_names=OwnNames.of(site, names, own_study))
             is_declared = own_study is None or own_study.declares("label", job.roles.label)
             if job.label_site is None and not is_declared:
                 job = msgspec.structs.replace(job, label_site=_NO_SITE)
@@ -151,7 +153,6 @@ class Admission:
         if isinstance(job, JointScoringJob) and job.part.label and job.form == "metrics":
             named = [*named, ("label", job.part.label.target.name)]
         study = own_study or Study.declaring(named)
-        names = without(whole.names, subset_columns(whole))
         keys = study.names("person") or study.names("id")
         if isinstance(job, JointScoringJob):
             job = msgspec.structs.replace(job, person_columns=tuple(keys))

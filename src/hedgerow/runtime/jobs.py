@@ -69,6 +69,11 @@ def training_job(
         raise SettingError(f"An offset is for 'linear' and 'boosting', not the model {model!r}.")
     if roles.entry and (model != "linear" or task != "survival"):
         raise SettingError("An entry time applies only to Cox regression.")
+    if roles.test and not id_columns:
+        raise SettingError(
+            "A test column is for sites that are matched by an id. Others can declare two subsets, "
+            "train on one and evaluate on the other."
+        )
     if label_site is not None and not id_columns:
         raise SettingError("label_site applies only to sites that are matched by an id.")
     if id_columns and default_protocol in methods_for(model, "vertical"):

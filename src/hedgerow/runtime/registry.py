@@ -38,10 +38,12 @@ from hedgerow.protocols.horizontal.trees import (
 )
 from hedgerow.protocols.horizontal.trees import sealed as sealed_trees
 from hedgerow.protocols.horizontal.trees.boosting import BoostingJob
+from hedgerow.protocols.scoring import held_out
 from hedgerow.protocols.scoring import label_led as label_led_scoring
 from hedgerow.protocols.scoring import online
 from hedgerow.protocols.scoring import regression as regression_scoring
 from hedgerow.protocols.scoring import sealed as sealed_scoring
+from hedgerow.protocols.vertical import overlap, screening
 from hedgerow.protocols.vertical.job import SealedJob, VerticalJob
 from hedgerow.protocols.vertical.label_led import protocol as label_led
 from hedgerow.protocols.vertical.label_led.job import LabelLedJob
@@ -180,6 +182,9 @@ _SPECS = [
         methods=("secureboost", "buckets"),
         has_site_checkpoints=True,
     ),
+    _vertical(overlap.OverlapJob, overlap),
+    _vertical(screening.ScreeningJob, screening),
+    _vertical(held_out.HeldOutJob, held_out),
     _vertical(sealed_scoring.SealedScoringJob, sealed_scoring),
     _vertical(regression_scoring.LinearScoringJob, regression_scoring),
     _vertical(label_led_scoring.LabelLedScoringJob, label_led_scoring),

@@ -20,6 +20,7 @@ from hedgerow.estimators.classical import (
     MLPClassifier,
     MLPRegressor,
 )
+from hedgerow.estimators.explaining import explain, predict
 from hedgerow.estimators.linear import (
     CoxRegression,
     LinearRegression,
@@ -36,7 +37,7 @@ from hedgerow.estimators.membership import (
     verify_trees,
     write_trees,
 )
-from hedgerow.estimators.scorecard import ScorecardClassifier as ScorecardClassifier
+from hedgerow.estimators.scorecard import ScorecardClassifier
 from hedgerow.estimators.selection import (
     GridSearchCV,
     RandomizedSearchCV,
@@ -52,9 +53,10 @@ from hedgerow.estimators.trees import (
     TreeRegressor,
 )
 from hedgerow.models.chi_squared import ChiSquared
-from hedgerow.models.drift import Drift as Drift
+from hedgerow.models.contributions import Contributions
+from hedgerow.models.drift import Drift
 from hedgerow.models.glm.results import Summary as RegressionSummary
-from hedgerow.models.scorecard import Scorecard as Scorecard
+from hedgerow.models.scorecard import Scorecard
 from hedgerow.privacy.accountant import Guarantee
 from hedgerow.protocols.horizontal.incidence import Incidence as CumulativeIncidence
 from hedgerow.protocols.horizontal.kaplan_meier import Curve as SurvivalCurve
@@ -62,7 +64,7 @@ from hedgerow.protocols.scoring.private.answers import Answers as PrivateScores
 from hedgerow.report.pages import write_report
 from hedgerow.runtime.api import listen, simulate
 from hedgerow.runtime.coordinator import Federation
-from hedgerow.runtime.drift import drift as drift
+from hedgerow.runtime.drift import drift
 from hedgerow.runtime.ledger import Statement as LedgerStatement
 from hedgerow.runtime.ledger import ledger
 from hedgerow.runtime.policy import Policy
@@ -95,11 +97,13 @@ __all__ = [
     "ColumnSummary",
     "Comparison",
     "ConnectionLostError",
+    "Contributions",
     "Correlations",
     "CoxRegression",
     "CrossTable",
     "CumulativeIncidence",
     "DataError",
+    "Drift",
     "Federation",
     "ForestClassifier",
     "ForestRegressor",
@@ -122,8 +126,10 @@ __all__ = [
     "RandomizedSearchCV",
     "RegressionSummary",
     "RemoteError",
-    "Service",
+    "Scorecard",
+    "ScorecardClassifier",
     "Screening",
+    "Service",
     "SettingError",
     "Source",
     "Study",
@@ -145,6 +151,8 @@ __all__ = [
     "crosstab",
     "cumulative_incidence",
     "deal_for_scoring",
+    "drift",
+    "explain",
     "kaplan_meier",
     "ledger",
     "listen",
@@ -153,11 +161,12 @@ __all__ = [
     "offer_model",
     "overlap",
     "personalise",
+    "predict",
     "refresh_sites",
     "revoke_site",
     "score_privately",
-    "serve",
     "screen",
+    "serve",
     "simulate",
     "stats",
     "verify_trees",

@@ -40,7 +40,7 @@ from hedgerow.protocols.horizontal.trees import sealed as sealed_trees
 from hedgerow.protocols.horizontal.trees.boosting import BoostingJob
 from hedgerow.protocols.scoring import held_out
 from hedgerow.protocols.scoring import label_led as label_led_scoring
-from hedgerow.protocols.scoring import online
+from hedgerow.protocols.scoring import linked, online
 from hedgerow.protocols.scoring import regression as regression_scoring
 from hedgerow.protocols.scoring import sealed as sealed_scoring
 from hedgerow.protocols.vertical import overlap, screening
@@ -188,6 +188,8 @@ _SPECS = [
     _vertical(sealed_scoring.SealedScoringJob, sealed_scoring),
     _vertical(regression_scoring.LinearScoringJob, regression_scoring),
     _vertical(label_led_scoring.LabelLedScoringJob, label_led_scoring),
+    _vertical(linked.LinkedSealedJob, linked),
+    _vertical(linked.LinkedLinearJob, linked),
     _vertical(online.ServingJob, online),  # a site runs its side in `runtime/serving`
 ]
 JOBS = {spec.job: spec for spec in _SPECS}

@@ -8,7 +8,7 @@ from hedgerow.data.roles import Fold
 from hedgerow.federation.floor import Floor
 from hedgerow.models.losses import Logistic
 from hedgerow.models.validation import auc_gain, validate
-from hedgerow.protocols.scoring.held_out import _Test
+from hedgerow.protocols.scoring.held_out import BandedTest
 from tests.mpc.pair import run_pair, shared
 from tests.screening.lenders import common, customers, own, revealed, sites, tables
 
@@ -70,7 +70,7 @@ def banded(scores, labels, floor, own_scores=None, sizes=None):
     shares = shared(np.rint(scores * 2**20), np.random.default_rng(0))
 
     def party(engine):
-        test = _Test(engine, shares[engine.number], 20, flags & engine.is_leader, floor)
+        test = BandedTest(engine, shares[engine.number], 20, flags & engine.is_leader, floor)
         return test, None if sizes is None else test.lift(own_scores * engine.is_leader, sizes)
 
     return run_pair(party)

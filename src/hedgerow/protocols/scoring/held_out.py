@@ -142,7 +142,7 @@ def serve(job: HeldOutJob, table: Table, coordinator: SiteChannel, vault: Vault)
     shares, n_bits = _shared_scores(job, link, table)
     if (pair := _between_two(link, shares)) is None:
         return
-    test = _Test(link.engine(), pair, n_bits, flags, floor)
+    test = BandedTest(link.engine(), pair, n_bits, flags, floor)
     sizes, lift = run_lengths(ids.firsts[rows]), []
     if job.wants_lift:
         lift = test.lift(part.own.predict(table)[:, 1] if part.own else np.zeros(len(rows)), sizes)
@@ -194,7 +194,7 @@ def _between_two(link: Link, shares: Words) -> Words | None:
     return shares
 
 
-class _Test:
+class BandedTest:
     """Both parties run it. Only the label holder has the `flags`, and gets figures."""
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import argparse
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from benchmarks import (
     private_models,
     private_scoring,
     reasons,
+    scorecard,
     sealed_shares,
     shapes,
     strategies,
@@ -82,6 +84,7 @@ TABLES = {
     "private-models-speed": private_models.speed,
     "randomised-labels": private_models.randomised_labels,
     "private-scoring": private_scoring.speed,
+    "scorecard": scorecard.against_optbinning,
     "reasons-cost": reasons.cost,
     "reasons-disclosure": reasons.disclosure,
     "reasons-transfer": reasons.transfer,
@@ -93,6 +96,7 @@ def main():
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared")
     parser.add_argument("--secretflow", help="a Python that has secretflow-lite")
+    parser.add_argument("--optbinning", default=sys.executable, help="a Python that has it")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {min(unknown)!r}")
@@ -100,7 +104,9 @@ def main():
         parser.error("peers listen on every interface: use a loopback-only network namespace")
 
     with tempfile.TemporaryDirectory() as scratch:
-        setting = Setting(arguments.shared, Path(scratch), arguments.secretflow)
+        setting = Setting(
+            arguments.shared, Path(scratch), arguments.secretflow, arguments.optbinning
+        )
         for name in arguments.tables or TABLES:
             table = markdown(TABLES[name](setting))
             print(f"{name}\n{table}\n", flush=True)

@@ -19,6 +19,7 @@ class Setting:
     shared: Path  # has `data` and `peers`
     scratch: Path
     secretflow: str | None
+    optbinning: str = sys.executable
 
     def workload(self, name, sites=3):
         """The site files and the test file of H0, H1 or H10 (H1 with ten times the rows)."""

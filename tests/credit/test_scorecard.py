@@ -132,7 +132,7 @@ def test_by_command(hedgerow):
 
 @pytest.mark.parametrize(
     ("loss", "options", "message"),
-    [("softmax", {}, "two"), ("logistic", {"base_odds": 0}, "base_odds")],
+    [("softmax", {}, "3 classes"), ("logistic", {"base_odds": 0}, "base_odds")],
 )
 def test_what_a_scorecard_cannot_be_is_refused(loss, options, message):
     with pytest.raises(hr.HedgerowError, match=message):

@@ -65,7 +65,8 @@ class GrowthParams:
         # One badly fitted row can have the Hessian of twenty that are fitted well. Without this
         # bound, many splits would be spent on such rows, only to be pruned.
         least = settings.min_samples_leaf // 5 * (loss.max_hessian or 0) * mean_weight
-        max_step = _SCORECARD_STEP if settings.points else loss.max_step
+        # A stump has one split to spend, and a small group of high risk may well deserve it.
+        max_step, least = (_SCORECARD_STEP, 0) if settings.points else (loss.max_step, least)
         return cls(settings.max_depth, settings.min_samples_leaf, penalty, max_step, least)
 
     def least_hessian(self, hessians: Indices, rows: NDArray[Any], steps: Floats) -> Floats:

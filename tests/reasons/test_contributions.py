@@ -126,5 +126,5 @@ def test_what_has_no_reasons_is_refused():
 def test_a_formulas_terms_are_its_reasons():
     model = hr.LogisticRegression(formula="y ~ bs(age, df=4) + smoker * dose + marker")
     columns = hr.predict(model.fit(FRAME, "y"), FRAME, reasons=1, background=FRAME)
-    assert {"bs(age, df=4)", "dose", None} <= set(columns["reason_1"])
+    assert {"bs(age, df = 4)", "dose", None} <= set(columns["reason_1"])
     assert (np.isnan(columns["base_value"]) == FRAME.marker.isna()).all()

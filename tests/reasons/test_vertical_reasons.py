@@ -68,3 +68,12 @@ def test_a_regression_gives_each_term_less_its_mean(protocol, n_sites):
         np.testing.assert_allclose(explained.values[:, 0, at], term - term.mean(), atol=2**-7)
     np.testing.assert_allclose(explained.scores[:, 0], scores, atol=2**-7)
     np.testing.assert_allclose(explained.base, scores.mean(), atol=2**-5)
+
+
+@pytest.mark.parametrize("model", [boosting("buckets", epsilon=50), boosting("sealed")])
+@pytest.mark.parametrize("own", [BANK, []])
+@slow
+def test_a_partner_with_no_split_is_no_reason(model, own):
+    frame = customers(200).assign(**dict.fromkeys(TELCO, 1))
+    model.set_params(n_estimators=1).fit(sites(frame, own=own), "y")
+    assert hr.explain(model, sites(frame, own=own)).names == tuple(own)

@@ -56,7 +56,7 @@ def test_a_site_is_sent_nothing_but_shares_and_the_listed_outputs():
     }
     assert fields == {
         "SiteRoles": {"label_holder", "columns", "hashes"},
-        "Common": {"is_common"},
+        "Common": {"is_common", "repeats_at"},
         "SmallNodes": {"nodes"},
         "Begin": {"run", "seed"},
         "Resume": {"problem", "n_trees"},
@@ -151,7 +151,7 @@ def test_no_id_name_or_value_reaches_another_party():
 @pytest.mark.parametrize(
     ("spoil", "secret"),
     [
-        (lambda table: table.assign(id="customer-7"), "customer-7"),
+        (lambda table: table.assign(id="1.23457E+15"), "23457"),
         (lambda table: table.assign(dose="high"), "dose"),
         (lambda table: table.drop(columns="dose"), "dose"),
     ],

@@ -148,7 +148,7 @@ class ReasonTerms:
         games, edges = self._monomials()
         if isinstance(outline, LabelLedOutline):  # the label holder has the leaves
             self._games, edges = self._merged(games, edges, leaves.view(np.int64))
-            trees_of = paths.tree_of[[term[0] for term in edges]]
+            trees_of = paths.tree_of[np.array([term[0] for term in edges], int)]
         else:
             numbers = np.arange(len(edges) + 1)
             factors = np.full(len(edges), 2.0**WEIGHT_BITS)

@@ -34,7 +34,7 @@ PROGRAM = typer.main.get_command(app)
 # These wait for other parties, or read what only those make. They are parsed, and not run.
 NEEDS_OTHERS = re.compile(
     r"(site|verify-log|score (deal|offer|ask)|nvflare (site|server|predict)) "
-    r"|(train|check|predict|evaluate|stats) .*--(federation|dask) "
+    r"|(train|check|predict|evaluate|overlap|screen|stats) .*--(federation|dask) "
 )
 SCHEMA = """[columns]
 age.range = [0, 120]

@@ -33,7 +33,10 @@ def files(tmp_path):
 
 
 def test_overlap_and_screen_on_files(files, tmp_path):
-    assert printed("overlap", *files, "--id", "id") == {"common": 560, "ids": {"bank": 700, "telco": 560}}
+    assert printed("overlap", *files, "--id", "id") == {
+        "common": 560,
+        "ids": {"bank": 700, "telco": 560},
+    }
     assert "560 ids in common" in hedgerow("overlap", *files, "--id", "id").out
     for _ in range(2):  # it replaces its own output
         shown = hedgerow("screen", *files, *ROLES, "--no-lift", "--out", tmp_path / "values.csv")
@@ -56,7 +59,9 @@ def test_on_real_sites(has_third_party, tmp_path):
         else:
             parties.write_roster("federation.toml", parties.port, ["hub", "telco"])
             study = tmp_path / "study.toml"
-            study.write_text("".join(f'{key} = "{name}"\n' for key, name in STUDIES["bank"].items()))
+            study.write_text(
+                "".join(f'{key} = "{name}"\n' for key, name in STUDIES["bank"].items())
+            )
             where = [tmp_path / "bank.csv", *where, "--study", study]
             options = {"coordinating_site": "hub"}
         policy = hr.Policy(allow_repeated_ids=True)
@@ -69,6 +74,10 @@ def test_on_real_sites(has_third_party, tmp_path):
         assert found["rows"] == len(common(LOANS))
         assert found["lift"]["low"] < found["lift"]["estimate"] < found["lift"]["high"]
         small = ["--trees", 3, "--depth", 2, "--bins", 8, "--drop", "telco.column_3"]
-        trained = printed("train", *where, *ROLES, *small, "--test", "recent", "--out", tmp_path / "model")
-        assert trained["test"]["rows"] == common(LOANS).recent.sum() == found["rows"] - trained["rows"]
+        trained = printed(
+            "train", *where, *ROLES, *small, "--test", "recent", "--out", tmp_path / "model"
+        )
+        assert (
+            trained["test"]["rows"] == common(LOANS).recent.sum() == found["rows"] - trained["rows"]
+        )
         assert trained["test"]["auc"] > 0.6 and {"ks", "calibration_slope"} < trained["test"].keys()

@@ -22,7 +22,11 @@ slow = pytest.mark.slow
 
 def three_sites():
     telco = DATED["telco"]
-    return {"shop": telco[["id", "calls"]], "bank": DATED["bank"], "telco": telco.drop(columns="calls")}
+    return {
+        "shop": telco[["id", "calls"]],
+        "bank": DATED["bank"],
+        "telco": telco.drop(columns="calls"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -32,7 +36,9 @@ def three_sites():
         pytest.param(hr.BoostingClassifier(4, **SMALL), three_sites(), marks=slow),
         pytest.param(hr.ForestClassifier(3, **SMALL, protocol="two-party"), DATED, marks=slow),
         pytest.param(
-            hr.BoostingClassifier(4, **SMALL, protocol="buckets", epsilon=4), three_sites(), marks=slow
+            hr.BoostingClassifier(4, **SMALL, protocol="buckets", epsilon=4),
+            three_sites(),
+            marks=slow,
         ),
     ],
 )
@@ -46,7 +52,9 @@ def test_metrics_on_test_rows_are_those_of_the_opened_model(model, by_site):
     assert found["auc"] == pytest.approx(roc_auc_score(TEST.bad, chances), abs=0.005)
     for name, within in {"ks": 0.03, "brier": 0.002, "calibration_intercept": 0.02}.items():
         assert found[name] == pytest.approx(exact.metrics()[name], abs=within)
-    assert found["calibration_slope"] == pytest.approx(exact.metrics()["calibration_slope"], rel=0.05)
+    assert found["calibration_slope"] == pytest.approx(
+        exact.metrics()["calibration_slope"], rel=0.05
+    )
 
 
 @slow

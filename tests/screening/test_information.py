@@ -24,7 +24,9 @@ def values(screening):
     return {(c.site, c.column): c.information_value for c in screening.columns}
 
 
-@pytest.fixture(scope="module", params=["sealed", pytest.param("two-party", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=["sealed", pytest.param("two-party", marks=pytest.mark.slow)]
+)
 def screened(request):
     federation = sites(FRAME, policy=hr.Policy())
     with federation.observe("bank") as bank, federation.observe("telco") as telco:
@@ -103,14 +105,20 @@ def test_values_on_shares_hold_at_the_extremes():
 
 
 def test_a_partner_shows_only_the_names_that_its_study_lists():
-    study = {"bank": hr.Study(id="id", label="bad"), "telco": hr.Study(id="id", shown={"calls": "usage"})}
+    study = {
+        "bank": hr.Study(id="id", label="bad"),
+        "telco": hr.Study(id="id", shown={"calls": "usage"}),
+    }
     federation = sites(FRAME, study=study)
     with federation.observe() as view, federation.observe("bank") as bank:
         found = hr.screen(federation, lift=False, drop="telco.column_4")
     assert [name for site, name in values(found) if site == "telco"] == ["usage", "column_3"]
     heard = b"".join(encode(e.content) for e in [*view, *bank] if e.step == "received")
     assert b"usage" in heard and b"calls" not in heard and b"spend" not in heard
-    assert [vault.releases.jobs()["vertical jobs"] for vault in federation.vaults.values()] == [1, 1]
+    assert [vault.releases.jobs()["vertical jobs"] for vault in federation.vaults.values()] == [
+        1,
+        1,
+    ]
     for shown in (["calls", "Calls"], {"calls": "column_2"}, 3):
         with pytest.raises(hr.SettingError, match="shown"):
             hr.Study(shown=shown)

@@ -52,7 +52,9 @@ def test_each_loan_that_is_scored_counts_against_its_customers_quota():
     federation = sites(LOANS, policy=CONSENT)
     model = hr.LogisticRegression().fit(federation, "bad", person="id")
     model.predict(federation)
-    assert federation.vaults["telco"].releases.scores() == dict(JOINED.id.value_counts().value_counts())
+    assert federation.vaults["telco"].releases.scores() == dict(
+        JOINED.id.value_counts().value_counts()
+    )
     with pytest.raises(hr.PolicyError, match="too often"):
         model.predict(federation)
 
@@ -71,7 +73,10 @@ def test_a_customers_loans_stay_on_one_side_however_the_id_is_spelt():
     assert len(rows) == 6 and not any(a & b for a, b in zip(rows[::2], rows[1::2], strict=True))
     assert model.test_metrics_["rows"] == common(bank).recent.sum()
     model.fit(federation, "bad", person="id", validation="recent")
-    assert model.validation_metrics_["rows"] == common(bank).groupby("id").recent.transform("any").sum()
+    assert (
+        model.validation_metrics_["rows"]
+        == common(bank).groupby("id").recent.transform("any").sum()
+    )
 
 
 def with_a_small_group():
@@ -80,7 +85,9 @@ def with_a_small_group():
     group = group.loc[group.index.repeat(10)].assign(bad=[0, 0, *[1] * 58])
     frame = pd.concat([LOANS[~LOANS.id.isin(group.id)], group], ignore_index=True)
     is_member = frame.id.isin(group.id)
-    return frame.assign(plan=np.where(is_member, "rare", frame.plan), age=is_member * 1.0), is_member
+    return frame.assign(
+        plan=np.where(is_member, "rare", frame.plan), age=is_member * 1.0
+    ), is_member
 
 
 @pytest.mark.slow

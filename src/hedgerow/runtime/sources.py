@@ -140,7 +140,8 @@ class LoadedTable:
         if last is not None:
             if stamps != self.file_stamps() or (self._ends_line and not ends_line):
                 raise DataError("The file is still being written, or its last line is not ended.")
-            for name in (name for name in last.names if name in table):
+            is_alike = self._texts == set(as_text)
+            for name in (name for name in last.names if is_alike and name in table):
                 was, now = last.stored(name), table.stored(name)
                 if isinstance(was, Column) and isinstance(now, Unreadable):
                     raise DataError("A column cannot be read.", private=str(now.error(repr(name))))

@@ -29,6 +29,7 @@ from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.listening import RemoteSites
 from hedgerow.runtime.network import Listener, dial
+from hedgerow.runtime.network.endpoints import DialledPipe
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.roster import Roster
 from hedgerow.runtime.serving.holder import Holder
@@ -274,9 +275,12 @@ def _meet(
     audit_log = AuditLog(api.usual_audit_log(key), identity)
     holder = Holder(circuit, identity.key, roster.keys, audit_log.append)
 
+    dialled: list[DialledPipe] = []
+    stack.callback(lambda: [pipe.close() for pipe in dialled])  # it may be waiting for a job
+
     def dial_relay() -> None:
         with dial(roster, identity, wait=_ATTEMPT_SECONDS) as pipe:
-            pipe.timeout = None
+            dialled[:], pipe.timeout = [pipe], None
             holder.serve(pipe)
 
     if roster.coordinating_site != identity.name:

@@ -149,6 +149,8 @@ class _SplineLikelihood(HiddenAggregator):
         self._constraints = _constraints(self._hazard, is_enough, self._is_sparse)
         self._initial = self._hazard.for_equal_risks().round(6)
         self.n_extra, self._likelihood = self._constraints.shape[1], self._with(own.offsets)
+        # Not a cached property, whose lock simulated sites would share while they wait.
+        self._has_coordinating_site: bool | None = None
 
     def at(self, point: Floats, with_hessian: bool) -> Derivatives:
         return self._at(self._likelihood, point, with_hessian)
@@ -188,13 +190,11 @@ class _SplineLikelihood(HiddenAggregator):
 
     def may_divide(self, width: int) -> bool:
         """Whether the coordinator may add up ratios of so many risk-set sums."""
+        if width and self._has_coordinating_site is None:
+            self._has_coordinating_site = bool(self.ask(AnySite([self.coordinator.coordinates]))[0])
         if not width or self._has_coordinating_site:  # it could take the masks off them
             return False
         return len(self.risk_sets.weights) * (2 + width) <= MAX_RATIO_CELLS
-
-    @cached_property
-    def _has_coordinating_site(self) -> bool:
-        return bool(self.ask(AnySite([self.coordinator.coordinates])).any())
 
     @cached_property
     def risk_sets(self) -> "_RiskSets":

@@ -7,6 +7,7 @@ their rows. Every site runs this alike, while the coordinator awaits a conclusio
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ class HeavyHitters(NamedTuple):
     rows: NDArray[np.int64]
     other_rows: int  # of all its other values
     is_cut_short: bool  # there were more values than the search was to look for
+    lengths: NDArray[np.int64] | None = None  # summed over each one's rows, if the search has those
 
 
 class HashedValues:
@@ -75,6 +77,15 @@ class HashedValues:
         parts = count_parts(self._hashes, lows, bits - RADIX_BITS, running[:, 0])
         return np.hstack([running[stops, 1:] - running[starts, 1:], parts.reshape(-1, RADIX)])
 
+    def lengths(self, lows: Words, bits: int) -> NDArray[np.int64]:
+        """For each cell, the sum over its rows of the room that their value takes."""
+        sizes = np.array([_length(self._texts[at]) for at in self._order], np.int64) * self._rows
+        running, last = np.append(0, sizes.cumsum()), lows + np.uint64((1 << bits) - 1)
+        return (
+            running[self._hashes.searchsorted(last, "right")]
+            - running[self._hashes.searchsorted(lows)]
+        )
+
     def has_twins(self, names: Sequence[str]) -> bool:
         """Whether this site has two of these that differ only in their zeros."""
         return zeros_count(set(map(canonical, names)) & set(map(canonical, self._texts)))
@@ -98,20 +109,33 @@ def common_categories(
 
 
 def find_values(
-    coordinator: SiteChannel, columns: Sequence[HashedValues], fewest: int, most: float = np.inf
+    coordinator: SiteChannel,
+    columns: Sequence[HashedValues],
+    fewest: int,
+    most: float = np.inf,
+    expects_few: bool = False,
 ) -> list[HeavyHitters]:
-    """Each column's values of `fewest` rows or more. A search ends early past `most` values."""
-    pending = dict.fromkeys(range(len(columns)), np.zeros(1, np.uint64))
-    pure: list[list[tuple[int, int]]] = [[] for _ in columns]
+    """Each column's values of `fewest` rows or more. A search ends early past `most` values.
+
+    One that `expects_few` begins a level down, and finds the names' lengths on the way. That saves
+    two round trips.
+    """
+    top, roots = 64 - RADIX_BITS * expects_few, np.zeros(1, np.uint64)
+    pending = dict.fromkeys(range(len(columns)), parts_of(roots, top)[0] if expects_few else roots)
+    pure: list[list[tuple[int, ...]]] = [[] for _ in columns]
     other_rows, is_cut_short = [0] * len(columns), [False] * len(columns)
-    for bits in range(64, 0, -RADIX_BITS):
+    for bits in range(top, 0, -RADIX_BITS):
         if not pending:
             break
         ends = np.cumsum([len(lows) for lows in pending.values()])
         require_few_cells(ends[-1])
         own = np.vstack([columns[number].sums(lows, bits) for number, lows in pending.items()])
+        terms, counts = own[:, :3], own[:, 3:]
+        if expects_few:
+            lengths = [columns[number].lengths(lows, bits) for number, lows in pending.items()]
+            terms = np.column_stack([terms, np.concatenate(lengths)])
         sums, counts = coordinator.hidden_total(
-            (Residues((len(own), 3)), own[:, :3]), (Integers((len(own), RADIX), 32), own[:, 3:])
+            (Residues(terms.shape), terms), (Integers(counts.shape, 32), counts)
         )
         require(counts.min() >= 0, "the sites' sums do not add up")
         rows = counts.sum(axis=1)
@@ -122,20 +146,25 @@ def find_values(
         asked, pending = pending.items(), {}
         for (number, lows), end in zip(asked, ends.tolist(), strict=True):
             at = slice(end - len(lows), end)
-            pure[number] += zip(
-                hashes[at][is_pure[at]].tolist(), rows[at][is_pure[at]].tolist(), strict=True
-            )
+            figures = hashes, rows, sums[:, -1] * expects_few
+            pure[number] += zip(*(x[at][is_pure[at]].tolist() for x in figures), strict=True)
             is_large = counts[at] >= fewest
             is_cut_short[number] = len(pure[number]) + is_large.sum() > most
             is_large &= not is_cut_short[number]
             other_rows[number] += int(counts[at][~is_large].sum())
             if is_large.any():
                 pending[number] = parts_of(lows, bits - RADIX_BITS)[is_large]
-    found = (np.array(sorted(pairs), np.uint64).reshape(-1, 2).T for pairs in pure)
-    return [
-        HeavyHitters(hashes, rows.astype(np.int64), others, bool(is_short))
-        for (hashes, rows), others, is_short in zip(found, other_rows, is_cut_short, strict=True)
-    ]
+    found = []
+    for values, others, is_short in zip(pure, other_rows, is_cut_short, strict=True):
+        hashes = np.array(sorted(hashed for hashed, *_ in values), np.uint64)
+        rows, room = np.array([rest for _, *rest in sorted(values)], np.int64).reshape(-1, 2).T
+        found.append(
+            HeavyHitters(hashes, rows, others, bool(is_short), room if expects_few else None)
+        )
+    return found
+
+
+find_few_values = partial(find_values, expects_few=True)
 
 
 def spell_out(
@@ -146,8 +175,11 @@ def spell_out(
     if not held:
         return [[] for _ in found]
     sizes = np.concatenate([hitters.rows for hitters in found])
-    own_lengths = [sum(rows * _length(text) for text, rows in spellings) for spellings in held]
-    lengths = hidden_sum(coordinator, own_lengths) // sizes
+    if known := [hitters.lengths for hitters in found if hitters.lengths is not None]:
+        lengths = np.concatenate(known) // sizes
+    else:
+        own = [sum(rows * _length(text) for text, rows in spellings) for spellings in held]
+        lengths = hidden_sum(coordinator, own) // sizes
     require(lengths.min() >= 0, "the sites' sums do not add up")
     if lengths.sum() > MAX_NAME_BYTES:
         raise DataError("The common values of the text columns are too long. Drop free text.")

@@ -13,12 +13,11 @@ from typing import Any, Self
 from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, HedgerowError, ProtocolError, escaped, explained
 from hedgerow.federation.channel import CoordinatorChannel, Observer
-from hedgerow.federation.handshake import introduce_sites
 from hedgerow.federation.job import Vault
 from hedgerow.federation.wire import Pipe, printable, public_reason
 from hedgerow.files import PathLike
 from hedgerow.protocols.horizontal.evaluation import EvaluationJob
-from hedgerow.runtime import admission, dry_run, inspection
+from hedgerow.runtime import dry_run, inspection
 from hedgerow.runtime.checkpoint import Checkpoint
 from hedgerow.runtime.messages import Done, Invitation, Saved, describe, job_hash, model_hash
 from hedgerow.runtime.registry import AnyJob, TrainingJob, spec_of
@@ -142,9 +141,7 @@ class Federation:
         )
         try:
             sites.broadcast(Invitation(job.for_sites(), sites.names, attempt))
-            introduce_sites(sites)
-            admission.coordinate(job, sites)
-            inspection.coordinate(job, sites)
+            inspection.coordinate_set_up(job, sites)
             result = spec_of(job).coordinate(job, sites, state)
             inspection.coordinate_settling(job, sites)
             endings = sites.gather(Done)

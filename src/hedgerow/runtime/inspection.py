@@ -8,8 +8,9 @@ profiles (`Usual`) that the model stores, for checking the tables that it later 
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,16 +44,20 @@ from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
+from hedgerow.federation.handshake import introduce_sites
 from hedgerow.federation.job import Job
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.models.fitted import AnyModel, with_features
 from hedgerow.protocols.horizontal.dp.job import PrivateJob
 from hedgerow.protocols.horizontal.job import RowsJob
+from hedgerow.protocols.horizontal.parametric import Agreement
+from hedgerow.protocols.horizontal.regression import LinearJob
 from hedgerow.protocols.horizontal.setup import columns
 from hedgerow.protocols.horizontal.setup.target import ClassVotes, class_rows, has_amounts
 from hedgerow.protocols.horizontal.trees.local_forest import LocalForestJob
 from hedgerow.protocols.vertical.job import VerticalJob
+from hedgerow.runtime import admission
 from hedgerow.runtime.admission import Admission, compares_values
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.statistics.job import StatisticsJob
@@ -73,6 +78,7 @@ class Inspected(NamedTuple):
     kinds: Mapping[str, Kind] = {}  # of the features, by folded name
     tallies: Counts = np.zeros((0, WIDTH), np.int64)
     read: ReadOptions = ReadOptions()
+    totals: Any = ()  # a list that gets the tallies' total, if it joins one of the job's
 
 
 def inspect_alone(admitted: Admission, floor: int) -> None:
@@ -167,38 +173,92 @@ def _remedy(admitted: Admission, refusals: Sequence[Finding]) -> str:
     )
 
 
+def _is_batched(job: Job) -> bool:
+    """A regression has so few round trips that these would be a large part of them. So its columns
+    are agreed during the handshake, and the totals here join the job's own."""
+    return False and isinstance(job, LinearJob)
+
+
+def coordinate_set_up(job: Job, sites: CoordinatorChannel) -> None:
+    """All that comes between the invitation and the job's own protocol."""
+    described = sites.gather(columns.Columns) if _is_batched(job) else None
+    introduce_sites(sites)
+    if described:
+        _agree(described, sites)
+    admission.coordinate(job, sites)
+    if not described:
+        coordinate(job, sites)
+
+
 def coordinate(job: Job, sites: CoordinatorChannel) -> None:
     """Agree on the columns' kinds and spellings, and carry the sites' comparison of values."""
     if not _agrees_on_columns(job):
         return
-    described = sites.gather(columns.Columns)
-    kinds, flags = columns.shared_kinds(described), columns.agreed_flags(described)
-    read = common_options([site.read for site in described.values()])
-    sites.broadcast(columns.Columns(kinds, flags=flags, read=read))
+    _agree(sites.gather(columns.Columns), sites)
     if compares_values(job) and len(sites.names) > 1:
         sites.conclusion(Compared)
 
 
-def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteChannel) -> Inspected:
-    """The sites' side of `coordinate`. From here on, the job sees flags in the agreed words."""
-    job, table, floor = admitted.job, admitted.table, coordinator.floor.rows
-    if not _agrees_on_columns(job):
-        return Inspected()
-    written = {fold(name): name for name in admitted.demands.columns if name in table}
+def _agree(described: Mapping[str, columns.Columns], sites: CoordinatorChannel) -> None:
+    kinds, flags = columns.shared_kinds(described), columns.agreed_flags(described)
+    read = common_options([site.read for site in described.values()])
+    sites.broadcast(columns.Columns(kinds, flags=flags, read=read))
+
+
+def during_handshake(
+    meet: Callable[[], None],
+    admitted: Admission,
+    read: ReadOptions,
+    coordinator: SiteChannel,
+    is_dry_run: bool,
+) -> columns.Columns | None:
+    """`meet` the other sites. Returns the agreed columns, if the job has them this early."""
+    if _is_batched(admitted.job) and not is_dry_run:
+        return _share_columns(admitted, read, coordinator, meet)
+    meet()
+    return None
+
+
+def _written(admitted: Admission) -> dict[str, str]:
+    return {fold(name): name for name in admitted.demands.columns if name in admitted.table}
+
+
+def _share_columns(
+    admitted: Admission,
+    read: ReadOptions,
+    coordinator: SiteChannel,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> columns.Columns:
+    table, written = admitted.table, _written(admitted)
     own = columns.Columns(
         {name: table[name].kind for name in written},
         flags={} if admitted.scope.is_private else flags_of(admitted, written),
         read=common_options([read]),
     )
     coordinator.send(own)
+    meanwhile()
     agreed = coordinator.receive(columns.Columns)
     require(agreed.kinds.keys() <= written.keys(), "a column to compare is not the job's")
     require(common_options([agreed.read, read]) == agreed.read, "that was not declared here")
     require(not (agreed.flags and admitted.scope.is_private), "a schema settles flags")
+    return agreed
+
+
+def inspect_jointly(
+    admitted: Admission,
+    read: ReadOptions,
+    coordinator: SiteChannel,
+    early: columns.Columns | None = None,
+) -> Inspected:
+    """The sites' side of `coordinate`. From here on, the job sees flags in the agreed words."""
+    job, written = admitted.job, _written(admitted)
+    if not _agrees_on_columns(job):
+        return Inspected()
+    agreed = early or _share_columns(admitted, read, coordinator)
     flags = {written[name]: words for name, words in agreed.flags.items() if name in written}
     admitted.scope = scope = replace(admitted.scope, flags=flags)
     roles = {fold(name) for _, name in admitted.named}
-    kinds = {name: kind for name, kind in agreed.kinds.items() if name not in roles}
+    kinds = {name: kind for name, kind in agreed.kinds.items() if name in written.keys() - roles}
     if not compares_values(job):
         return Inspected(kinds, read=agreed.read)
 
@@ -210,18 +270,30 @@ def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteCha
     compared: dict[str, Kind] = {**kinds, label: "number"} if may_be_amount else kinds
     shards = each_shard(admitted.whole, _tallies, scope, list(compared), label * has_classes)
     tallies = np.sum([tally for tally, _ in shards], axis=0)
-    if len(coordinator.names) > 1:
-        labels = ClassVotes([classes for _, classes in shards], coordinator.floor)
-        own_votes = np.zeros((len(compared), N_INDICATORS), np.int64)
-        for out, kind, tally in zip(own_votes, compared.values(), tallies, strict=True):
-            out[:] = indicators_of(tally, kind, floor)
-        votes, label_votes = coordinator.hidden_total(
-            *((Integers(v.shape, 32), v) for v in (own_votes, labels.votes))
-        )
-        are_possible = (own_votes <= votes) & (votes <= len(coordinator.names))
-        require(are_possible.all(), "the sites' sums do not add up")
-        is_apart = labels.differ(coordinator, label_votes, may_be_binary=job.task != "multiclass")
-        coordinator.conclude(Compared())
+    labels = ClassVotes([classes for _, classes in shards], coordinator.floor)
+    floor, n_sites = coordinator.floor.rows, len(coordinator.names)
+    own_votes = np.zeros((len(compared), N_INDICATORS), np.int64)
+    for out, kind, tally in zip(own_votes, compared.values(), tallies, strict=True):
+        out[:] = indicators_of(tally, kind, floor)
+
+    def add(then: Callable[..., None], *counts: Counts) -> None:
+        parts = [(Integers(own.shape, 32), own) for own in counts]
+        if early:
+            coordinator.defer(parts, then)
+        else:
+            then(*coordinator.hidden_total(*parts))
+
+    def count(votes: Counts, label_votes: Counts) -> None:
+        require(((own_votes <= votes) & (votes <= n_sites)).all(), "the sites' sums do not add up")
+        if (pairs := labels.own_pairs(label_votes)) is None:
+            judge(votes, label_votes)
+        else:
+            add(partial(judge, votes, label_votes), pairs)
+
+    def judge(votes: Counts, label_votes: Counts, pairs: Counts | None = None) -> None:
+        is_apart = labels.differ(label_votes, pairs, n_sites, job.task != "multiclass")
+        if not early:
+            coordinator.conclude(Compared())
         findings = [Finding(written[label], _CODED_APART, True)] if is_apart else []
         for (name, kind), tally, others in zip(
             compared.items(), tallies, votes - own_votes, strict=True
@@ -231,7 +303,20 @@ def inspect_jointly(admitted: Admission, read: ReadOptions, coordinator: SiteCha
             is_listed = name == label or name in map(fold, scope.coded)
             findings += against_others(written[name], kind, tally, others, floor, is_listed)
         _report(admitted, findings, floor)
-    return Inspected(kinds, tallies[: len(kinds)], agreed.read)
+        if early:  # the job has already taken the notes up to here
+            coordinator.notes += admitted.notes
+
+    if n_sites > 1:
+        add(count, own_votes, labels.votes)
+    inspected = Inspected(kinds, tallies[: len(kinds)], agreed.read, [])
+    if early:
+        coordinator.defer([_pooled_part(inspected)], inspected.totals.append, after=Agreement)
+    return inspected
+
+
+def _pooled_part(inspected: Inspected) -> tuple[Integers, Counts]:
+    ours = inspected.tallies[:, POOLED]
+    return Integers(ours.shape, 32), ours
 
 
 def flags_of(admitted: Admission, names: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -264,7 +349,9 @@ def _pools_tallies(job: Job) -> bool:
 
 
 def coordinate_settling(job: Job, sites: CoordinatorChannel) -> None:
-    if _pools_tallies(job):
+    if _is_batched(job):
+        sites.conclusion(Compared)
+    elif _pools_tallies(job):
         sites.carry_hidden_total()
 
 
@@ -275,7 +362,7 @@ def settle(
 
     Tallies hold small counts, so they are added only for a job that has met every rule.
     """
-    job, (kinds, tallies, read) = admitted.job, inspected
+    job, (kinds, _, read, brought) = admitted.job, inspected
     found: dict[str, ColumnProfile | None] = {}
     if isinstance(job, PrivateJob):
         for name, kind in kinds.items():
@@ -285,8 +372,11 @@ def settle(
         return {name: stored for name, stored in found.items() if stored}
     if not _pools_tallies(job):
         return {}
-    ours = tallies[:, POOLED]
-    (totals,) = coordinator.hidden_total((Integers(ours.shape, 32), ours))
+    form, ours = _pooled_part(inspected)
+    if _is_batched(job):
+        coordinator.flush()
+        coordinator.conclude(Compared())
+    (totals,) = brought or coordinator.hidden_total((form, ours))
     require((totals >= ours).all(), "the sites' sums do not add up")
     for (name, kind), total in zip(kinds.items(), totals, strict=True):
         measured = profile_of(total, kind, coordinator.floor.rows)

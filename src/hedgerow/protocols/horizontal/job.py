@@ -77,6 +77,10 @@ class RowsJob(Job, kw_only=True):
     def text_columns(self) -> Sequence[str]:
         return self.roles.text_columns
 
+    @property
+    def holds_blocks_back(self) -> bool:
+        return bool(self.roles.validation_share or (self.test_fold and not self.test_fold.by_site))
+
     def used_part(self, table: Table) -> Table:
         """Without the columns that a formula does not name, on which sites need not agree."""
         roles = self.roles
@@ -117,6 +121,7 @@ class SiteRows:
     n_validated: int = 0  # over all the sites
     label_weights: NDArray[np.float64] | None = None  # if offsets weigh the labels too
     offset_column: str | None = None
+    census: Census | None = None
 
     @classmethod
     def agree(cls, job: RowsJob, table: Table, coordinator: SiteChannel) -> "SiteRows":
@@ -148,8 +153,9 @@ class SiteRows:
         require_sets(job.roles, floor, *effective_rows(weights[:4:2], weights[1::2]))
         if counts[0] > MAX_ROWS:
             raise DataError(f"There are {counts[0]:,} rows, and the limit is {MAX_ROWS:,}.")
-        coordinator.conclude(Counted(Census(int(counts[0]), int(counts[1]), int(checksum))))
-        rows = replace(rows._with_totals(job, counts[0], *weights[:2]), n_validated=int(counts[1]))
+        coordinator.conclude(Counted(census := Census(*map(int, (*counts, checksum)))))
+        rows = rows._with_totals(job, counts[0], *weights[:2])
+        rows = replace(rows, n_validated=census.validation_rows, census=census)
         if not job.has_relative_weights or not counts[0]:
             return rows
         return rows._rescaled(float(weights[4] / int(counts[0])))

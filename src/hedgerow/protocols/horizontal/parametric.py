@@ -363,17 +363,25 @@ class Finish(Message):
     model: ClassicalModel
     measures: bool
 
+    @classmethod
+    def of(cls, model: ClassicalModel, agreement: Agreement) -> Self:
+        notes = tuple(dict.fromkeys((*agreement.notes, *model.notes)))
+        return cls(replace(model.for_sites(), notes=notes), agreement.census.validation_rows > 0)
+
 
 def finish(
     sites: CoordinatorChannel,
     model: ClassicalModel,
     agreement: Agreement,
     losses: Sequence[float] = (),
+    sends: bool = True,
 ) -> ClassicalModel:
-    """Send the model out, and return it with its record. `losses` are on validation rows."""
-    census = agreement.census
-    model = replace(model, notes=tuple(dict.fromkeys((*agreement.notes, *model.notes))))
-    sites.broadcast(Finish(model.for_sites(), census.validation_rows > 0))
+    """Send the model out, unless the sites make it themselves, and return it with its record.
+    `losses` are on validation rows."""
+    census, last = agreement.census, Finish.of(model, agreement)
+    model = replace(model, notes=last.model.notes)
+    if sends:
+        sites.broadcast(last)
     metrics = coordinate_metrics(sites, model.loss) if census.validation_rows else {}
     return replace(model, record=Record(census.rows, census.validation_rows, list(losses), metrics))
 

@@ -42,9 +42,12 @@ def agree_on_columns(sites: CoordinatorChannel, drop: Sequence[str]) -> dict[str
 
 def share_columns(coordinator: SiteChannel, table: Table, drop: Sequence[str]) -> dict[str, Kind]:
     """The site's side of `agree_on_columns`."""
-    coordinator.send(describe(table, drop))
-    kinds = coordinator.receive(Columns).kinds
-    if sorted(map(fold, kinds)) != sorted(map(fold, without(table.names, drop))):
+    coordinator.send(own := describe(table, drop))
+    return checked_kinds(coordinator.receive(Columns).kinds, own)
+
+
+def checked_kinds(kinds: dict[str, Kind], own: Columns) -> dict[str, Kind]:
+    if sorted(map(fold, kinds)) != sorted(map(fold, own.kinds)):
         raise DataError("The coordinator listed other columns than the job allows.")
     return kinds
 

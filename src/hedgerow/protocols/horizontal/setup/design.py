@@ -17,6 +17,7 @@ from hedgerow.data.fingerprint import mix_each, salt, uniform
 from hedgerow.data.roles import numbers
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure import basis
+from hedgerow.disclosure.categories import find_few_values, find_values
 from hedgerow.disclosure.floor import EffectiveRows, effective_rows, require_rows
 from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -34,10 +35,12 @@ from hedgerow.protocols.horizontal.job import CHANGED_TABLE, Census, SiteRows, t
 from hedgerow.protocols.horizontal.parametric import Agreement, ClassicalJob, ExactSums, JointSeed
 from hedgerow.protocols.horizontal.setup import leverage
 from hedgerow.protocols.horizontal.setup.columns import (
-    agree_on_columns,
+    Columns,
+    agreed_kinds,
+    checked_kinds,
+    describe,
     feature_kinds,
     kind_of,
-    share_columns,
 )
 from hedgerow.protocols.horizontal.setup.formula import FormulaFit
 from hedgerow.protocols.horizontal.setup.screening import (
@@ -67,7 +70,7 @@ _NOISY_WEIGHTS = (
 
 
 class Start(Message):
-    census: Census
+    kinds: dict[str, Kind]
     earlier: Agreement | None  # of a job that resumes
 
 
@@ -79,16 +82,18 @@ def agree_on_design(
 ) -> Agreement:
     """The coordinator's side. A resumed job keeps its `earlier` agreement, except where the floor
     binds: a checkpoint is not trusted with the design, so the same sites work it out again."""
-    kinds = agree_on_columns(sites, job.roles.drop)
+    kinds = agreed_kinds(sites.gather(Columns), job.roles.drop)
     if not job.formula:
         feature_kinds(job.roles, kinds)
+    kept = None if sites.floor.binds and not hooks.roster_shrank else earlier
+    for _ in range(1 + (sites.floor.binds and job.holds_blocks_back)):  # those of `SiteRows.agree`
+        sites.carry_hidden_total()
+    sites.broadcast(Start(kinds, kept))  # beside the census's total, to save round trips
     census = take_census(sites)
     if earlier and census != earlier.census and not hooks.roster_shrank:
         raise DataError(CHANGED_TABLE)
-    earlier = None if sites.floor.binds and not hooks.roster_shrank else earlier
-    sites.broadcast(Start(census, earlier))
-    if earlier:
-        return replace(earlier, census=census)
+    if kept:
+        return replace(kept, census=census)
     if not job.formula:
         agreement = basis.assist(sites, Agreement, MOST_ROUNDS, lambda _: None)
     else:
@@ -101,17 +106,18 @@ def share_design(
     job: ClassicalJob, table: Table, coordinator: SiteChannel
 ) -> tuple[SiteRows, Agreement]:
     """A site's side."""
-    kinds = share_columns(coordinator, job.used_part(table), job.roles.drop)
+    coordinator.send(own := describe(job.used_part(table), job.roles.drop))
     table = with_contiguous_columns(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
     start = coordinator.receive(Start, limit=MAX_MESSAGE_BYTES)
-    require(start.census.rows == rows.n_trained, "that is not the sites' census")
+    kinds, census = checked_kinds(start.kinds, own), rows.census
+    assert census
     if start.earlier:
         job.check(table, start.earlier.target, start.earlier.design.features)
-        return rows, replace(start.earlier, census=start.census)
+        return rows, replace(start.earlier, census=census)
     rows = _with_noisy_weights(job, rows, coordinator)
     pooled = PooledRows(coordinator, rows, _floor_for_columns(job, rows, coordinator.floor))
-    agreement = _agreement(job, kinds, start.census, pooled)
+    agreement = _agreement(job, kinds, census, pooled)
     if job.formula:
         coordinator.conclude(agreement)
     else:
@@ -127,8 +133,7 @@ def _with_noisy_weights(job: ClassicalJob, rows: SiteRows, coordinator: SiteChan
     no number of jobs averages it out. The other follows the set of training rows, and not the seed,
     so that two fits share their noise only if they share their rows.
     """
-    by_blocks = job.roles.validation_share or (job.test_fold and not job.test_fold.by_site)
-    if not (by_blocks and coordinator.floor.protects_rows):
+    if not (job.holds_blocks_back and coordinator.floor.protects_rows):
         return rows
     units = rows.table.units
     words = mix_each(units[rows.trains] ^ salt("training rows"))
@@ -156,12 +161,13 @@ def _agreement(
 ) -> Agreement:
     rows, roles, settings, floor = pooled.rows, job.roles, job.settings, pooled.floor
     is_glm = isinstance(settings, LinearSettings)
+    find = find_few_values if is_glm else find_values
 
     def profile_label(lane: SiteChannel) -> tuple[Target | None, _LabelProfile]:
         target = None
         if job.has_target:
             label = kind_of(kinds, roles.label)
-            target = agree_on_target(lane, rows.table, *label, roles, job.task)
+            target = agree_on_target(lane, rows.table, *label, roles, job.task, find)
             if job.formula:
                 target = replace(target, function=job.formula.label_function)
         return target, _profile_label(job, target, pooled.on(lane))
@@ -256,9 +262,6 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
     labels = target.labels(table) if target else np.zeros(table.n_rows)
     classes = [labels == k for k in range(len(target.classes) if target else 0)]
     outcomes = classes or [(labels[:, 1] if labels.ndim > 1 else labels) != 0]
-    fewest = float(pooled.ask(EffectiveRows(pooled.sizes(*outcomes))).min())
-    if target:
-        _require_outcomes(target, pooled, fewest)
 
     offsets = offsets_of(job, table)
     is_count = bool(target and target.task == "poisson")
@@ -272,7 +275,16 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
         (weights * (np.exp(offsets) if is_count else offsets)).sum(),
         *(weights[members].sum() for members in classes),
     ]
-    sums = pooled.ask(ExactSums(own))
+    sizes = EffectiveRows(pooled.sizes(*outcomes))
+    if classes:  # whose rows the sites have counted already, so the sums need not wait
+        n_rows, sums = pooled.ask_all(sizes, ExactSums(own))
+    else:
+        n_rows = pooled.ask(sizes)
+    fewest = float(n_rows.min())
+    if target:
+        _require_outcomes(target, pooled, fewest)
+    if not classes:
+        sums = pooled.ask(ExactSums(own))
     moments, mean = Moments(*sums[:3]), float(sums[3] / sums[0])
     is_amount = bool(target and target.task == "regression")
     step = ldexp(1, frexp(moments.deviation if is_amount else 1)[1] - 3)

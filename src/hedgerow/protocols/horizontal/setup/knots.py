@@ -24,7 +24,7 @@ from hedgerow.protocols.horizontal.setup.screening import PooledRows
 _TAIL = 0.01  # of the rows lie beyond each boundary knot, or else the floor's
 _WINDOW = 4  # standard deviations from the mean, beyond which rows are not told apart
 _FINE, _COARSE = 0.02, 0.125  # shares of the rows in a quantile's cell
-_USUAL_DIGITS, _MOST_DIGITS = 3, 8
+_BINDING_DIGITS, _MOST_DIGITS = 2, 8  # under a floor that binds, only coarse cells get more
 
 
 def reach(knot: float) -> float:
@@ -103,7 +103,8 @@ def _search(
             is_one_value = number in found and rows == found[number].rows
             within = float(np.clip((rank - below[at]) / max(rows, 1), 0, 1))
             found[number] = _Quantile(grid[at], rows, low, low + within * (high - low))
-            most = max(2 * fewest, n_rows * (_FINE if digit < _USUAL_DIGITS else _COARSE))
+            is_enough = pooled.floor.binds and digit >= _BINDING_DIGITS
+            most = max(2 * fewest, n_rows * (_COARSE if is_enough else _FINE))
             if rows >= most and not is_one_value and abs(grid[at]) < 1e13:
                 asked[number] = range(10 * grid[at] - 10, 10 * grid[at] + 21)
         if not asked:

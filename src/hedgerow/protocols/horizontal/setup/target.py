@@ -4,7 +4,7 @@ Before training, `ClassVotes` also finds a site that codes its label unlike the 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -23,14 +23,14 @@ from hedgerow.data.parsing import PLAIN_NUMBER
 from hedgerow.data.roles import Roles, require_complete
 from hedgerow.data.table import Column, Kind, Table, fold
 from hedgerow.data.values import FLAG_PAIRS, canonical, truth
-from hedgerow.disclosure.categories import HashedValues, find_values, spell_out
+from hedgerow.disclosure.categories import HashedValues, HeavyHitters, find_values, spell_out
 from hedgerow.disclosure.cells import varies
 from hedgerow.disclosure.floor import EffectiveRows, require_rows, step_sums
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import require
-from hedgerow.federation.query import HiddenAggregator, Sum, hidden_sum
+from hedgerow.federation.query import HiddenAggregator, Sum
 from hedgerow.models.target import (
     MAX_CLASSES,
     Target,
@@ -54,6 +54,7 @@ def agree_on_target(
     kind: Kind,
     roles: Roles,
     wanted: WantedTask,
+    find: Callable[..., list[HeavyHitters]] = find_values,
 ) -> Target:
     """Infer the task, unless it is `wanted`, and find the classes. `name` and `kind` are the
     label's, as agreed. Follow this with `require_floor`."""
@@ -81,7 +82,7 @@ def agree_on_target(
     n_rows, has_fractions = int(counts[0]), bool(counts[1])
     most = most_classes(kind, wanted, has_fractions)
     values = [HashedValues(label.take(slice(0)) if counts[2] else label)]
-    (found,) = find_values(coordinator, values, 1, most)
+    (found,) = find(coordinator, values, 1, most)
     n_values = MAX_CLASSES + 1 if found.is_cut_short or counts[2] else len(found.rows)
     if is_regression(kind, wanted, n_values, n_rows, has_fractions):
         return Target(name, "regression")
@@ -188,20 +189,31 @@ class ClassVotes:
                 np.arange(CELLS) == is_common.sum(),
             )
 
+    def own_pairs(self, votes: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """Given the total of the `votes`: this site's part in counting the sites that have each two
+        classes. That sum is needed only if no site has them all."""
+        cells = np.flatnonzero(votes[0])
+        if has_amounts(votes) or len(cells) > MOST_CLASSES or votes[2, len(cells)]:
+            return None
+        return np.outer(self.votes[0, cells], self.votes[0, cells])
+
     def differ(
-        self, coordinator: SiteChannel, votes: NDArray[np.int64], *, may_be_binary: bool
+        self,
+        votes: NDArray[np.int64],
+        pairs: NDArray[np.int64] | None,
+        n_sites: int,
+        may_be_binary: bool,
     ) -> bool:
-        """Given the total of the `votes`: whether this site is one to refuse. Every site asks."""
-        common, large, by_number = votes
+        """Given the totals of the `votes` and of `own_pairs`: whether to refuse this site."""
+        common, large, _ = votes
         cells = np.flatnonzero(common)
         if has_amounts(votes) or len(cells) > MOST_CLASSES:
             return False
         together = np.minimum.outer(common, common)  # at most so many sites have both classes
-        if not by_number[len(cells)]:  # unless one site has them all, it takes a sum to tell
-            own = np.outer(self.votes[0, cells], self.votes[0, cells])
-            together[np.ix_(cells, cells)] = hidden_sum(coordinator, own, 32)
+        if pairs is not None:
+            together[np.ix_(cells, cells)] = pairs
         has, lacks = self._rows >= MIN_WARNING_ROWS, self._rows <= 1
-        if not has.any() or 2 * together[np.ix_(has, has)].min() > len(coordinator.names):
+        if not has.any() or 2 * together[np.ix_(has, has)].min() > n_sites:
             return False  # most sites have all its classes, so it is for the rest to object
         known = has | (common > 0)
         meets = (together > 0) | np.outer(has, ~lacks) | np.outer(~lacks, has)

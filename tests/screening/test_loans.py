@@ -80,7 +80,7 @@ def test_a_customers_loans_stay_on_one_side_however_the_id_is_spelt():
 
 
 def with_a_small_group():
-    """Six customers have ten loans each, which nearly all went bad. Both sites have a flag for them."""
+    """Six customers have ten loans each, nearly all bad. Both sites have a flag for them."""
     group = LOANS[LOANS.id.isin([1, 2, 3, 4, 6, 7])].drop_duplicates("id")
     group = group.loc[group.index.repeat(10)].assign(bad=[0, 0, *[1] * 58])
     frame = pd.concat([LOANS[~LOANS.id.isin(group.id)], group], ignore_index=True)

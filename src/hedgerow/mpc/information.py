@@ -33,12 +33,15 @@ def shared_information_values(engine: TwoPartyEngine, counts: Words, totals: lis
     by_class = counts.reshape(2, -1, 1)
     factors = [np.full(by_class.shape[1], (1 << _SHARE_BITS) // total) for total in totals]
     q, p = gates.scale(
-        engine, *(Scaling(x, f, _SHARE_BITS + 2, 64) for x, f in zip(by_class, factors, strict=True))
+        engine,
+        *(Scaling(x, f, _SHARE_BITS + 2, 64) for x, f in zip(by_class, factors, strict=True)),
     )
     logs, gaps = _log2(engine, counts.ravel()), np.concatenate([q - p, p - q])[:, 0]
     terms = gates.multiply_by_bits(engine, logs, _WHOLE_BITS + _LOG_BITS, gaps, 64)
     dropped = _SHARE_BITS + _LOG_BITS - _RESULT_BITS
-    sums = terms.reshape(counts.shape).sum(axis=(0, 2)) + engine.constant(np.uint64(1 << dropped - 1))
+    sums = terms.reshape(counts.shape).sum(axis=(0, 2)) + engine.constant(
+        np.uint64(1 << dropped - 1)
+    )
     rounded = truncated(engine, sums, dropped), 64 - dropped, LEADER, "information values"
     steps = gates.signed(engine.reveal_each(rounded)[0], 64 - dropped)
     return np.asarray(np.maximum(steps, 0) * np.log(2) / (1 << _RESULT_BITS))

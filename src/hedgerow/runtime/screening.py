@@ -68,7 +68,7 @@ class Screening(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """The columns' information values, as a pandas data frame."""
-        import pandas as pd
+        import pandas as pd  # type: ignore[import-untyped]
 
         return pd.DataFrame(msgspec.to_builtins(self.columns))
 
@@ -155,7 +155,7 @@ def screen(
     ['site', 'column', 'information_value']
     """
     fields = _vertical_fields(sites, protocol)
-    if not (label := label or (sites.study and sites.study.only("label"))):
+    if not (label := label or (sites.study.only("label") if sites.study else None)):
         raise SettingError("Say which column is the label.")
     named = {"drop": as_names(drop), "categorical": as_names(categorical)}
     roles = checked(Roles, {"label": label, "person": person, **named})
@@ -204,13 +204,13 @@ def run_test(
         result=secrets.token_hex(8),
         form="metrics",
         outline=outline,
-        kind=next(name for name, (kind, _) in KINDS.items() if kind is scoring),  # type: ignore[arg-type]
+        kind=next(name for name, (kind, _) in KINDS.items() if kind is scoring),
         is_binary=overview.task == "binary",
         test_fold=fold,
         wants_lift=wants_lift,
     )
     run = sites.run(job)
-    return msgspec.structs.replace(run.result, notes=run.notes)  # type: ignore[no-any-return]
+    return msgspec.structs.replace(run.result, notes=run.notes)
 
 
 def _lift(tested: Validation) -> Lift:

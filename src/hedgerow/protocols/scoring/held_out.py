@@ -45,7 +45,8 @@ from hedgerow.protocols.vertical.splitting import counted_rows, divide, run_leng
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
-KINDS: dict[str, tuple[type[JointScoringJob], Any]] = {
+Kind = Literal["sealed", "label-led", "linear"]
+KINDS: dict[Kind, tuple[type[JointScoringJob], Any]] = {
     "sealed": (sealed.SealedScoringJob, sealed),
     "label-led": (label_led.LabelLedScoringJob, label_led),
     "linear": (regression.LinearScoringJob, regression),
@@ -55,7 +56,7 @@ _VARIANCE_BITS, _OPENED_BITS = 40, 12  # of the AUCs' own variances, as a unit f
 
 
 class HeldOutJob(JointScoringJob, kw_only=True):
-    kind: Literal["sealed", "label-led", "linear"]
+    kind: Kind
     is_binary: bool
     test_fold: Fold | UnsetType = UNSET  # if not, the model has a test column
     wants_lift: bool = False  # over the label holder's own model

@@ -153,7 +153,7 @@ def _shared_values(
         public = Public(engine.common_stream().draw(2).tobytes(), n_rows)
         sizes = [np.zeros(0, np.int64), np.full(some.stop - some.start, _SLOTS)]
         histograms = SharedHistograms(engine, public, sizes, np.ascontiguousarray(own.T))
-        (noisy,) = histograms.query(words(is_positive[None]) << _NOISE_BITS, reusable=False)
+        (noisy,) = histograms.query(words(is_positive[None] * 2**_NOISE_BITS), reusable=False)
         raised = noisy.sums + engine.constant(np.uint64(1 << _NOISE_BITS - 2))
         positives = split_fields(engine, raised, [_NOISE_BITS, 64 - _NOISE_BITS], [0, 64])[1]
         positives = positives.reshape(-1, _SLOTS)

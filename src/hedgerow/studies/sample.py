@@ -23,6 +23,7 @@ from hedgerow.protocols.horizontal.setup.columns import (
     describe,
     flags_among,
 )
+from hedgerow.protocols.vertical.job import OwnNames
 from hedgerow.runtime.sources import check_site_count
 
 Division = Literal["even", "label", "size", "vertical"]
@@ -188,9 +189,13 @@ def vertical_sample(
     """Test rows are among those that all sites have. The label holder keeps its other rows, which
     it could train on alone."""
     holder = label_holder(tables, roles.label, label_site)
-    _require_columns(list(tables.values()), [*roles.drop, *roles.categorical])
+    if roles.test:
+        raise SettingError("This holds out test rows of its own. Drop the test column instead.")
+    at = {name: OwnNames.of(name, table.names, None).column for name, table in tables.items()}
+    by_site = [n for n in roles.drop if any(column(n) != n for column in at.values())]
+    _require_columns(list(tables.values()), [*without(roles.drop, by_site), *roles.categorical])
     dropped = without(roles.drop, id_columns)
-    tables = {name: table.without(*dropped) for name, table in tables.items()}
+    tables = {name: table.without(*map(at[name], dropped)) for name, table in tables.items()}
     tables = _with_distinct_names(tables, holder, id_columns, roles.special)
     common = common_rows(tables, holder, id_columns)
     ids = without(id_columns, roles.special)
@@ -294,6 +299,8 @@ def common_rows(
     for name, table in tables.items():
         try:
             ids = canonical_ids(table, id_columns)
+            if name == holder and ids.is_repeat.any():
+                raise DataError("Ids must not repeat in a comparison or an audit.")
             ids.refuse_repeats()
         except DataError as error:
             raise DataError(f"Site {name!r}: {error}") from None

@@ -175,6 +175,8 @@ def fingerprint(name):
         patch.object(Federation, "run", run),
         # Otherwise the names of messages would reach every key.
         patch.object(SiteChannel, "heard", bytes(32)),
+        # A label holder's own model is a pooled job, and sends nothing.
+        patch("hedgerow.runtime.own_model.fit_own_model", return_value=msgspec.UNSET),
         patch("opendp.measurements.make_gaussian", partial(seeded_mechanism, "normal")),
         patch("opendp.measurements.make_laplace", partial(seeded_mechanism, "laplace")),
         warnings.catch_warnings(action="ignore"),

@@ -218,6 +218,8 @@ class SiteChannel(_Channel):
         self._transcript = hashlib.sha256()
         self._draws = 0
         self._links: dict[tuple[str, str], AeadChannel] = {}
+        self._deferred: list[tuple[Sequence[tuple[Form, Any]], Callable[..., None]]] = []
+        self._on_sending: dict[type[Message], Callable[[], None]] = {}
 
     @property
     def heard(self) -> bytes:
@@ -228,6 +230,8 @@ class SiteChannel(_Channel):
         """Tell the coordinator something in the clear."""
         self._observe("sent", message)
         self.wire.send(message)
+        if action := self._on_sending.pop(type(message), None):
+            action()
 
     def receive(self, *kinds: type[M], limit: int = USUAL_LIMIT) -> M:
         """Read a broadcast."""
@@ -252,6 +256,8 @@ class SiteChannel(_Channel):
         The first site adds a one-time pad that all sites know, and each removes it from the total.
         The coordinator is in `carry_hidden_total` or `conclusion`.
         """
+        deferred, self._deferred, n_own = self._deferred, [], len(parts)
+        parts += tuple(part for more, _ in deferred for part in more)
         key, forms = self.common_key(), [form for form, _ in parts]
         pad = [(1, Keystream(key))] if self.name == self.names[0] else []
         self.send(HiddenSum(self._masked(parts, pad)))
@@ -263,7 +269,27 @@ class SiteChannel(_Channel):
             for form, planes in zip(forms, padded.parts, strict=True)
         ]
         self._observe("total", totals)
+        for more, then in deferred:
+            then(*(totals.pop(n_own) for _ in more))
         return totals
+
+    def defer(
+        self,
+        parts: Sequence[tuple[Form, Any]],
+        then: Callable[..., None],
+        after: type[Message] | None = None,
+    ) -> None:
+        """A `hidden_total` with no round trip of its own. It joins the next one, or the next
+        `after` this site has sent such a message. `then` gets its totals, and may raise."""
+        if after:
+            self._on_sending[after] = lambda: self.defer(parts, then)
+        else:
+            self._deferred.append((parts, then))
+
+    def flush(self) -> None:
+        """Take the hidden totals that found no other to join."""
+        while self._deferred:
+            self.hidden_total()
 
     def conclude(self, message: Message) -> None:
         """Tell the coordinator what all sites have worked out from their hidden totals."""

@@ -32,6 +32,7 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     validation_losses: list[float]  # one for each round that was validated
     validation: Metrics
     privacy: Guarantee | msgspec.UnsetType = msgspec.UNSET  # if set, the figures above are noisy
+    subset: str | msgspec.UnsetType = msgspec.UNSET  # the study's, if the rows are from one
 
 
 class Model(

@@ -123,7 +123,9 @@ def secret_basis(
     design, floor = _screened(draft, rows, minimum), Floor(floor.rows, floor.protects_rows)
     repeated: list[str] = []
     one_each = counted_rows(job, table, floor)  # of the rows of an id
-    customers = None if one_each.all() else np.flatnonzero(one_each & (not labels or counted))
+    customers = (
+        None if one_each.all() else np.flatnonzero(one_each & (not labels or labels.is_training))
+    )
     if customers is not None:
         design = _screened(design, table.take(customers), minimum)
     while True:

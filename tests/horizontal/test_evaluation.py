@@ -5,7 +5,12 @@ import pytest
 from sklearn import metrics
 
 import hedgerow as hr
+from hedgerow.models.metrics import NAMES
 from tests.helpers import cut, estimator, fit, patients, scatter
+
+
+def plain(found):
+    return {name: value for name, value in found.items() if name in ("rows", *NAMES)}
 
 
 def trained(loss, **parameters):
@@ -22,7 +27,7 @@ def test_binary_metrics_when_sites_hold_one_class_each(parameters):
     measured = model.evaluate(hr.simulate(rows.assign(site=rows.y), site_column="site"))
     truth, scores = rows.y == "yes", model.decision_function(rows)
     false, true, _ = metrics.roc_curve(truth, scores)
-    assert measured == {
+    assert plain(measured) == {
         "rows": 3000,
         "auc": pytest.approx(metrics.roc_auc_score(truth, scores), abs=0.001),
         "ks": pytest.approx(np.abs(true - false).max(), abs=0.01),  # a band is 0.7% of the rows
@@ -33,12 +38,12 @@ def test_binary_metrics_when_sites_hold_one_class_each(parameters):
 
 def test_one_class_everywhere_gives_no_auc():
     model, rows = trained("logistic")
-    assert set(model.evaluate(rows[rows.y == "no"])) == {"rows", "log_loss", "accuracy"}
+    assert set(plain(model.evaluate(rows[rows.y == "no"]))) == {"rows", "log_loss", "accuracy"}
 
 
 def test_multiclass_metrics():
     model, rows = trained("softmax")
-    assert model.evaluate(cut(rows.sort_values("y"), 10, 500)) == pytest.approx(
+    assert plain(model.evaluate(cut(rows.sort_values("y"), 10, 500))) == pytest.approx(
         {
             "rows": 3000,
             "log_loss": metrics.log_loss(rows.y, model.predict_proba(rows)),
@@ -61,7 +66,7 @@ def test_regression_metrics(loss, power):
     }
     if power:
         expected["deviance"] = metrics.mean_tweedie_deviance(rows.y, predicted, power=power)
-    assert model.evaluate(cut(rows.sort_values("y"), 10, 500)) == pytest.approx(expected)
+    assert plain(model.evaluate(cut(rows.sort_values("y"), 10, 500))) == pytest.approx(expected)
     assert model.evaluate(scatter(rows)) == model.evaluate(rows)
 
 

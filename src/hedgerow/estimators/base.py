@@ -25,6 +25,7 @@ from hedgerow.estimators.inputs import (
     own_classes,
     read_as_trained,
     sites_and_roles,
+    table_and_roles,
     table_for,
 )
 from hedgerow.estimators.parameters import CommonParameters
@@ -33,7 +34,9 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.export.formats import exported, format_for
 from hedgerow.models.fitted import AnyModel, with_features
 from hedgerow.models.model import Metrics, Model, Record
+from hedgerow.models.recalibration import recalibrate
 from hedgerow.models.target import WantedTask, likeliest
+from hedgerow.models.validation_tables import Validation
 from hedgerow.privacy.accountant import Guarantee
 from hedgerow.protocols.horizontal.evaluation import evaluation_job
 from hedgerow.protocols.scoring.joint import Evaluation, Form, Values
@@ -159,9 +162,18 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         return list(dict.fromkeys([*kept, *getattr(self, "_run_notes", ())]))
 
     def evaluate(
-        self, X: Any, y: Any = None, *, event: Any = None, subset: str | None = None
-    ) -> Metrics:
-        """Metrics over all the rows of a federation or a table.
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        event: Any = None,
+        subset: str | None = None,
+        by: str | None = None,
+        person: Any = None,
+        entry: Any = None,
+    ) -> dict[str, Any]:
+        """Metrics over all the rows of a federation or a table, with their 95% intervals' ends as
+        `_low` and `_high`.
 
         Parameters
         ----------
@@ -170,14 +182,77 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
             As for `fit`. By default, the columns that the model was trained on.
         subset : str, optional
             Use only the rows of this subset in the sites' study.
+        by : str, optional
+            A column of groups. The result then has each group's metrics, by its name.
+        person, entry : str or array-like, optional
+            As for `fit`. By default, those of the sites' study.
         """
-        model = self._fitted()
-        if isinstance(model, VerticalModel):
+        roles = {"event": event, "person": person, "entry": entry}
+        if isinstance(model := self._fitted(), VerticalModel):
             if subset is not None:
                 raise SettingError("Subsets are for sites with the same columns.")
+            if any(given is not None for given in (by, person, entry)):
+                raise SettingError("by, person and entry are for sites with the same columns.")
             return _evaluate_jointly(model, X, y)
-        target = model.target
-        assert target, "clusters have an `evaluate` of their own"
+        result = self._validated(X, y, roles, subset, by=by)
+        return {name: result.metrics(name) for name in result.groups} or result.metrics()
+
+    def validate(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        event: Any = None,
+        subset: str | None = None,
+        by: str | None = None,
+        person: Any = None,
+        entry: Any = None,
+    ) -> Validation:
+        """`evaluate`'s figures as tables, with the calibration and decision curves, and the gaps
+        between groups.
+
+        Parameters
+        ----------
+        X, y, event, subset, by, person, entry
+            As for `evaluate`.
+        """
+        roles = {"event": event, "person": person, "entry": entry}
+        return self._validated(X, y, roles, subset, by=by, curves=True)
+
+    def recalibrate(
+        self, X: Any, y: Any = None, *, slope: bool = True, event: Any = None, entry: Any = None
+    ) -> Self:
+        """A copy whose scores have a new intercept and slope, fitted to one site's own rows. It has
+        them as `recalibration_`.
+
+        Parameters
+        ----------
+        X : table
+        y, event, entry : str or array-like, optional
+            As for `evaluate`.
+        slope : bool, default=True
+            If false, only the intercept changes.
+        """
+        if isinstance(X, Federation):
+            raise SettingError("A site recalibrates to its own rows: give a table.")
+        model, (X, columns) = self._ordinary(), self._labelled(X, y, event)
+        table, roles = table_and_roles(X, columns | ({} if entry is None else {"entry": entry}))
+        table = checked(model.features, table)
+        found = recalibrate(_under_roles(model, roles), table, slope, roles.entry or None)
+        changed = copy.copy(self)
+        vars(changed).pop("_own_copies", None)
+        changed._adopt(
+            replace(found.model, target=model.target), hasattr(self, "feature_names_in_")
+        )  # type: ignore[arg-type]
+        changed.recalibration_ = {"intercept": found.intercept, "slope": found.slope}
+        if hasattr(self, "classes_"):
+            changed.classes_ = self.classes_
+        return changed
+
+    def _labelled(self, X: Any, y: Any, event: Any) -> tuple[Any, dict[str, Any]]:
+        """Rows to measure the model on, and their label and event."""
+        if (target := (model := self._ordinary()).target) is None:
+            raise SettingError("Clusters have no label to be measured against. Use evaluate.")
         columns = {"label": target.name if y is None else y}
         columns["event"] = target.event if event is None else event
         if not isinstance(X, Federation) and not is_on_cluster(X):
@@ -189,10 +264,18 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
             )
             if isinstance(columns["event"], str) and columns["event"] not in X:
                 raise SettingError("Survival needs the events too: use evaluate(X, y, event=...).")
-        sites, roles = sites_and_roles(X, columns)
-        target = replace(target, name=roles.label, event=roles.event)
-        job = evaluation_job(replace(model, target=target))
-        return sites.run(on_subset(job, subset)).result
+        return X, columns
+
+    def _validated(
+        self, X: Any, y: Any, given: dict[str, Any], subset: str | None, **detail: Any
+    ) -> Validation:
+        X, columns = self._labelled(X, y, given.pop("event"))
+        sites, roles = sites_and_roles(
+            X, columns | {k: v for k, v in given.items() if v is not None}
+        )
+        model, detail["entry"] = _under_roles(self._ordinary(), roles), roles.entry or None
+        run = sites.run(on_subset(evaluation_job(model, None, roles.person, **detail), subset))
+        return replace(cast(Validation, run.result), notes=run.notes)
 
     def uncheck(self, *columns: str) -> Self:
         """Forget what some columns were like in training, so that rows which differ are warned of
@@ -371,7 +454,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         raise NotImplementedError
 
     def _adopt(self, model: Ordinary | VerticalModel, by_name: bool) -> None:
-        for stale in ("classes_", "feature_names_in_", "n_features_in_"):
+        for stale in ("classes_", "recalibration_", "feature_names_in_", "n_features_in_"):
             if hasattr(self, stale):
                 delattr(self, stale)
         self.model_ = model
@@ -401,7 +484,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         if sample_weight is not None:
             raise SettingError("Federated metrics count each row once, and take no sample_weight.")
         metrics = self.evaluate(X, y)
-        return metrics[usual_metric(metrics)]
+        return float(metrics[usual_metric(metrics)])
 
     def _fitted(self) -> Ordinary | VerticalModel:
         check_is_fitted(self)
@@ -510,6 +593,11 @@ class Regressor(RegressorMixin, Estimator[Ordinary]):
 
     def _could_train(self, task: str | None, settings: Any) -> bool:
         return task not in _CLASSIFICATION and super()._could_train(task, settings)
+
+
+def _under_roles(model: AnyModel, roles: Roles) -> AnyModel:
+    assert model.target
+    return replace(model, target=replace(model.target, name=roles.label, event=roles.event))
 
 
 def _role_names(model: Model) -> dict[str, Any]:

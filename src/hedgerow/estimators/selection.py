@@ -27,7 +27,11 @@ from hedgerow.models.settings import checked
 from hedgerow.protocols.horizontal.dp.job import PrivateJob
 from hedgerow.protocols.horizontal.evaluation import evaluation_job
 from hedgerow.protocols.vertical.job import VerticalJob
+from hedgerow.runtime import validation
+from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.jobs import on_subset
+from hedgerow.runtime.registry import TrainingJob
+from hedgerow.runtime.validation import SiteValidation
 
 By = Literal["row", "person", "site"]
 _SCIKIT_LEARN_NAMES = {
@@ -85,15 +89,7 @@ def cross_validate(
             "splits names rows, and no party can list the rows of a federation. For groups, give "
             "person= or by='site'. On one table, scikit-learn's own tools take any splitter."
         )
-    if not isinstance(estimator, Estimator):
-        raise SettingError(
-            f"This takes one of Hedgerow's estimators, not a {type(estimator).__name__}. On one "
-            "table, scikit-learn's own tools take any, such as a pipeline or a search."
-        )
-    if unknown := fit_params.keys() - inspect.signature(Estimator._job).parameters.keys():
-        advice = " For groups, give person= or by='site'." * ("groups" in unknown)
-        raise SettingError(f"Cross-validation takes no {min(unknown)}=.{advice}")
-    sites, job = clone(estimator)._job(X, y, **fit_params)
+    sites, job = _job_of(estimator, X, y, fit_params)
     if isinstance(job, PrivateJob):
         raise SettingError("With an epsilon, use validation rows: folds' scores are not private.")
     if by not in (None, "site", "person" if job.roles.person else "row"):
@@ -118,6 +114,42 @@ def cross_validate(
         folds.append({"fit_time": trained.seconds, "test_score": score, **results})
     keys = dict.fromkeys(key for fold_results in folds for key in fold_results)
     return {key: np.array([results.get(key, np.nan) for results in folds]) for key in keys}
+
+
+def leave_site_out(
+    estimator: Estimator[Any], X: Any, y: Any = None, **fit_params: Any
+) -> SiteValidation:
+    """Test on each site a model that is trained on the others, and pool the sites' figures by
+    random effects. Where sites have policies, each must have `allow_site_folds`.
+
+    Parameters
+    ----------
+    estimator, X, y, **fit_params
+        As for `cross_validate`.
+
+    Examples
+    --------
+    >>> sites = hr.simulate(["leeds.csv", "york.csv", "hull.csv"])
+    >>> result = hr.leave_site_out(hr.LogisticRegression(), sites, "disease", drop="patient_id")
+    >>> result.sites.groups, result.pooled["auc"].sites
+    (['leeds', 'york', 'hull'], 3)
+    """
+    return validation.leave_site_out(*_job_of(estimator, X, y, fit_params))
+
+
+def _job_of(
+    estimator: Estimator[Any], X: Any, y: Any, fit_params: dict[str, Any]
+) -> tuple[Federation, TrainingJob]:
+    if not isinstance(estimator, Estimator):
+        raise SettingError(
+            f"This takes one of Hedgerow's estimators, not a {type(estimator).__name__}. On one "
+            "table, scikit-learn's own tools take any, such as a pipeline or a search."
+        )
+    if unknown := fit_params.keys() - inspect.signature(Estimator._job).parameters.keys():
+        advice = " For groups, give person= or by='site'." * ("groups" in unknown)
+        raise SettingError(f"Cross-validation takes no {min(unknown)}=.{advice}")
+    fresh: Estimator[Any] = clone(estimator)
+    return fresh._job(X, y, **fit_params)
 
 
 def _score(metrics: Metrics, scoring: str | None, subject: str) -> float:

@@ -5,22 +5,26 @@ the rows, and horizontal sites, which put hidden totals in its place. Variances 
 of the rows' influences, which a person's rows add up first.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.data.roles import numbers
+from hedgerow.data.table import Table
 from hedgerow.models import metrics
-from hedgerow.models.losses import Logistic, Loss, Softmax
+from hedgerow.models.fitted import AnyModel
+from hedgerow.models.glm.results import baseline_of
+from hedgerow.models.losses import CHANCE_RANGE, FailureTime, Logistic, Loss, Softmax, log_odds
+from hedgerow.models.model import Model
 from hedgerow.models.validation_tables import Benefit, Bin, Figure, Validation, Z, significant
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 MOST_BINS = 200  # of scores, for the variance of the AUC and for the decision curve
 _CURVE_BINS = 10
-_LEAST_CHANCE = 1e-7  # stands in for a forest's 0, which has no log-odds
 _MOST_STEPS, _LONGEST_STEP, _TOLERANCE = 40, 4.0, 1e-5
 
 
@@ -70,6 +74,10 @@ class Outcome(NamedTuple):
     predictor: Floats | None  # on the link's scale, less any offset; None if there is no slope
     log_odds: Floats | None = None  # with the offset
 
+    def take(self, rows: Any) -> "Outcome":
+        arrays: list[Any] = [None if values is None else values[rows] for values in self[1:]]
+        return Outcome(self.link, *arrays)
+
     def moved(self, change: Any) -> tuple[Floats, Floats]:
         """The means once `change` is added on the link's scale, and their derivatives."""
         if self.link == "identity":
@@ -90,10 +98,44 @@ class Scored:
     offsets: Floats | None = None
     expected_events: Floats | None = None  # for survival: each row's cumulative hazard
 
+    @classmethod
+    def of(
+        cls, model: AnyModel, table: Table, scores: Floats | None = None, entry: str | None = None
+    ) -> "Scored":
+        """`entry` is the column of times at which rows came under study."""
+        scores = model.scores(table).astype(np.float64) if scores is None else scores
+        loss, labels, offsets = model.loss, model.labels(table), None
+        if isinstance(model, Model) and model.offset:
+            labels, scores = labels + model.offset, scores + model.offset
+        if isinstance(model, Model) and model.offset_column:
+            offsets = numbers(table, model.offset_column, "offset")
+        elif not isinstance(model, Model) and (column := getattr(model.head, "offset", None)):
+            offsets = model.design.offsets(table, column)
+        if labels.ndim == 1:
+            return cls(loss, labels, scores, offsets)
+
+        def hazards(times: Floats) -> Floats:
+            if isinstance(loss, FailureTime):
+                return loss.value(np.column_stack([times, 0 * times]), scores) * (times > 0)
+            usual = np.maximum(baseline_of(model).survival(np.zeros(1), times)[0], 1e-300)
+            return np.asarray(-np.log(usual) * np.exp(np.minimum(scores[0], 300)))
+
+        expected = hazards(labels[:, 0])
+        if entry:
+            entries = numbers(table, entry, "entry")
+            is_seen = entries < labels[:, 0]
+            expected = (expected - hazards(entries) * (entries > 0)) * is_seen
+            labels = np.column_stack([labels[:, 0], labels[:, 1] * is_seen])
+        return cls(loss, labels, scores, offsets, expected)
+
     def take(self, rows: Any) -> "Scored":
-        optional = {name: getattr(self, name) for name in ("offsets", "expected_events")}
-        taken = {name: values[rows] for name, values in optional.items() if values is not None}
-        return replace(self, labels=self.labels[rows], scores=self.scores[:, rows], **taken)
+        return self.mapped(lambda *arrays: [values[rows] for values in arrays])
+
+    def mapped(self, change: Callable[..., Sequence[Any]]) -> "Scored":
+        """`change` takes and returns arrays, with a line for each row."""
+        names = [name for name in ("offsets", "expected_events") if getattr(self, name) is not None]
+        labels, scores, *rest = change(self.labels, self.scores.T, *map(vars(self).get, names))
+        return Scored(self.loss, labels, scores.T, **dict(zip(names, rest, strict=True)))
 
     def outcome(self, number: int | None = None) -> Outcome | None:
         """Of many classes, only one that has a `number`, against the rest."""
@@ -114,7 +156,7 @@ class Scored:
         if loss.link == "identity":
             return Outcome("identity", self.labels, score, score - offset)
         if loss.link == "count":
-            score = np.log(np.maximum(loss.predict(self.scores), _LEAST_CHANCE))
+            score = np.log(np.maximum(loss.predict(self.scores), CHANCE_RANGE[0]))
         return Outcome("log", self.labels, np.exp(np.minimum(score, 300)), score - offset)
 
 
@@ -316,7 +358,9 @@ def curves(
     The calibration curve's bins are unions of the decision curve's, so the two cannot be
     subtracted from each other.
     """
-    below = below + np.pad(pool.noise(len(below) - 2, 2), [(1, 1), (0, 0)])
+    noise = pool.noise(len(below), 2)
+    noise[0], noise[-1, 0] = 0, -noise[-1, 1]  # the number of rows is known
+    below = below + noise * (below[-1] > 0).all()
     n_rows, benefits = int(below[-1].sum()), []
     if outcome.link == "logit":
         treated = ((below[-1] - below[1:-1]) / n_rows).tolist()
@@ -374,8 +418,3 @@ def _even_edges(edges: Indices, n_bins: int) -> Indices:
 def running(counts: NDArray[Any]) -> NDArray[Any]:
     """From counts in bins to counts below each edge."""
     return np.concatenate([np.zeros_like(counts[:1]), np.cumsum(counts, axis=0)])
-
-
-def log_odds(chances: Floats) -> Floats:
-    chances = np.clip(chances, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
-    return np.log(chances / (1 - chances))

@@ -165,9 +165,7 @@ class Validation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ----------
         table : {"metrics", "gaps", "calibration", "decision"}, default="metrics"
         """
-        import pandas as pd
-
-        return pd.DataFrame(self.columns(table))
+        return as_frame(self.columns(table))
 
 
 def columns_of(kind: type[msgspec.Struct], rows: Sequence[Any]) -> dict[str, list[Any]]:
@@ -175,6 +173,12 @@ def columns_of(kind: type[msgspec.Struct], rows: Sequence[Any]) -> dict[str, lis
     columns = {name: [getattr(row, name) for row in rows] for name in kind.__struct_fields__}
     idle = [name for name in Row.__struct_fields__ if set(columns.get(name, ())) <= {None}]
     return {name: values for name, values in columns.items() if name not in idle}
+
+
+def as_frame(columns: dict[str, list[Any]]) -> Any:
+    import pandas as pd  # type: ignore[import-untyped]
+
+    return pd.DataFrame(columns)
 
 
 def significant(value: float, digits: int) -> float:

@@ -202,6 +202,12 @@ def _link(graph: _Graph, loss: losses.Loss, scores: str) -> str:
         return graph.add("Div", votes, graph.add("ReduceSum", votes, graph.constant([1], np.int64)))
 
     match loss.link:
+        case "share" if calibration := getattr(loss, "calibration", None):
+            chance = clipped(*losses.CHANCE_RANGE)
+            odds = graph.add("Div", chance, graph.add("Sub", graph.constant(1), chance))
+            scaled = graph.add("Mul", graph.add("Log", odds), graph.constant(calibration[1]))
+            shifted = graph.add("Add", scaled, graph.constant(calibration[0]))
+            return with_complement(graph.add("Sigmoid", shifted))
         case "share":
             return with_complement(clipped(0, 1))
         case "logit":

@@ -1,59 +1,97 @@
 """A model's metrics over all the sites' rows, by secure aggregation."""
 
 from collections.abc import Sequence
-from math import ceil
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import Feature
-from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles
-from hedgerow.data.table import Table
+from hedgerow.data.roles import NO_LABEL, Fold, Named, Roles, named_roles, without
+from hedgerow.data.study import Study
+from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.basis import four_digits
-from hedgerow.disclosure.cells import KEY_BITS, counted_values, counter, search
 from hedgerow.disclosure.draws import split_jointly
-from hedgerow.disclosure.floor import RequireRows, RowCounts, merge_neighbours
+from hedgerow.disclosure.floor import RequireRows, RowCounts
 from hedgerow.disclosure.perturbation import blurred_terms, blurs_metrics, rounded_by_unit
+from hedgerow.errors import SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, require
-from hedgerow.federation.query import HiddenAggregator, Layout, Query, SecureAggregator, answer
+from hedgerow.federation.query import (
+    AnySite,
+    HiddenAggregator,
+    Layout,
+    Query,
+    SecureAggregator,
+    answer,
+)
 from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, exact_sum
 from hedgerow.models import metrics
 from hedgerow.models.losses import FailureTime, Logistic, Loss
 from hedgerow.models.model import Metrics, Model
 from hedgerow.models.pipeline import ClassicalModel
-from hedgerow.models.trees.binning import Cells, sorted_keys
+from hedgerow.models.settings import checked
+from hedgerow.models.validation import Scored
+from hedgerow.models.validation_tables import Figure, Validation
+from hedgerow.protocols.horizontal import validation
 from hedgerow.protocols.horizontal.job import MAX_ROWS, SiteRows
 from hedgerow.protocols.horizontal.setup.target import require_floor
+from hedgerow.protocols.horizontal.validation import Bands, Detail
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
-_EXACTLY_RANKED = 20_000
-_MOST_BANDS = 2000  # which keeps KS within about 0.001 in large tables
 
 
 class EvaluationJob(Job, kw_only=True):
     model: Model
     test_fold: Fold | None = None  # only these rows
     person: str | None = None
+    detail: Detail | UnsetType = UNSET  # if it is set, the result is a `Validation`
+
+    def __post_init__(self) -> None:
+        if self.detail and not (target := self.model.target):
+            raise SettingError("Clusters have no label to be validated against.")
+        if self.detail and self.detail.entry and not (target and target.event):
+            raise SettingError("An entry time applies only to survival.")
+        if self.by and not without([self.by], self.roles.special):
+            raise SettingError(f"{self.by!r} cannot be the groups, since it has another role.")
+
+    @property
+    def by(self) -> str | None:
+        return self.detail.by if self.detail else None
 
     @property
     def roles(self) -> Roles:
         if (target := self.model.target) is None:
             return Roles(label=NO_LABEL, person=self.person)
-        return Roles(label=target.name, event=target.event, person=self.person)
+        entry = (self.detail and self.detail.entry) or UNSET
+        return Roles(label=target.name, event=target.event, person=self.person, entry=entry)
 
     @property
     def named(self) -> Named:
-        return self.roles.named
+        return self.roles.named + named_roles(groups=self.by)
 
     @property
     def columns(self) -> list[str]:
-        return [*self.roles.special, *self.feature_names, *self.other_columns]
+        return [*(name for _, name in self.named), *self.feature_names, *self.other_columns]
+
+    def under(self, study: Study) -> Self:
+        """With what a site's own study says, whatever the coordinator has sent."""
+        if not (detail := self.detail):
+            return self
+        is_cox = isinstance(self.model.loss, metrics.ProportionalHazards)
+        detail = replace(
+            detail,
+            entry=detail.entry or (study.only("entry") if is_cox else None),
+            declared_groups=tuple(sorted(study.names("groups"), key=fold)),
+            has_people=bool(study.person),
+        )
+        return replace(self, detail=detail)
 
     @property
     def other_columns(self) -> list[str]:
@@ -75,10 +113,12 @@ class EvaluationJob(Job, kw_only=True):
         )
 
     def text_columns(self) -> Sequence[str]:
-        return [*self.model.text_columns, *self.roles.text_columns]
+        # A feature is read as the model needs it, even if it is the groups too.
+        groups = without([self.by], self.feature_names) if self.by else []
+        return [*self.model.text_columns, *self.roles.text_columns, *groups]
 
     def for_sites(self) -> "EvaluationJob":
-        return msgspec.structs.replace(self, model=self.model.for_sites())
+        return replace(self, model=self.model.for_sites())
 
 
 class ClassicalEvaluationJob(EvaluationJob, kw_only=True):
@@ -96,24 +136,64 @@ class Ranked(Message):
 
 
 def evaluation_job(
-    model: Model | ClassicalModel, test_fold: Fold | None = None, person: str | None = None
+    model: Model | ClassicalModel,
+    test_fold: Fold | None = None,
+    person: str | None = None,
+    **detail: Any,
 ) -> EvaluationJob:
-    if isinstance(model, ClassicalModel):
-        return ClassicalEvaluationJob(model=model, test_fold=test_fold, person=person)
-    return EvaluationJob(model=model, test_fold=test_fold, person=person)
+    """With any field of `Detail`, it is a validation."""
+    values: dict[str, Any] = {"model": model, "test_fold": test_fold, "person": person}
+    if detail:
+        values["detail"] = checked(Detail, detail | {"has_people": person is not None})
+    return (ClassicalEvaluationJob if isinstance(model, ClassicalModel) else EvaluationJob)(
+        **values
+    )
 
 
-def coordinate(job: EvaluationJob, sites: CoordinatorChannel, hooks: Hooks) -> Metrics:
-    return coordinate_metrics(sites, job.model.loss)
+def coordinate(job: EvaluationJob, sites: CoordinatorChannel, hooks: Hooks) -> Metrics | Validation:
+    if not job.detail:
+        return coordinate_metrics(sites, job.model.loss)
+    if not sites.conclusion(validation.Shown).is_shown:
+        return Validation()
+    plain, figures = coordinate_metrics(sites, job.model.loss), []
+    result = sites.conclusion(validation.Validated).result
+    for figure in result.figures:
+        if figure.metric == "concordance" and len(sites.names) > 1:
+            figure = replace(figure, metric="within_site_concordance")
+        if (figure.group, figure.outcome) == (None, None) and figure.metric in plain:
+            figure = replace(figure, estimate=plain[figure.metric])
+        figures.append(figure)
+    # The plain metrics come first, and stand even if their intervals cannot be had.
+    whole = {name: Figure(metric=name, estimate=value) for name, value in plain.items()}
+    whole |= {f.metric: f for f in figures if (f.group, f.outcome) == (None, None)}
+    parts = [f for f in figures if (f.group, f.outcome) != (None, None)]
+    return replace(result, figures=[*whole.values(), *parts])
 
 
 def serve(job: EvaluationJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
+    model, target, detail = job.model, job.model.target, job.detail
+    is_part = bool(job.subset or (job.test_fold and detail and detail.curves))
+    if isinstance(model, ClassicalModel) and model.design.formula:
+        n_rows, table = table.n_rows, model.scorable(table, coordinator.notes)
+        is_part |= bool(HiddenAggregator(coordinator).ask(AnySite([table.n_rows < n_rows]))[0])
+    if detail and target:
+        is_shown = validation.is_shown(coordinator, table, target, job.test_fold)
+        coordinator.conclude(validation.Shown(is_shown))
+        if not is_shown:
+            return
     if job.test_fold:
         table = table.take(split_jointly(table, coordinator, None, 0, job.test_fold).tests)
-    elif coordinator.floor.binds and job.model.target:
+    if coordinator.floor.binds and target and (detail or not job.test_fold):
         # Everyone knows whose rows these are, so an exact loss would name a few odd ones out.
-        require_floor(coordinator, job.model.target, SiteRows.whole(table, coordinator.floor))
-    serve_metrics(coordinator, job.model, table)
+        require_floor(coordinator, target, SiteRows.whole(table, coordinator.floor))
+    if not (detail and target):
+        serve_metrics(coordinator, model, table)
+        return
+    groups = validation.Groups.agree(coordinator, table, detail, target)
+    scores, bands = serve_metrics(coordinator, model, table)
+    sets = validation.Sets(coordinator, detail, groups, table.units, is_part)
+    result = sets.measure(Scored.of(model, table, scores, detail.entry), target, bands)
+    coordinator.conclude(validation.Validated(result))
 
 
 def coordinate_metrics(sites: CoordinatorChannel, loss: Loss) -> Metrics:
@@ -131,34 +211,38 @@ def coordinate_metrics(sites: CoordinatorChannel, loss: Loss) -> Metrics:
     return {"rows": n_rows, **results}
 
 
-def serve_metrics(coordinator: SiteChannel, model: Model | ClassicalModel, table: Table) -> None:
-    """A site's side of `coordinate_metrics`, on the rows to be evaluated."""
+def serve_metrics(
+    coordinator: SiteChannel, model: Model | ClassicalModel, table: Table
+) -> tuple[Floats, Bands | None]:
+    """A site's side of `coordinate_metrics`, on the rows to be evaluated. Returns their scores."""
     labels = model.labels(table) if model.target else np.zeros(table.n_rows)
     loss, scores = model.loss, model.scores(table).astype(np.float64)
     n_rows = int(HiddenAggregator(coordinator).ask(RequireRows(table.n_rows, "The evaluated set")))
     if not model.target:  # k-means scores a cluster, and the squared distance from its centre
         # An exact inertia is an equation in the clusters' exact sums, and would undo their jitter.
         scores[1] = rounded_by_unit(coordinator.floor, scores[1], table.units, n_rows)
-    bands = _bands(coordinator, scores[0], labels) if isinstance(loss, Logistic) else None
-    coordinator.conclude(Ranked(len(bands[0]) if bands else 0))
-    answer(coordinator, Scored(labels, scores, table.units, coordinator.floor), MeanMetrics(loss))
+    bands = Bands.find(coordinator, scores[0]) if isinstance(loss, Logistic) else None
+    counts = bands and _band_counts(coordinator, bands, labels == 1)
+    coordinator.conclude(Ranked(len(counts[0]) if counts else 0))
+    answer(coordinator, Terms(labels, scores, table.units, coordinator.floor), MeanMetrics(loss))
     if "rmse" in metrics.row_metrics(loss):
         answer(coordinator, labels, LabelVariance(n_rows))
-    if bands:
-        answer(coordinator, bands, RankingMetrics(len(bands[0])))
+    if counts:
+        answer(coordinator, counts, RankingMetrics(len(counts[0])))
     if isinstance(loss, FailureTime | metrics.ProportionalHazards):
         rows = coordinator.together(labels, scores[0])
         answer(coordinator, rows, Concordance(len(coordinator.names)))
+    return scores, bands
 
 
-class Scored(NamedTuple):
+class Terms(NamedTuple):
     labels: Floats
     scores: Floats
     units: NDArray[np.uint64]  # which key each row's noise
     floor: Floor
 
 
-class MeanMetrics(Query[Scored, tuple[int, Metrics]]):
+class MeanMetrics(Query[Terms, tuple[int, Metrics]]):
     """The number of rows, and the metrics that are means over them."""
 
     loss: Loss
@@ -166,7 +250,7 @@ class MeanMetrics(Query[Scored, tuple[int, Metrics]]):
     def layout(self) -> Layout:
         return Reals(1 + len(metrics.row_metrics(self.loss)))
 
-    def local(self, rows: Scored) -> Any:
+    def local(self, rows: Terms) -> Any:
         return [len(rows.labels)] + [
             exact_sum(blurred_terms(rows.floor, metric(rows.labels, rows.scores), rows.units), name)
             for name, metric in metrics.row_metrics(self.loss).items()
@@ -197,7 +281,7 @@ class LabelVariance(Query[Floats, float]):
 
 
 class RankingMetrics(Query[tuple[Indices, int], Metrics]):
-    """AUC and the Kolmogorov-Smirnov statistic, from each site's `_bands`."""
+    """AUC and the Kolmogorov-Smirnov statistic, from each site's `_band_counts`."""
 
     n_bands: int
 
@@ -229,28 +313,12 @@ class Concordance(Query[tuple[Floats, ...], Metrics]):
         return {name: agreeing / pairs} if pairs else {}
 
 
-def _bands(coordinator: SiteChannel, scores: Floats, labels: Floats) -> tuple[Indices, int]:
-    """This site's (bands, 2) counts of each class, in bands of scores that reach the floor, and its
-    part of one correction for the order within all the bands. Bands are found without labels."""
-    floor, is_positive = coordinator.floor, labels == 1
-    is_own = len(coordinator.names) == 1 and not floor.binds  # nobody to hide the rows from
-
-    def fewest(cells: Cells) -> int:
-        n_rows = cells.sizes.sum()
-        if is_own and n_rows <= _EXACTLY_RANKED:
-            return 1
-        return max(floor.rows, ceil(n_rows / _MOST_BANDS))
-
-    def is_worth_refining(_number: int, cells: Cells) -> NDArray[np.bool_]:
-        return cells.sizes >= max(fewest(cells), 2)
-
-    own = counted_values(coordinator, scores)
-    groups = counter([[own, scores[len(own) :]]])
-    (cells,) = search(coordinator, 1, groups, is_worth_refining, 0 if is_own else KEY_BITS)
-    band_of_cell = merge_neighbours(cells.counts[:, 0], fewest(cells))
-    order = np.argsort(scores.astype(np.float32))  # as the keys are
-    cell_of_row = np.empty(len(scores), np.intp)
-    cell_of_row[order] = cells.low.searchsorted(sorted_keys(scores), "right") - 1
+def _band_counts(
+    coordinator: SiteChannel, bands: Bands, is_positive: NDArray[np.bool_]
+) -> tuple[Indices, int]:
+    """This site's (bands, 2) counts of each class, and its part of one correction for the order
+    within all the bands."""
+    floor, (cells, band_of_cell, cell_of_row) = coordinator.floor, bands
     counts = np.bincount(
         2 * band_of_cell[cell_of_row] + is_positive, None, 2 * band_of_cell[-1] + 2
     )

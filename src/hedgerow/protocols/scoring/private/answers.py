@@ -57,6 +57,11 @@ def link_for(model: Model | ClassicalModel, reveal: Reveal) -> Link:
     """The function from scores to answers. Raises SettingError if `reveal` does not suit."""
     if reveal not in get_args(Reveal):
         raise SettingError(f"reveal must be one of {', '.join(get_args(Reveal))}.")
+    if getattr(model.loss, "calibration", None):
+        raise SettingError(
+            "A recalibrated forest of two classes cannot be scored privately: the client would "
+            "need its intercept and slope. Offer the forest as it was trained."
+        )
     if reveal == "class":
         if not (model.target and model.target.classes):
             raise SettingError("Only a classifier can reveal the class alone.")

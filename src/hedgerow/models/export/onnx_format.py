@@ -76,6 +76,7 @@ def _trees(graph: _Graph, model: Model) -> tuple[Values, Values]:
 
 def _classical(graph: _Graph, model: ClassicalModel) -> tuple[Values, Values]:
     """Inputs are doubles: unlike a threshold, a coefficient feels every digit."""
+    model.design.refuse_formula("Export")
     inputs, matrix = _inputs(graph, model.features, TensorProto.DOUBLE)
     scores = model.head.onnx_scores(graph, _design(graph, model.design, matrix))
     if model.target is None:

@@ -162,7 +162,7 @@ def test_fits_with_and_without_some_rows_do_not_show_a_categorys_lone_member(way
 
     whole, sizes = totals(1, drop=["r"] * ("r" in own)), np.bincount(town, held)
     if is_safe and way != "share":
-        with pytest.raises(hr.PolicyError, match="the same weight and validation columns"):
+        with pytest.raises(hr.PolicyError, match="weigh the rows alike"):
             totals(~held, **roles)
         return
     rest = totals(~held, **roles)
@@ -244,7 +244,7 @@ def test_another_label_does_not_permit_other_training_rows():
     sites = hr.simulate(by_site, id="id", policy=hr.Policy())
     hr.LinearRegression().fit(sites, "y", drop=["z", "held"])
     assert hr.LinearRegression().fit(sites, "z", drop=["y", "held"]).n_rows_ == N
-    with pytest.raises(hr.PolicyError, match="the same weight and validation columns"):
+    with pytest.raises(hr.PolicyError, match="weigh the rows alike"):
         hr.LinearRegression().fit(sites, "z", drop="y", validation="held")
 
 

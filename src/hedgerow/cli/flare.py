@@ -78,6 +78,7 @@ def train(
     from hedgerow.runtime import roster
     from hedgerow.runtime.flare.job import JobRequest
 
+    options.refuse_unless("`hedgerow train`", test=request.columns.test)
     job = request.job(options.load_study(study))
     _write(JobRequest(job, roster.Roster.load(federation).names, wait, resume), out)
 

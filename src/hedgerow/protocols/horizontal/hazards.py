@@ -9,7 +9,7 @@ score is a sum of masked ratios, and the information is that of the fitted basel
 parameters that stand for the risk sets' means.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -22,30 +22,28 @@ from hedgerow.models.glm.likelihood import Derivatives
 from hedgerow.models.glm.screening import listed
 from hedgerow.protocols.horizontal.cox import CoxSite
 from hedgerow.protocols.horizontal.event_times import LifeTable, Mask
+from hedgerow.protocols.horizontal.parametric import Agreement
 
 OVERALL = "(overall)"
 MAX_COLUMNS = 100
 _MOST_KNOTS = 32
 
 
-def require_few_columns(width: int) -> None:
-    if width > MAX_COLUMNS:
-        raise DataError(f"The test of proportional hazards takes up to {MAX_COLUMNS} coefficients.")
-
-
 def proportional_hazards(
     cox: CoxSite,
     objective: JointObjective,
     point: Floats,
-    terms: Mapping[str, Sequence[int]],
+    agreement: Agreement,
     is_fitted: Mask,
     is_binary: Mask,
-    mean_weight: float,
 ) -> dict[str, ChiSquared]:
-    """For `terms` that list their columns. What a user should know is added to `cox.notes`."""
+    """By term, and overall. What a user should know is added to `cox.notes`."""
     width, floor = len(is_fitted), objective.hidden.floor
-    tested = {name: [at for at in terms[name] if is_fitted[at]] for name in terms}
-    tested = {name: columns for name, columns in tested.items() if columns}
+    if width > MAX_COLUMNS:
+        raise DataError(f"The test of proportional hazards takes up to {MAX_COLUMNS} coefficients.")
+    tested: dict[str, list[int]] = {}
+    for at in filter(is_fitted.__getitem__, agreement.design.order):
+        tested.setdefault(agreement.design.terms_of_columns[at], []).append(at)
     if floor.protects_rows and (thin := _of_few_events(cox, objective, tested, is_binary)):
         cox.notes.append(
             f"Proportional hazards are not tested for {listed(thin)}, nor are those terms in the "
@@ -61,6 +59,7 @@ def proportional_hazards(
     for is_free, columns in zip(are_free[1:], tested.values(), strict=True):
         is_free[width + np.array(columns)] = True
     (base, *decrements), (base_rank, *ranks) = objective.decrements(own, are_free)
+    mean_weight = agreement.weight / agreement.census.rows  # a weight counts as so many rows
     return {
         name: ChiSquared.of((decrement - base) * mean_weight, int(rank - base_rank))
         for name, decrement, rank in zip(tested, decrements, ranks, strict=True)
@@ -98,7 +97,11 @@ def _own_derivatives(cox: CoxSite, objective: JointObjective, point: Floats) -> 
     coefficients = point[1 : 1 + matrix.width]
     hazards = cox.spline.hazards(point)[sets.cells] * sets.shares
     g, sums = _time_weights(life, sets.middles), sets.at(coefficients)
-    hats, risks = _hats(life, g), sets.risks(coefficients)
+    may_divide = cox.spline.may_divide(2 * matrix.width)
+    # A site that coordinates knows the basis, so each knot must then have the floor's events.
+    most = life.counted.sum() // objective.hidden.floor.rows
+    n_knots = _MOST_KNOTS if may_divide else min(max(most, 2), _MOST_KNOTS)
+    hats, risks = _hats(life, g, n_knots), sets.risks(coefficients)
     a, b, c = (matrix.gram(risks * sets.exposures(hazards * g**power)) for power in range(3))
     numerators = np.hstack([sums[:, 1:], g[:, None] * sums[:, 1:]])
     crossed = (hats * hazards[:, None]).T @ numerators
@@ -112,7 +115,7 @@ def _own_derivatives(cox: CoxSite, objective: JointObjective, point: Floats) -> 
     gradient = np.append(
         hazards @ numerators - observed, (hazards * sums[:, 0] - sets.weights) @ hats
     )
-    if cox.spline.may_divide(2 * matrix.width):
+    if may_divide:
         score = objective.ratios(sets.weights, np.hstack([sums[:, :1], numerators]), -observed)
         if score is not None:
             coordinator = cox.spline.coordinator
@@ -129,11 +132,11 @@ def _time_weights(life: LifeTable, positions: Floats) -> Floats:
     return np.asarray(1 - levels[cells] + falls[cells] * along)
 
 
-def _hats(life: LifeTable, g: Floats) -> Floats:
+def _hats(life: LifeTable, g: Floats, n_knots: int) -> Floats:
     """(terms, knots): the piecewise-linear functions of g, with equal events between knots."""
     starts = _time_weights(life, life.low)
-    ranks = np.linspace(1, life.events.sum(), _MOST_KNOTS)
+    ranks = np.linspace(1, life.counted.sum(), n_knots)
     knots = np.unique(
-        np.append(starts[np.searchsorted(life.events.cumsum(), ranks)], g.max()).round(6)
+        np.append(starts[np.searchsorted(life.counted.cumsum(), ranks)], g.max()).round(6)
     )
     return np.column_stack([np.interp(g, knots, unit) for unit in np.eye(len(knots))])

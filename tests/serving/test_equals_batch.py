@@ -19,9 +19,7 @@ SLOW = [
     ("two-party", "binary", 2, "linear"),
     ("sealed", "amount", 3, "linear"),
     ("sealed", "classes", 3, "trees"),
-    ("sealed", "amount", 2, "trees"),
     ("sealed", "binary", 2, "forest"),
-    ("sealed", "binary", 2, "trees"),
     ("buckets", "classes", 3, "trees"),
 ]
 

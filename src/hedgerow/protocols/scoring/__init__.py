@@ -1,4 +1,5 @@
 """Scoring rows when no party has both the model and the rows.
 
-`session.py` has the steps that all four protocols share, and each of the others is a circuit.
+`session.py` has the steps that all four protocols share, and a table of their circuits.
+`online.py` scores on request, with circuits of its own, which `linked.py` runs on a batch.
 """

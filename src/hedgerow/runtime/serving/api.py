@@ -29,7 +29,6 @@ from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.identity import Identity
 from hedgerow.runtime.listening import RemoteSites
 from hedgerow.runtime.network import Listener, dial
-from hedgerow.runtime.network.endpoints import DialledPipe
 from hedgerow.runtime.policy import Policy
 from hedgerow.runtime.roster import Roster
 from hedgerow.runtime.serving.holder import Holder
@@ -110,8 +109,7 @@ def serve(
     Examples
     --------
     >>> with hr.serve("model.json") as service:
-    ...     row = dict(pd.read_csv("new_patients.csv").iloc[0])
-    ...     "prediction" in service.score([row])[0]
+    ...     "prediction" in service.score(new_patients.to_dict("records"))[0]
     True
     """
     server, model = None, _loaded(model)
@@ -275,12 +273,13 @@ def _meet(
     audit_log = AuditLog(api.usual_audit_log(key), identity)
     holder = Holder(circuit, identity.key, roster.keys, audit_log.append)
 
-    dialled: list[DialledPipe] = []
-    stack.callback(lambda: [pipe.close() for pipe in dialled])  # it may be waiting for a job
+    dialled = stack.enter_context(ExitStack())  # so that closing ends a wait for the relay's job
 
     def dial_relay() -> None:
         with dial(roster, identity, wait=_ATTEMPT_SECONDS) as pipe:
-            dialled[:], pipe.timeout = [pipe], None
+            dialled.pop_all()
+            dialled.callback(pipe.close)
+            pipe.timeout = None
             holder.serve(pipe)
 
     if roster.coordinating_site != identity.name:

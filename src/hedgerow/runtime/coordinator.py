@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from hedgerow.data.study import Study
 from hedgerow.errors import ConnectionLostError, HedgerowError, ProtocolError, escaped, explained
 from hedgerow.federation.channel import CoordinatorChannel, Observer
@@ -146,6 +148,9 @@ class Federation:
             inspection.coordinate_settling(job, sites)
             endings = sites.gather(Done)
             run.result = inspection.with_usual(result, endings[sites.names[0]].usual)
+            if job.subset and getattr(run.result, "record", None):
+                record = replace(run.result.record, subset=job.subset)
+                run.result = replace(run.result, record=record)
             digest = model_hash(run.result)
             for name, done in endings.items():
                 if done.model_hash != digest:

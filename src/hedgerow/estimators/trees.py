@@ -30,7 +30,6 @@ _BOOSTING = BoostingSettings()
 @with_parameters
 class TreeEstimator(PrivacyParameters, ProtocolParameter, Estimator[Model]):
     # A parameter that private training also takes defaults to None, so that it may choose.
-    max_depth: int | None = None
     max_bins: int | None = None
     min_samples_leaf: int | None = None
     strategy: str = "joint"
@@ -88,13 +87,12 @@ class TreeEstimator(PrivacyParameters, ProtocolParameter, Estimator[Model]):
 
 
 @with_parameters
-class _Boosting(TreeEstimator, OffsetEstimator[Model]):
-    _model: ClassVar[str] = "boosting"
+class Stagewise(TreeEstimator):
+    """What boosted trees and scorecards share."""
 
     n_estimators: int | None = field(default=None, kw_only=False)
     learning_rate: float | None = None
     min_samples_leaf: int = _BOOSTING.min_samples_leaf
-    trees_per_round: int = _BOOSTING.trees_per_round
     subsample: float = _BOOSTING.subsample
     max_features: int | float = _BOOSTING.max_features
     l1_regularization: float = _BOOSTING.l1_regularization
@@ -108,18 +106,9 @@ class _Boosting(TreeEstimator, OffsetEstimator[Model]):
             f"{_BOOSTING.n_iter_no_change} or 0.1."
         ),
     ] = None
-    warm_start: Annotated[
-        bool, about("Add rounds to the fitted or loaded model, up to `n_estimators` in all.")
-    ] = False
     gradient_sampling: bool = False
     share_first_tree: bool = False
     mechanism: str | None = None
-
-    def _offset_column(self) -> str | None:
-        return self._ordinary().offset_column or None
-
-    def _start(self) -> Model | None:
-        return self._ordinary() if self.warm_start and hasattr(self, "model_") else None
 
     def _values(self, X: Table | Federation, roles: Roles) -> dict[str, Any]:
         values = super()._values(X, roles)
@@ -137,6 +126,23 @@ class _Boosting(TreeEstimator, OffsetEstimator[Model]):
         del values["n_iter_no_change"]  # as a parameter, it would also hold rows back
         values["loss"] = settings.loss or next((n for n in LOSSES if LOSSES[n].task == task), None)
         return values
+
+
+@with_parameters
+class _Boosting(Stagewise, OffsetEstimator[Model]):
+    _model: ClassVar[str] = "boosting"
+
+    max_depth: int | None = None
+    trees_per_round: int = _BOOSTING.trees_per_round
+    warm_start: Annotated[
+        bool, about("Add rounds to the fitted or loaded model, up to `n_estimators` in all.")
+    ] = False
+
+    def _offset_column(self) -> str | None:
+        return self._ordinary().offset_column or None
+
+    def _start(self) -> Model | None:
+        return self._ordinary() if self.warm_start and hasattr(self, "model_") else None
 
 
 @with_parameters
@@ -190,6 +196,7 @@ class BoostingRegressor(Regressor[Model], _Boosting):
 class _Tree(TreeEstimator):
     _model: ClassVar[str] = "tree"
 
+    max_depth: int | None = None
     max_features: int | float | str | None = None
     combine: str | None = None
 

@@ -46,6 +46,7 @@ from hedgerow.runtime.cluster.connection import is_on_cluster
 from hedgerow.runtime.coordinator import Federation, Run
 from hedgerow.runtime.jobs import on_subset, training_job
 from hedgerow.runtime.registry import TrainingJob
+from hedgerow.runtime.screening import run_test
 from hedgerow.runtime.vertical_model import VerticalModel
 
 Floats = NDArray[np.float64]
@@ -66,6 +67,8 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         The number of training rows.
     validation_metrics_ : dict
         Metrics on the rows that were held back.
+    test_metrics_ : dict
+        After a `fit` with a `test` column, the metrics on its rows.
     validation_losses_ : ndarray
         The validation loss after each round.
     privacy_ : Guarantee or None
@@ -95,6 +98,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         offset: Any = None,
         person: Any = None,
         validation: Any = None,
+        test: str | None = None,
         drop: str | Sequence[str] = (),
         subset: str | None = None,
         label_site: str | None = None,
@@ -125,8 +129,10 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
             Whose row it is. A person's rows stay together, and are one unit of privacy.
         validation : float, str or array-like, optional
             The share of the rows to hold back, or a column that is true for them.
+        test : str, optional
+            For vertical sites: a column that is true for rows that only test the finished model.
         drop : str or list of str, optional
-            Columns to leave out.
+            Columns to leave out. At vertical sites, ``"telco.age"`` is that site's alone.
         subset : str, optional
             Use only the rows of this subset in the sites' study.
         label_site : str, optional
@@ -142,7 +148,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         """
         roles = {"event": event, "entry": entry, "offset": offset, "person": person}
         roles |= {"validation": validation, "positive": positive, "label_site": label_site}
-        sites, job = self._job(X, y, sample_weight, drop=drop, subset=subset, **roles)
+        sites, job = self._job(X, y, sample_weight, drop=drop, subset=subset, test=test, **roles)
         run = sites.run(job, checkpoint=checkpoint, resume=resume, progress=progress)
         if isinstance(job, VerticalJob):
             self._adopt(VerticalModel.collect(run.result, sites), by_name=True)
@@ -152,6 +158,8 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
                 self.classes_ = own_classes(run.result.target, X, y)
         self._run_notes = run.notes
         self.cost_ = cost_of(run)
+        if test:
+            self.test_metrics_ = run_test(run.result, sites).metrics()
         self._after_fit(X)
         return self
 
@@ -360,6 +368,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         entry: Any = None,
         subset: str | None = None,
         positive: Any = None,
+        test: str | None = None,
     ) -> tuple[Federation, TrainingJob]:
         start = self._start()
         validation = self._validation(validation)
@@ -384,6 +393,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
             _role_names(start) if start else {},
             drop=as_names(drop),
             **({} if positive is None else {"positive": format_value(positive)}),
+            **({} if test is None else {"test": test}),
             categorical=column_names(self.categorical_features, X),
         )
         job = training_job(
@@ -454,7 +464,8 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         raise NotImplementedError
 
     def _adopt(self, model: Ordinary | VerticalModel, by_name: bool) -> None:
-        for stale in ("classes_", "recalibration_", "feature_names_in_", "n_features_in_"):
+        results = "recalibration_", "test_metrics_"
+        for stale in ("classes_", "feature_names_in_", "n_features_in_", *results):
             if hasattr(self, stale):
                 delattr(self, stale)
         self.model_ = model

@@ -31,6 +31,7 @@ from hedgerow.runtime import validation
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.jobs import on_subset
 from hedgerow.runtime.registry import TrainingJob
+from hedgerow.runtime.screening import run_test
 from hedgerow.runtime.validation import SiteValidation
 
 By = Literal["row", "person", "site"]
@@ -61,7 +62,7 @@ def cross_validate(
     estimator : estimator
         One of Hedgerow's. It is left as it is.
     X : Federation or table
-        Horizontal sites, or one table.
+        Sites or one table. At vertical sites, each fold takes two jobs of their quota.
     y : str or array-like, optional
         The label, as for `fit`.
     cv : int, optional
@@ -97,8 +98,10 @@ def cross_validate(
     count = (len(sites.names) if by == "site" else 5) if cv is None else cv
     if by == "site" and not 2 <= count <= len(sites.names):
         raise SettingError(f"Cannot make {count} folds of {len(sites.names)} sites.")
-    if isinstance(job, VerticalJob):
-        raise SettingError("Cross-validation is not built for vertical sites. Use validation rows.")
+    if isinstance(job, VerticalJob) and len(job.id_columns) > 1 and not job.roles.person:
+        raise SettingError(
+            "With an id of several columns, folds could divide a person: give person=."
+        )
     if scoring not in (None, *_SCIKIT_LEARN_NAMES, *NAMES):
         raise SettingError(f"There is no metric {scoring!r}. Choose from {', '.join(NAMES)}.")
     values = {"index": 0, "count": count, "seed": random_state}
@@ -107,8 +110,11 @@ def cross_validate(
     for index in range(first.count):
         fold = msgspec.structs.replace(first, index=index, by_site=by == "site")
         trained = sites.run(msgspec.structs.replace(job, test_fold=fold))
-        test = on_subset(evaluation_job(trained.result, fold, job.roles.person), job.subset or None)
-        metrics = sites.run(test).result
+        if isinstance(job, VerticalJob):
+            metrics = run_test(trained.result, sites, fold).metrics()
+        else:
+            test = evaluation_job(trained.result, fold, job.roles.person)
+            metrics = sites.run(on_subset(test, job.subset or None)).result
         score = _score(metrics, scoring, f"Fold {index}")
         results = {f"test_{key}": value for key, value in metrics.items()}
         folds.append({"fit_time": trained.seconds, "test_score": score, **results})

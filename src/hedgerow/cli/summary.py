@@ -1,8 +1,9 @@
-"""`hedgerow summary`."""
+"""`hedgerow summary` and `hedgerow lrtest`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from hedgerow.cli import options
 from hedgerow.cli.display import print_json, print_table, save_columns
@@ -37,3 +38,19 @@ def summary(
         (print_json if as_json else print)(table)
     if out:
         save_columns(out, columns)
+
+
+def lrtest(
+    first: Annotated[Path, Argument(metavar="MODEL", help="A regression.")],
+    second: Annotated[Path, Argument(metavar="MODEL", help="One with more terms, or fewer.")],
+    as_json: options.AsJson = False,
+) -> None:
+    """Test two nested regressions by their likelihood ratio."""
+    from hedgerow.models.glm.comparison import likelihood_ratio_test
+    from hedgerow.runtime.vertical_model import load_any
+
+    test = likelihood_ratio_test(load_any(first), load_any(second))
+    if as_json:
+        print_json({name: getattr(test, name) for name in test.__struct_fields__[:3]})
+    else:
+        print(f"Likelihood ratio: {test}.")

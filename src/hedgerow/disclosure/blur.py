@@ -3,7 +3,7 @@
 Two exact gradients differ by equations in the rows, which a site that runs the solver could solve.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 
 from hedgerow.crypto.keys import derive
 from hedgerow.crypto.keystream import Keystream, keyed_words
-from hedgerow.data.fingerprint import hash_texts, uniform
 from hedgerow.federation.secure_sum import FLOAT_LIMIT
 from hedgerow.models.design import Floats, Matrix
 
 SLACK = 6  # in rows' losses: the noise on two totals differs by less
 _MOST_ROWS = 50  # for each parameter; more rows hide each other, and need no more noise
 _MOST_SHARE, _PER_CURVATURE = 0.2, 100  # of a Hessian: at most, and per row's curvature over a step
-_CONTRAST_NOISE = 0.007  # the most, in any entry
 _FEW_ROWS = 200  # for each parameter; with more, Newton's steps are too few equations to matter
 
 
@@ -74,7 +72,7 @@ class GradientNoise:
         if before is not None and len(before) == len(point):  # a ridge frees the reference class
             second_order = (point - before) @ exact @ (point - before) / max(self.weights.sum(), 1)
             share = min(share, _PER_CURVATURE * second_order / self.curvature)
-        root = _square_root(exact)
+        root = square_root(exact)
         # The points' last digits depend on the secret bases, and a job must repeat its model.
         draws = self._stream("curvature", point.round(3) + 0.0).normal(*exact.shape)
         change = root @ draws * (share / np.sqrt(len(point)))
@@ -96,19 +94,7 @@ class GradientNoise:
         return slopes[n_fixed:] * self.weights[rows]
 
 
-def blurred_for_contrasts(matrix: Floats, secret: bytes, names: Sequence[str]) -> Floats:
-    """A site's part of an information matrix, off by about 0.4% in every direction.
-
-    Enough contrasts' variances add up to the covariance matrix. So they all come from this one,
-    whose noise follows the parameters' `names`, and no number of them averages it out.
-    """
-    words = hash_texts(names, derive(secret, "contrasts"))
-    draws = (2 * uniform(words[:, None] + words, np.uint64(0)) - 1) * _CONTRAST_NOISE
-    root = _square_root(matrix)
-    return np.asarray(matrix + root @ draws @ root)
-
-
-def _square_root(matrix: Floats) -> Floats:
+def square_root(matrix: Floats) -> Floats:
     values, vectors = np.linalg.eigh(matrix)
     return np.asarray(vectors * np.sqrt(values.clip(0)) @ vectors.T)
 

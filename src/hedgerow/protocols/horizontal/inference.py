@@ -5,7 +5,7 @@ them. Gradients of rows and of people go only into sums under that basis.
 """
 
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, compress
 from math import lgamma, log, pi
 from typing import Any
 
@@ -14,8 +14,7 @@ from msgspec import UNSET
 
 from hedgerow.data.fingerprint import weighted_digest
 from hedgerow.disclosure.basis import JointObjective, four_digits
-from hedgerow.disclosure.blur import blurred_for_contrasts
-from hedgerow.disclosure.floor import RowCounts, effective_rows
+from hedgerow.disclosure.sandwich import Levels, Support, blurred, by_person
 from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import Sum
@@ -25,7 +24,7 @@ from hedgerow.models.glm.families import NegativeBinomialLikelihood, saturated_p
 from hedgerow.models.glm.likelihood import Likelihood
 from hedgerow.models.glm.newton import Fit, Mask, Problem
 from hedgerow.models.glm.predictor import Inference
-from hedgerow.models.glm.sandwich import cluster_sums, outer_products
+from hedgerow.models.glm.sandwich import outer_products
 from hedgerow.models.glm.screening import listed
 from hedgerow.models.losses import NegativeBinomial
 from hedgerow.models.settings import LinearSettings
@@ -37,8 +36,6 @@ from hedgerow.protocols.horizontal.random_intercept import RandomIntercept
 _LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
 _MOST_TESTED = 64  # coefficients of one term
 _AMPLE_CLUSTERS = 50
-_BANDS = np.arange(-30, 100)  # of squared residuals, as powers of two
-_DOMINANCE = 16  # of one residual's fourth power over the sum of all the others'
 
 
 class Hypotheses:
@@ -63,6 +60,11 @@ class Hypotheses:
 
     def __bool__(self) -> bool:
         return bool(len(self.contrasts) or self.terms)
+
+
+def binary_columns(agreement: Agreement) -> Mask:
+    columns = agreement.design.columns
+    return np.array([level is not None or f.name in agreement.flags for f, level in columns], bool)
 
 
 def _groups(design: Design) -> dict[str, list[int]]:
@@ -99,7 +101,8 @@ class Errors:
         self._has_dispersion = self._is_gamma or self._target.task == "regression"
         self._least = _LEAST_CURVATURE * bool(self.fit.diverges.any())
         self._lacks = self.fit.diverges | ~self.problem.is_free  # an error, for each parameter
-        self._n_clusters = self._n_rows
+        self._n_clusters, terms = self._n_rows, [*_groups(self.agreement.design).values()]
+        self._levels = Levels(self.own.matrix, terms, binary_columns(self.agreement))
 
     def inference(self) -> Inference | None:
         objective, size, design = self.objective, self._size, self.agreement.design
@@ -107,7 +110,6 @@ class Errors:
             return None
         usual = "robust" if self.is_weighted or self.has_person else "model"
         is_robust = (self.settings.errors or usual) == "robust"
-        is_robust &= not self._target.event or hasattr(self.special, "row_gradients")
         is_clustered = is_robust and self.has_person
         # The coefficients in the table's own units, from a point.
         unscale = np.diag(1 / np.append(1, design.scales))
@@ -173,11 +175,8 @@ class Errors:
 
         With a dispersion, a weight is a precision. Otherwise it counts as so many rows.
         """
-        n_rows, n_clusters, unit = (
-            self._n_rows,
-            self._n_clusters,
-            self.agreement.label_units[1] ** 2,
-        )
+        n_rows, n_clusters = self._n_rows, self._n_clusters
+        unit = self.agreement.label_units[1] ** 2
         degrees = n_rows - self._n_free if self._has_dispersion else None
         factor = 1 / self._mean_weight
         if degrees:
@@ -198,80 +197,45 @@ class Errors:
     def _meat(self, bread: Floats) -> Floats:
         """This site's part. Errors that would rest on too few rows or people are withheld."""
         point, own, special = self.objective.point, self.own, self.special
-        units, is_cox = self.rows.table.units[self.rows.training], isinstance(special, CoxSite)
+        units = kept = self.rows.table.units[self.rows.training]
         if isinstance(special, CoxSite):
-            gradients, kept = special.row_gradients(point), special.is_at_risk
+            gradients, kept = special.row_gradients(point), units[special.is_at_risk]
         elif special:
             own = replace(own, loss=NegativeBinomial(np.exp(point[-1])))
             gradients = own.row_gradients(point[:-1])
         else:
             gradients = own.row_gradients(point)
         if self.has_person:
-            sums = self._by_person(gradients, units[kept] if is_cox else units)
+            sums = by_person(self.coordinator, gradients, kept)
             meat, residuals = sums.T @ sums, sums[:, 0]
         else:
-            meat, residuals = outer_products(gradients, int(kept.sum()) if is_cox else len(units))
-        self._check(residuals, units)
+            meat, residuals = outer_products(gradients, len(kept))
+        if self.coordinator.floor.protects_rows or self.has_person:
+            people = units if self.has_person else None
+            self._check(Support.of(self.coordinator, self._levels, own.weights, people, residuals))
         if len(meat) < len(bread):  # theta keeps its model-based error
             meat = np.pad(meat, (0, 1))
             meat[-1, -1] = bread[-1, -1]
         return meat
 
-    def _by_person(self, values: Any, units: Any) -> Floats:
-        """A person's rows may be in several of the site's shards."""
-        keys, sums = self.coordinator.together(*cluster_sums(values, units))
-        return sums if (keys[1:] > keys[:-1]).all() else cluster_sums(sums.__getitem__, keys)[1]
-
-    def _check(self, residuals: Floats, units: Any) -> None:
-        floor, own, design = self.coordinator.floor, self.own, self.agreement.design
-        if not (floor.protects_rows or self.has_person):
-            return
-        groups = list(_groups(design).values())
-
-        def memberships(rows: Any) -> Floats:
-            """Each row's weight; whether it is above each column's mean, or has its level; and
-            whether it is so in none of each term's columns."""
-            if not floor.protects_rows:
-                return np.asarray(own.weights[rows, None])
-            is_in = own.matrix.take(rows).dense() > 0
-            others = (~is_in[:, columns].any(axis=1) for columns in groups)
-            return np.column_stack([own.weights[rows], is_in, *others])
-
-        people = self._by_person(memberships, units) if self.has_person else memberships(slice(0))
-        sizes = people[:, 0] * (not self.coordinator.coordinates)
-        powers = np.frexp(residuals[residuals != 0] ** 2)[1].clip(_BANDS[0], _BANDS[-1])
-        bands = np.bincount(powers - _BANDS[0], minlength=len(_BANDS)) * floor.protects_rows
-        (n_people, *sums), counts, bands = self.objective.hidden.ask_all(
-            Sum([float(len(people)), sizes.sum(), sizes @ sizes]),
-            RowCounts(np.count_nonzero(people[:, 1:], axis=0)),
-            RowCounts(bands),
-        )
-        fourths = (bands * 4.0**_BANDS)[bands > 0]
-        if floor.protects_rows and self.has_person and effective_rows(*sums) < floor.rows:
-            self._withhold(
-                f"Clustered errors need {floor.rows} people, and more if a few have most rows.",
-                "Bring more people",
-            )
-        elif self.has_person and n_people < 2:
-            self._withhold(
-                "Clustered errors need two people or more.", "Name another person column"
-            )
-        elif (
-            len(fourths)
-            and bands[bands > 0][-1] == 1
-            and fourths[-1] >= _DOMINANCE * fourths[:-1].sum()
-        ):
-            self._withhold(
-                f"Robust errors would show the columns of one {'person' if self.has_person else 'row'}"
-                ", whose residual outweighs all the others.",
-                "Transform the label or cap the weights in the study",
-            )
+    def _check(self, support: Support) -> None:
+        floor, one = self.coordinator.floor, "person" if self.has_person else "row"
+        fewest = floor.rows if floor.protects_rows else 2
+        n_people = support.effective_people if floor.protects_rows else support.n_people
+        if self.has_person and n_people < fewest:
+            reason = f"Clustered errors need {fewest} people, and more if a few have most rows."
+            self._withhold(reason, "Bring more people")
+        elif support.has_dominant:
+            reason = f"Robust errors would show one {one}, whose residual outweighs all the others."
+            self._withhold(reason, "Transform the label or cap the weights in the study")
         elif self.has_person:
-            self._n_clusters = round(n_people)
-            if effective_rows(*sums) < _AMPLE_CLUSTERS:
+            self._n_clusters = support.n_people
+            self._lacks[: self._size] |= np.resize(support.is_thin, self._size)
+            if support.effective_people < _AMPLE_CLUSTERS:
                 self.notes.append("With so few people, clustered errors tend to be too small.")
-            if floor.protects_rows:
-                self._withhold_thin((counts > 0) & (counts < floor.rows), groups)
+            if thin := list(compress(self.agreement.design.names, support.is_thin[1:])):
+                reason = "Clustered errors are withheld where they would rest on under"
+                self.notes.append(f"{reason} {floor.rows} people: {listed(thin)}.")
 
     def _withhold(self, reason: str, remedy: str) -> None:
         """Rule 6: errors that the job names are refused, and the default ones are left out."""
@@ -281,19 +245,6 @@ class Errors:
             raise kind(f"{reason} {remedy}")
         self.notes.append(f"{reason} So there are no standard errors. {remedy}")
         self._lacks[:] = True
-
-    def _withhold_thin(self, is_thin: Mask, groups: list[list[int]]) -> None:
-        """The clustered error of a level of two people is the difference between them."""
-        design = self.agreement.design
-        columns, references = np.split(is_thin, [design.width])
-        for group, is_of_few in zip(groups, references, strict=True):
-            columns[group] |= is_of_few
-        if columns.any():
-            self._lacks[: self._size] |= np.resize(np.append(references.any(), columns), self._size)
-            self.notes.append(
-                f"Clustered errors are withheld for levels of under {self.coordinator.floor.rows} "
-                f"people: {listed([n for n, thin in zip(design.names, columns, strict=True) if thin])}."
-            )
 
     # The log-likelihood
 
@@ -305,7 +256,7 @@ class Errors:
             return np.array([-weights @ np.log(labels), weights @ residuals**2])
         constant = 0.0
         if isinstance(self.special, CoxSite):
-            constant = getattr(self.special, "log_likelihood_offset", float)()
+            constant = self.special.log_likelihood_offset()
         elif self._target.task == "poisson":
             constant = saturated_poisson(labels, weights)
         elif self._target.task == "regression" and self.is_weighted:
@@ -339,7 +290,7 @@ class Errors:
     # Contrasts and Wald tests
 
     def _tests(self, bread: Floats, meat: Floats, unscale: Floats, factor: float) -> dict[str, Any]:
-        hypotheses, size, is_free = self.hypotheses, self._size, self.problem.is_free
+        hypotheses, is_free = self.hypotheses, self.problem.is_free
         terms = [places[is_free[places]] for places in hypotheses.terms]  # none that is aliased
         for places in [*map(np.flatnonzero, hypotheses.contrasts), *terms]:
             if self._lacks[places].any() or not 0 < len(places) < self._n_clusters:
@@ -349,16 +300,14 @@ class Errors:
                     f"there are people: {listed(lacking)}. {' '.join(self.notes)}"
                 )
         if self.coordinator.floor.protects_rows:
-            (meats,) = self.coordinator.together(meat[None])
-            names = [*hypotheses.names, *map(str, range(len(meat) - size))]
             secret = self.rows.table.units[:1].tobytes()
-            meat = blurred_for_contrasts(meats.sum(axis=0), secret, names)
+            meat = blurred(self.coordinator, meat, self._levels, hypotheses.names, secret)
             self.objective.sandwich(bread, meat, self._least)
         axes = np.eye(len(is_free))
         sums = [axes[i] + axes[j] for places in terms for i, j in combinations(places, 2)]
-        found = (
-            self.objective.variances(np.vstack([hypotheses.contrasts @ unscale, *sums])) * factor
-        )
+        wanted = np.vstack([hypotheses.contrasts @ unscale, *sums])
+        query = self.objective.variance_query(wanted, is_wanted=~self._lacks)
+        found = self.objective.hidden.ask(query) * factor
         own, contrasts, rest = np.split(found, np.cumsum([len(axes), len(hypotheses.contrasts)]))
         statistics = []
         for places in terms:

@@ -31,7 +31,7 @@ from hedgerow.models.pipeline import ClassicalModel
 from hedgerow.models.settings import LinearSettings
 from hedgerow.models.target import Target
 from hedgerow.protocols.horizontal.cox import CoxSite
-from hedgerow.protocols.horizontal.inference import Errors, Hypotheses
+from hedgerow.protocols.horizontal.inference import Errors, Hypotheses, binary_columns
 from hedgerow.protocols.horizontal.job import SiteRows, restored
 from hedgerow.protocols.horizontal.parametric import (
     Agreement,
@@ -193,7 +193,7 @@ def fit(
         target,
         design,
         _first_intercepts(target, agreement),
-        np.array([x is not None or f.name in agreement.flags for f, x in design.columns], bool),
+        binary_columns(agreement),
         n_rows,
         agreement.weight / n_rows,
         agreement.label_units[1],

@@ -16,16 +16,22 @@ def summary(
     out: options.TableOut = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Print a regression's coefficients, with standard errors, intervals and p-values; or the
-    centres of k-means."""
+    """Print a regression's coefficients, with standard errors, intervals and p-values; the
+    centres of k-means; or a scorecard's points."""
     from hedgerow.models.glm.results import summary_of
     from hedgerow.models.kmeans import KMeansPredictor
+    from hedgerow.models.scorecard import scorecard_of
     from hedgerow.runtime.vertical_model import load_any
 
     if out:
         options.check_output(out, [model_file, *model_file.glob("*.json")], SUMMARY)
     model: Any = load_any(model_file)
-    if isinstance(getattr(model, "head", None), KMeansPredictor):
+    if getattr(getattr(model, "outline", model).settings, "points", None):
+        options.refuse_unless("a regression", level=level != 0.95)
+        card = scorecard_of(model)
+        columns = card.columns()
+        (print_json if as_json else _print_scorecard)(card)
+    elif isinstance(getattr(model, "head", None), KMeansPredictor):
         options.refuse_unless("a regression", level=level != 0.95)
         columns = model.head.table(model.design)
         if as_json:
@@ -54,3 +60,18 @@ def lrtest(
         print_json({name: getattr(test, name) for name in test.__struct_fields__[:3]})
     else:
         print(f"Likelihood ratio: {test}.")
+
+
+def _print_scorecard(card: Any) -> None:
+    scale = card.scale
+    print(
+        f"{scale.base_points:g} points are odds of {scale.base_odds:g} to 1 against the positive "
+        f"class, and {scale.points_to_double:g} more double them."
+    )
+    if card.site:
+        print(f"These are the columns of {card.site!r}. The other sites' points are added.")
+    for each in filter(None, [card, card.own]):
+        if each is card.own:
+            print("\nFor applicants whom a partner lacks:")
+        lines = ((line.column, line.bin, f"{line.points:.1f}") for line in each.bins)
+        print_table(["column", "bin", "points"], lines)

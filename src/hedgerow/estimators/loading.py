@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from hedgerow.errors import DataError
-from hedgerow.estimators import classical, linear, trees
+from hedgerow.estimators import classical, linear, scorecard, trees
 from hedgerow.estimators.base import Estimator
 from hedgerow.files import PathLike
 from hedgerow.models.fitted import AnyModel, load_model
+from hedgerow.models.settings import Points
 from hedgerow.runtime.vertical_model import VerticalModel
 
 ESTIMATORS: tuple[type[Estimator[Any]], ...] = (  # a model goes to the first that could train it
+    scorecard.ScorecardClassifier,
     trees.BoostingClassifier,
     trees.BoostingRegressor,
     trees.ForestClassifier,
@@ -31,7 +33,8 @@ ESTIMATORS: tuple[type[Estimator[Any]], ...] = (  # a model goes to the first th
     classical.MLPClassifier,
     classical.MLPRegressor,
 )
-_KEPT_IF_PRIVATE = ("extra_trees", "n_clusters", "scale")  # training chose the other settings
+# Training chose the other settings.
+_KEPT_IF_PRIVATE = ("extra_trees", "n_clusters", "scale", *Points.__struct_fields__)
 
 
 def load(path: PathLike) -> Any:

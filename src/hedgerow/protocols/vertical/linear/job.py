@@ -98,6 +98,12 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
     def released(self, floor: Floor) -> "VerticalLinearJob":
         """The fit whose coefficients the sites get. Fits with and without a block would differ by
         a category's lone member in it, so one that holds a share back gives only its loss."""
+        if self.test_fold and floor.protects_rows:
+            raise PolicyError(
+                "Vertical regressions on different folds could together show one person's values, "
+                "so sites under a policy or a study do not cross-validate them. Use a validation "
+                "share, which gives only its loss, or a test column."
+            )
         if not (self.roles.validation_share and floor.protects_rows):
             return self
         return replace(self, roles=replace(self.roles, validation=None))

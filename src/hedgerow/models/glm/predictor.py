@@ -1,5 +1,6 @@
 """A fitted regression as it is stored: coefficients, standard errors and any baseline hazard."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -119,7 +120,12 @@ class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):
         return self.family or regression_loss(target)
 
     def scores(self, design: Design, table: Table) -> Floats:
-        scores = design.encode(table).times(np.array(self.coefficients))
+        matrix, slopes = design.encode(table), np.array(self.coefficients)
+        # A column at a time: under BLAS, a score's last bit depends on the table's other rows.
+        n = len(matrix.numbers)
+        scores = replace(matrix, numbers=matrix.numbers[:0]).times(slopes[:, n:])
+        for slope, column in zip(slopes.T, matrix.numbers, strict=False):
+            scores += slope[:, None] * column
         scores += self.site_intercepts[:, None]
         return scores + design.offsets(table, self.offset) if self.offset else scores
 

@@ -142,7 +142,8 @@ def model_of(
     job: LinearJob, sites: CoordinatorChannel, agreement: Agreement, fitted: Fitted
 ) -> ClassicalModel:
     """The coordinator's side of `release`."""
-    return finish(sites, agreement.model(job.settings, fitted.head, fitted.notes), agreement)
+    model = agreement.model(job.settings, fitted.head, fitted.notes)
+    return finish(sites, model, agreement, sends=False)
 
 
 @one_blas_thread()
@@ -245,9 +246,7 @@ def release(
 ) -> ClassicalModel:
     """End the coordinator's `follow`, and return this site's own copy of the model."""
     conclude(coordinator, Fitted(fitted.head.shared(), fitted.notes))
-    last = coordinator.receive(Finish, limit=MAX_MESSAGE_BYTES)
-    is_same = (last.model.head, last.model.design) == (fitted.head.for_sites(), agreement.design)
-    require(is_same, "that is not the fitted model")
+    last = Finish.of(agreement.model(job.settings, fitted.head, fitted.notes), agreement)
     return msgspec.structs.replace(accept(job, rows, coordinator, last), head=fitted.head.kept())
 
 

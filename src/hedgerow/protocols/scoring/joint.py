@@ -31,6 +31,7 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.contributions import MAX_REASONS, Contributions, Explainer, gathered
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.model import prediction_columns
+from hedgerow.models.validation import validate
 from hedgerow.models.vertical.reasons import Declared, Grouping, grouping
 from hedgerow.models.vertical.sealed import Label, Part
 from hedgerow.protocols.scoring.session import Circuit, ScoringSession
@@ -359,7 +360,10 @@ class SiteSession(ScoringSession[None]):
         """What the job asks for, from (outputs, common rows) scores."""
         job, table, loss = self._job, self._table, self._job.part.label.loss
         if job.form == "metrics":
-            metrics = measure_locally(loss, job.part.label.target.labels(self._common), scores)
+            labels = job.part.label.target.labels(self._common)
+            metrics = measure_locally(loss, labels, scores)
+            # The plain metrics come first, and keep all their digits.
+            metrics |= validate(loss, labels, scores).metrics() | metrics
             return Evaluation(metrics | {"unmatched_rows": table.n_rows - len(self._rows)})
         predicted = loss.predict(scores)
         values = np.full((table.n_rows, *predicted.shape[1:]), np.nan)

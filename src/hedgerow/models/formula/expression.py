@@ -62,6 +62,11 @@ class Expression(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         keeps = self.op in ("column", "number", "+", "-") or (self.op == "*" and any(numbers))
         return (keeps or (self.op == "/" and numbers[1])) and all(a.is_linear for a in self.args)
 
+    @property
+    def is_rescaling(self) -> bool:
+        """One column, perhaps shifted and scaled."""
+        return self.is_linear and len(self.columns) == 1
+
     def evaluate(self, column: Callable[[str], Any]) -> Floats:
         """NaN or infinite where it is undefined."""
         if not self.args:
@@ -87,7 +92,7 @@ class Expression(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
             return None if power.value in range(MAX_POWER + 1) else base._objection_as_argument()
         if self.op == "exp":
             is_shifted = any(node.op in ("+", "-") for node in self.nodes())
-            is_simple = self.args[0].is_linear and len(self.columns) == 1 and not is_shifted
+            is_simple = self.args[0].is_rescaling and not is_shifted
             return None if is_simple else "exp takes a multiple of one column"
         if self.op == "log1p":
             return Expression("+", (*self.args, _ONE))._objection_as_argument()
@@ -98,7 +103,7 @@ class Expression(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         """Of something that has a pole, or is undefined, where this reaches 0."""
         if all(node.op in ("column", "number", "*", "/", "^") for node in self.nodes()):
             return None
-        if self.is_linear and len(self.columns) == 1:
+        if self.is_rescaling:
             at_zero, at_one = self.evaluate(lambda _: [0.0, 1.0]).tolist()
             root = at_zero / (at_one - at_zero or math.nan)
             if math.isclose(root, float(f"{root:.0e}")):

@@ -60,6 +60,11 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
             return len(self.recurrence) == self.degree
         return self.kind != "factor" or len(self.levels) > 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a regression without a formula could have it."""
+        return self.kind in ("value", "factor") and self.of.is_rescaling
+
     def names(self, has_every_level: bool) -> list[str]:
         if self.kind == "factor":
             return [self.name + level for level in self.levels[not has_every_level :]]

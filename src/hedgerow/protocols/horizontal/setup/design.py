@@ -7,6 +7,7 @@ fewer rows than the floor.
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from math import frexp, ldexp, log
 from typing import ClassVar, NamedTuple
 
@@ -22,7 +23,7 @@ from hedgerow.disclosure.floor import EffectiveRows, effective_rows, require_row
 from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.floor import USUAL_FLOOR, Floor
-from hedgerow.federation.job import Hooks
+from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.query import HiddenAggregator, in_lockstep
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
@@ -42,7 +43,7 @@ from hedgerow.protocols.horizontal.setup.columns import (
     feature_kinds,
     kind_of,
 )
-from hedgerow.protocols.horizontal.setup.formula import FormulaFit
+from hedgerow.protocols.horizontal.setup.formula import FormulaFit, count_columns
 from hedgerow.protocols.horizontal.setup.screening import (
     MOST_ROUNDS,
     PooledDesign,
@@ -103,9 +104,9 @@ def agree_on_design(
 
 
 def share_design(
-    job: ClassicalJob, table: Table, coordinator: SiteChannel
+    job: ClassicalJob, table: Table, coordinator: SiteChannel, vault: Vault | None = None
 ) -> tuple[SiteRows, Agreement]:
-    """A site's side."""
+    """A site's side. A formula's columns are counted in its `vault`."""
     coordinator.send(own := describe(job.used_part(table), job.roles.drop))
     table = with_contiguous_columns(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
@@ -118,7 +119,10 @@ def share_design(
     rows = _with_noisy_weights(job, rows, coordinator)
     pooled = PooledRows(coordinator, rows, _floor_for_columns(job, rows, coordinator.floor))
     agreement = _agreement(job, kinds, census, pooled)
-    if job.formula:
+    if formula := agreement.design.formula:
+        if vault and coordinator.floor.protects_rows:
+            outcome = [fold(job.roles.label), job.subset or ""]
+            count_columns(vault.releases, formula, outcome, rows.n_effective)
         coordinator.conclude(agreement)
     else:
         basis.conclude(coordinator, agreement)
@@ -183,9 +187,11 @@ def _agreement(
 
     notes: tuple[str, ...] = ()
     if job.formula:
+        assert isinstance(settings, LinearSettings)
+        is_penalised = bool(settings.l2_regularization) or not settings.takes_newton(1)
         fit = FormulaFit(pooled, job.formula, {n: kinds[n] for n in roles.features(list(kinds))})
         (target, label), (design, matrix) = in_lockstep(
-            pooled.coordinator, profile_label, fit.design
+            pooled.coordinator, profile_label, partial(fit.design, is_penalised)
         )
         require_rows_for(design)
         flags = fit.screen(design, matrix)

@@ -9,6 +9,7 @@ The analyst has named every term, so nothing is dropped, merged or clipped: the 
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
+from itertools import product
 from math import hypot, prod
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from hedgerow.data.table import Kind, fold, format_value
 from hedgerow.data.values import places_of
 from hedgerow.disclosure.categories import HashedValues, find_few_values, spell_out
 from hedgerow.disclosure.floor import effective_rows, step_sums
-from hedgerow.errors import DataError, MissingColumnError, SettingError
+from hedgerow.errors import DataError, MissingColumnError, PolicyError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import Sum, in_lockstep
 from hedgerow.models.design import Design, Floats, Moments, Term, is_in_range
@@ -29,11 +30,13 @@ from hedgerow.models.formula.terms import SITE, Formula, evaluated, source
 from hedgerow.models.formula.variables import SPLINES, Variable
 from hedgerow.models.target import classes_from, in_declared_order
 from hedgerow.models.trees.binning import MAX_CODES
+from hedgerow.privacy.releases import Releases
 from hedgerow.protocols.horizontal.parametric import ExactSums
 from hedgerow.protocols.horizontal.setup.knots import reach, with_knots, with_recurrence
 from hedgerow.protocols.horizontal.setup.leverage import refusal, require_low_leverage
 from hedgerow.protocols.horizontal.setup.screening import PooledRows
 
+_ALLOWANCE = 2  # times that of random features: 5 rows a column, as in a single model
 _MOST_CELLS = 1 << 14  # of one term
 _MERGE = "Merge rare levels under [derive] in the study, or leave the term out"
 _LOG = "A logarithm needs values above 0, which log(x + 1) gives to counts"
@@ -64,8 +67,9 @@ class FormulaFit:
         self._settled: dict[int, Settled] = {}
         self._flags: dict[str, Codes] = {}  # numeric columns with two values, by folded name
 
-    def design(self, lane: SiteChannel) -> tuple[Design, Floats]:
-        """Steps 1 and 2. Also this site's standardised (columns, rows)."""
+    def design(self, is_penalised: bool, lane: SiteChannel) -> tuple[Design, Floats]:
+        """Steps 1 and 2. Also this site's standardised (columns, rows). Only a penalty needs the
+        columns' own moments, which cost a round trip."""
         pooled, asked = self._pooled.on(lane), self._asked
         tasks = [partial(self._settle, at) for at in range(len(asked.variables))]
         numeric = [f.name for f in self._features if f.kind != "text"]
@@ -73,28 +77,47 @@ class FormulaFit:
         _together(lane, tasks)
         settled = [self._settled[at] for at in range(len(asked.variables))]
         formula = replace(asked, variables=tuple(each.variable for each in settled))
-        names = [name for names in formula.names for name in names]
         checks = [partial(self._require_floor, term) for term in formula.terms]
         _together(lane, checks * (pooled.floor.rows > 1))
         matrix = formula.matrix([each.values for each in settled], pooled.table.n_rows)
-        own = [
-            Moments.of(n, column, pooled.weights) for n, column in zip(names, matrix, strict=True)
-        ]
-        sums = pooled.ask(ExactSums([part for moments in own for part in moments]))
+        spreads = list(self._rough_spreads(formula))
+        if is_penalised and spreads:
+            own = [part for column in matrix for part in Moments.of("", column, pooled.weights)]
+            sums = iter(pooled.ask(ExactSums(own)))
+            spreads = [(m.mean, m.deviation) for m in map(Moments, sums, sums, sums)]
         are_dummies = [
             all(formula.variables[at].levels for at in term)
             for term, names in zip(formula.terms, formula.names, strict=True)
             for _ in names
         ]
         terms = []
-        for at, (column, is_dummy) in enumerate(zip(matrix, are_dummies, strict=True)):
-            moments = Moments(*sums[3 * at : 3 * at + 3])
-            centre = moments.mean if formula.has_intercept and not is_dummy else 0.0
-            scale = 1.0 if is_dummy else hypot(moments.deviation, moments.mean - centre) or 1.0
+        for column, (mean, deviation), is_dummy in zip(matrix, spreads, are_dummies, strict=True):
+            centre = mean if formula.has_intercept and not is_dummy else 0.0
+            scale = 1.0 if is_dummy else hypot(deviation, mean - centre) or 1.0
             terms.append(Term(centre=centre, scale=scale))
             column -= centre
             column /= scale
         return Design(self._with_categories(formula), tuple(terms), formula), matrix
+
+    def _rough_spreads(self, formula: Formula) -> Iterator[tuple[float, float]]:
+        """Each column's mean and deviation, as if its variables were independent."""
+
+        def of(at: int, is_full: bool) -> list[tuple[float, float]]:
+            variable, _, moments = self._settled[at]
+            width = len(variable.names(is_full))
+            if variable.kind == "poly":
+                return [(0.0, self._pooled.rows.n_trained**-0.5)] * width
+            if not moments or variable.kind in SPLINES:
+                return [(1 / (width + 1), 0.5)] * width
+            m, s = moments.mean, moments.deviation
+            return [(m**k, k * s * (abs(m) + s) ** (k - 1)) for k in range(1, width + 1)]
+
+        def times(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float]:
+            return a[0] * b[0], hypot(a[1] * b[1], a[1] * b[0], a[0] * b[1])
+
+        for term in formula.coding:
+            for parts in product(*(of(*part) for part in term[::-1])):
+                yield reduce(times, parts)
 
     def screen(self, design: Design, matrix: Floats) -> tuple[str, ...]:
         """Step 3. Returns the names of the columns that have only a few values."""
@@ -272,6 +295,29 @@ class FormulaFit:
             yield sizes(among=is_set), what, "Leave the term out"
 
 
+def count_columns(
+    releases: Releases, formula: Formula, outcome: Sequence[object], n_rows: float
+) -> None:
+    """Rule 5. Each new transform or product is one more exact equation in an outcome's values, and
+    formulas could make as many as there are rows. So a site counts them, over all its jobs."""
+    kind, allowance = f"formula {outcome}", _ALLOWANCE * n_rows
+    widths = {
+        (kind, *sorted(repr(replace(formula.variables[at], name="")) for at in term)): len(names)
+        for term, names in zip(formula.terms, formula.names, strict=True)
+        if len(term) > 1 or not formula.variables[term[0]].is_plain
+    }
+    left = releases.parameters_left(kind, (), allowance)
+    new = {t: n for t, n in widths.items() if releases.parameters_left(kind, t, allowance) == left}
+    if new and sum(new.values()) > left:
+        raise PolicyError(
+            "With those of earlier formulas, there would be so many transforms, splines and "
+            "products that they could be solved for the labels. Use terms that have been fitted "
+            "before, or ask the sites for a lower min_rows_per_parameter."
+        )
+    for term, width in new.items():
+        releases.count_parameters(kind, term, width, allowance)
+
+
 def _sides(pooled: PooledRows, numbers: Sequence[Settled]) -> Floats:
     """The rows below and above the mean. In a transform or a product, rows count by their distance
     from it, so that a steep one is seen to rest on its few extreme rows."""
@@ -280,8 +326,7 @@ def _sides(pooled: PooledRows, numbers: Sequence[Settled]) -> Floats:
     )
     powers = [(m, v.degree if v.kind == "raw poly" else 1) for v, _, m in numbers if m is not None]
     gaps = gaps * (prod(max(_size(m), 1) ** power for m, power in powers) <= _LARGEST)
-    first = numbers[0].variable.of
-    is_plain = len(numbers) == len(first.columns) == 1 and first.is_linear
+    is_plain = len(numbers) == 1 and numbers[0].variable.of.is_rescaling
     sizes = (np.sign(gaps) if is_plain else gaps) * (
         1 if pooled.steps is None else pooled.steps / 256
     )

@@ -213,12 +213,14 @@ class Site:
         self, admitted: Admission, invitation: Invitation, channel: SiteChannel
     ) -> inspection.Inspected:
         channel.floor = self._floor(admitted.demands)
-        meet_sites(channel, self.key, {name: self.roster[name] for name in invitation.sites})
+        roster, read = {name: self.roster[name] for name in invitation.sites}, self.read.options
+        meet = partial(meet_sites, channel, self.key, roster)
+        agreed = inspection.during_handshake(meet, admitted, read, channel, invitation.is_dry_run)
         admitted.require_consent(self.policy, channel.floor)
         if channel.floor.binds and is_horizontal(admitted.job):
             admitted.complete_sets = self.vault.releases.complete_sets()
             admitted.settle_jointly(channel)
-        return inspection.inspect_jointly(admitted, self.read.options, channel)
+        return inspection.inspect_jointly(admitted, read, channel, agreed)
 
     def _rehearse(
         self,

@@ -152,6 +152,8 @@ def carried_model(job: Job) -> str | None:
     """The key of the model that the job would apply to a site's rows."""
     if isinstance(job, LocalForestJob) and job.growers is not None:
         return job.amends or ""
+    if weighting := getattr(job, "weighting", None):
+        return model_key(weighting.model)
     if isinstance(job, EvaluationJob):
         return model_key(job.model)
     return model_key(job.start) if isinstance(job, BoostingJob) and job.start else None

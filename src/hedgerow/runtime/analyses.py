@@ -11,7 +11,9 @@ from hedgerow.federation.job import Job
 from hedgerow.models.fitted import AnyModel, load_model
 from hedgerow.models.settings import checked
 from hedgerow.protocols.horizontal.analysis import AnalysisJob
+from hedgerow.protocols.horizontal.kaplan_meier import KaplanMeierJob
 from hedgerow.protocols.horizontal.regression import LinearJob
+from hedgerow.protocols.horizontal.weighted_curves import WeightedCurvesJob
 from hedgerow.protocols.horizontal.weighting import Weighting
 from hedgerow.runtime.options import Analysis
 
@@ -56,3 +58,14 @@ def weighting_of(source: Any, estimand: Any = "ate", stabilised: Any = False) ->
             "file. A clone of an estimator is not fitted, so give cross-validation the `model_`."
         )
     return Weighting.of(model, options.estimand, options.stabilised)
+
+
+def with_weights(job: KaplanMeierJob, propensity: Any, estimand: str | None) -> KaplanMeierJob:
+    """For curves by treatment, if there is a propensity model."""
+    if propensity is None:
+        if estimand is not None:
+            raise SettingError("An estimand needs a propensity model.")
+        return job
+    if type(job) is not KaplanMeierJob:
+        raise SettingError("Cumulative incidence does not take propensity weights.")
+    return WeightedCurvesJob(**asdict(job), weighting=weighting_of(propensity, estimand or "ate"))

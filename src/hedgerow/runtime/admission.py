@@ -38,6 +38,7 @@ from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers
 from hedgerow.models.settings import TreeSettings
 from hedgerow.protocols.horizontal.dp.job import PrivateJob
+from hedgerow.protocols.horizontal.evaluation import EvaluationJob
 from hedgerow.protocols.horizontal.job import RowsJob
 from hedgerow.protocols.horizontal.kaplan_meier import KaplanMeierJob
 from hedgerow.protocols.horizontal.regression import LinearJob
@@ -141,6 +142,8 @@ class Admission:
     @classmethod
     def of(cls, job: Job, whole: Table, site: str, own_study: Study | None) -> "Admission":
         """Looks at names alone."""
+        if isinstance(job, EvaluationJob) and own_study:
+            job = job.under(own_study)
         named = job.named
         names = without(whole.names, subset_columns(whole))
         if isinstance(job, VerticalJob):

@@ -301,6 +301,9 @@ class LinearSettings(ClassicalSettings, frozen=True, kw_only=True, tag="linear")
         Annotated[tuple[str, ...], Meta(max_length=MAX_CONTRASTS)] | UnsetType,
         about("Terms for a Wald test that all their coefficients are 0, such as a text column."),
     ] = UNSET
+    test_hazards: Annotated[
+        bool | UnsetType, about("For Cox regression: test that hazards are proportional.")
+    ] = UNSET
 
     @property
     def may_choose_penalty(self) -> bool:

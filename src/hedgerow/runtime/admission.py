@@ -166,6 +166,7 @@ class Admission:
         if isinstance(job, LinearJob):
             job = msgspec.structs.replace(job, has_person=bool(study.person) or msgspec.UNSET)
         scope = Scope(keys, job.subset or None, is_private=isinstance(job, PrivateJob))
+        scope = replace(scope, keeps_subsets=hasattr(job, "declared_groups"))
         admission = cls(job, site, study, whole, named, job.demands(names), scope)
         admission.has_study = own_study is not None
         admission.objections += admission._objections()

@@ -43,6 +43,7 @@ from hedgerow.estimators.selection import (
     RandomizedSearchCV,
     cross_val_score,
     cross_validate,
+    leave_site_out,
 )
 from hedgerow.estimators.trees import (
     BoostingClassifier,
@@ -57,6 +58,7 @@ from hedgerow.models.contributions import Contributions
 from hedgerow.models.drift import Drift
 from hedgerow.models.glm.results import Summary as RegressionSummary
 from hedgerow.models.scorecard import Scorecard
+from hedgerow.models.validation_tables import Validation
 from hedgerow.privacy.accountant import Guarantee
 from hedgerow.protocols.horizontal.incidence import Incidence as CumulativeIncidence
 from hedgerow.protocols.horizontal.kaplan_meier import Curve as SurvivalCurve
@@ -77,6 +79,7 @@ from hedgerow.runtime.serving.service import Service
 from hedgerow.runtime.statistics import correlations, crosstab, stats
 from hedgerow.runtime.survival import cumulative_incidence, kaplan_meier, log_rank
 from hedgerow.runtime.tree_files import Chain as TreeChain
+from hedgerow.runtime.validation import SiteValidation
 from hedgerow.statistics.correlations import Correlations
 from hedgerow.statistics.crosstab import CrossTable
 from hedgerow.statistics.summary import ColumnSummary
@@ -131,6 +134,7 @@ __all__ = [
     "Screening",
     "Service",
     "SettingError",
+    "SiteValidation",
     "Source",
     "Study",
     "SurvivalCurve",
@@ -140,6 +144,7 @@ __all__ = [
     "TreeClassifier",
     "TreeRegressor",
     "UnavailableError",
+    "Validation",
     "add_sites",
     "ask_model",
     "audit",
@@ -154,6 +159,7 @@ __all__ = [
     "drift",
     "explain",
     "kaplan_meier",
+    "leave_site_out",
     "ledger",
     "listen",
     "load",

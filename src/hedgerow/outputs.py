@@ -12,7 +12,7 @@ from pathlib import Path
 
 MODEL, TREES, EXPORT, REPORT = "model", "file of trees", "export", "report"
 PREDICTIONS, SUMMARY, CURVES = "table of predictions", "summary", "table of survival"
-STATISTICS = "table of statistics"
+STATISTICS, VALIDATION = "table of statistics", "table of validation"
 SCREENING = "table of information values"
 
 _OPENING_BYTES = 1 << 22
@@ -36,6 +36,11 @@ _HEADERS = {  # with a line break after each column's name
     CURVES: re.compile(
         r"(group\n)?time\nat_risk\nevents\nsurvival\nlow\nhigh\n"
         r"|(group\n)?cause\ntime\nincidence\nstandard_error\nlow\nhigh\n"
+    ),
+    VALIDATION: re.compile(
+        r"(group\n|site\n)?(outcome\n)?((against\n)?metric\nestimate\nstandard_error\nlow\nhigh\n"
+        r"|rows\npredicted\nobserved\nlow\nhigh\n|threshold\nnet_benefit\ntreat_all\ntreat_none\n"
+        r"|metric\nsites\nscale\nestimate\n(\w*(low|high)\n)+tau\ni_squared\np_value\n)"
     ),
     SCREENING: re.compile(r"site\ncolumn\ninformation_value\n"),
     STATISTICS: re.compile(

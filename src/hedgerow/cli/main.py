@@ -27,6 +27,7 @@ from hedgerow.cli import (
     studies,
     survival,
     train,
+    validate,
 )
 from hedgerow.cli.display import Escaping
 from hedgerow.cli.parsing import HeadedGroup
@@ -37,7 +38,8 @@ from hedgerow.errors import HedgerowError, explained
 class Commands(HeadedGroup):
     headings: ClassVar = {
         "Try it": "demo compare audit",
-        "Make a model, and use it": "train predict evaluate summary rules export open forest score",
+        "Make a model, and use it": "train predict summary rules export open forest score",
+        "Validate it": "evaluate leave-site-out recalibrate",
         "Describe the data": "stats survival overlap screen drift schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
@@ -56,7 +58,9 @@ app.command(cls=TrainingCommand)(studies.audit)
 app.command(cls=TrainingCommand)(train.train)
 app.command()(apply.predict)
 app.command()(serve.serve)
-app.command()(apply.evaluate)
+app.command()(validate.evaluate)
+app.command(cls=TrainingCommand)(validate.leave_site_out)
+app.command()(validate.recalibrate)
 app.command()(drift.drift)
 app.command()(apply.export)
 app.command()(apply.rules)

@@ -87,10 +87,11 @@ def compares_values(job: Job) -> bool:
     return job.has_all_members if isinstance(job, LocalForestJob) else isinstance(job, RowsJob)
 
 
-def coordinate(job: Job, sites: CoordinatorChannel) -> None:
+def coordinate(job: Job, sites: CoordinatorChannel, early: Mapping[str, StudyCopy] = {}) -> None:
+    """`early` has the sites' copies, if they came with the handshake."""
     if not (sites.floor.binds and is_horizontal(job)):
         return
-    copies = sites.gather(StudyCopy)
+    copies = early or sites.gather(StudyCopy)
     if problems := differences(copies):
         raise PolicyError("\n".join(problems))
     if not isinstance(job, PrivateJob):
@@ -137,6 +138,7 @@ class Admission:
     secret_objections: list[str] = field(default_factory=list)  # a partner's names stay with it
     notes: list[str] = field(default_factory=list)
     has_study: bool = False  # of its own
+    sent: StudyCopy | None = None
     complete_sets: Sequence[Rows] = ()  # behind exact results: earlier jobs', and then this one's
 
     @classmethod
@@ -274,21 +276,30 @@ class Admission:
         unlisted = [name for name, has in survey.has_unlisted.items() if has]
         self._settle([name for name in texts if survey.is_distinct(name)], unlisted)
 
-    def settle_jointly(self, coordinator: SiteChannel) -> None:
-        """The sites' side of `coordinate`."""
+    def send_copy(self, coordinator: SiteChannel) -> StudyCopy:
         texts = [] if self.scope.is_private else list(map(fold, self._texts()))
         is_summary = isinstance(self.job, StatisticsJob) and self.scope.subset is not None
         summarised = tuple(map(fold, self.demands.columns if is_summary else ()))
+        sets = tuple(self.complete_sets if self._complete_columns() else ())
+        self.sent = StudyCopy(self.study.digests(), tuple(texts), summarised, sets or msgspec.UNSET)
+        coordinator.send(self.sent)
+        return self.sent
+
+    def settle_jointly(self, coordinator: SiteChannel) -> None:
+        """The sites' side of `coordinate`."""
+        _, texts, summarised, own_sets = msgspec.structs.astuple(
+            self.sent or self.send_copy(coordinator)
+        )
+        is_summary = isinstance(self.job, StatisticsJob) and self.scope.subset is not None
         complete = self._complete_columns()
-        own_sets = tuple(self.complete_sets if complete else ())
-        digests = self.study.digests()
-        coordinator.send(StudyCopy(digests, tuple(texts), summarised, own_sets or msgspec.UNSET))
         if self.scope.is_private:
             return
         everyones, columns, sets = msgspec.structs.astuple(coordinator.receive(Texts))
         is_whole = set(texts) <= set(everyones) and set(summarised) <= set(columns)
         require(is_whole, "this site's columns were not passed on")
-        require(set(own_sets) <= set(sets or ()), "this site's earlier sets were not passed on")
+        require(
+            set(own_sets or ()) <= set(sets or ()), "this site's earlier sets were not passed on"
+        )
         require(is_summary or not columns, "only statistics on a subset summarise columns")
         comparisons = self._comparisons(coordinator.floor)._replace(summarised=columns)
         listed = sorted(map(fold, self.study.columns))

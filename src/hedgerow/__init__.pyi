@@ -65,6 +65,7 @@ from hedgerow.protocols.horizontal.kaplan_meier import Curve as SurvivalCurve
 from hedgerow.protocols.scoring.private.answers import Answers as PrivateScores
 from hedgerow.report.pages import write_report
 from hedgerow.runtime.api import listen, simulate
+from hedgerow.runtime.balance import balance
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.drift import drift
 from hedgerow.runtime.ledger import Statement as LedgerStatement
@@ -80,6 +81,7 @@ from hedgerow.runtime.statistics import correlations, crosstab, stats
 from hedgerow.runtime.survival import cumulative_incidence, kaplan_meier, log_rank
 from hedgerow.runtime.tree_files import Chain as TreeChain
 from hedgerow.runtime.validation import SiteValidation
+from hedgerow.statistics.balance import Balance
 from hedgerow.statistics.correlations import Correlations
 from hedgerow.statistics.crosstab import CrossTable
 from hedgerow.statistics.summary import ColumnSummary
@@ -94,6 +96,7 @@ __all__ = [
     "SVC",
     "SVR",
     "Audit",
+    "Balance",
     "BoostingClassifier",
     "BoostingRegressor",
     "ChiSquared",
@@ -148,6 +151,7 @@ __all__ = [
     "add_sites",
     "ask_model",
     "audit",
+    "balance",
     "combine_trees",
     "compare",
     "correlations",

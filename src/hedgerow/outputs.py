@@ -48,6 +48,7 @@ _HEADERS = {  # with a line break after each column's name
         r"|column\nstability_index\nby_chance\nshift\n"
         r"|row_value\ncolumn_value\ncount\n"
         r"|first\nsecond\nrows\ncorrelation\nlow\nhigh\np_value\n"
+        r"|column\nlevel\n(\w+_before\n){3}(\w+_after\n){3}"
     ),
 }
 

@@ -15,6 +15,7 @@ import typer
 
 from hedgerow.cli import (
     apply,
+    balance,
     describe,
     drift,
     flare,
@@ -41,6 +42,8 @@ class Commands(HeadedGroup):
         "Make a model, and use it": "train predict summary rules export open forest score",
         "Validate it": "evaluate leave-site-out recalibrate",
         "Describe the data": "stats survival overlap screen drift schema",
+        "Make a model, and use it": "train predict evaluate summary rules export open forest score",
+        "Describe the data": "stats survival balance overlap screen drift schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 
@@ -68,6 +71,7 @@ app.command("open")(apply.open_model)
 app.command()(apply.summary)
 app.command()(stats.stats)
 app.command()(survival.survival)
+app.command()(balance.balance)
 app.command()(describe.schema)
 app.command()(screen.overlap)
 app.command()(screen.screen)

@@ -53,6 +53,7 @@ from hedgerow.protocols.vertical.linear.job import VerticalLinearJob
 from hedgerow.protocols.vertical.two_party.protocol import TwoPartyJob
 from hedgerow.runtime.cluster.table import each_shard
 from hedgerow.runtime.policy import SEALED_REMEDY, Policy
+from hedgerow.statistics.balance import BalanceJob
 from hedgerow.statistics.job import StatisticsJob
 
 log = logging.getLogger(__name__)
@@ -162,8 +163,9 @@ class Admission:
         if isinstance(job, JointScoringJob):
             job = msgspec.structs.replace(job, person_columns=tuple(keys))
             job = msgspec.structs.replace(job, groups=dict(study.reasons) or msgspec.UNSET)
-        if isinstance(job, KaplanMeierJob | StatisticsJob):
-            groups = (*sorted(study.names("groups"), key=fold), *sorted(subset_columns(whole)))
+        if isinstance(job, KaplanMeierJob | StatisticsJob | BalanceJob):
+            declared = sorted(study.names("groups", "treatment"), key=fold)
+            groups = (*declared, *sorted(subset_columns(whole)))
             job = msgspec.structs.replace(job, declared_groups=groups)
         if isinstance(job, LinearJob):
             job = msgspec.structs.replace(job, has_person=bool(study.person) or msgspec.UNSET)

@@ -23,6 +23,7 @@ from hedgerow.protocols.horizontal import (
     mlp,
     regression,
     svm,
+    weighted_curves,
 )
 from hedgerow.protocols.horizontal.dp import boosting as dp_boosting
 from hedgerow.protocols.horizontal.dp import forest as dp_forest
@@ -54,6 +55,7 @@ from hedgerow.protocols.vertical.points import with_points
 from hedgerow.protocols.vertical.sealed import protocol as sealed
 from hedgerow.protocols.vertical.two_party import protocol as two_party
 from hedgerow.runtime.own_model import with_own_model
+from hedgerow.statistics import balance
 from hedgerow.statistics import job as statistics
 
 Partition = Literal["horizontal", "vertical"]
@@ -142,6 +144,13 @@ _SPECS = [
     _spec(incidence.IncidenceJob, incidence, on_dask=True),
     _spec(evaluation.EvaluationJob, evaluation, on_dask=True),
     _spec(evaluation.ClassicalEvaluationJob, evaluation, on_dask=True),
+    JobSpec(
+        weighted_curves.WeightedCurvesJob,
+        kaplan_meier.coordinate,
+        weighted_curves.serve,
+        on_dask=True,
+    ),
+    _spec(balance.BalanceJob, balance, on_dask=True),
     _spec(statistics.StatisticsJob, statistics, on_dask=True),
     JobSpec(
         statistics.PrivateStatisticsJob, statistics.coordinate_private, statistics.serve_private

@@ -22,8 +22,21 @@ IMAGE = '"><img src=picture.png>{{ 7 * 7 }}'
 LONG = "a_name_that_goes_on" * 6
 OVERFLOWING = """() => [...document.body.querySelectorAll("*")].filter(element => {
     const box = element.getBoundingClientRect();
-    return box.width && (box.left < 0 || box.right > document.documentElement.clientWidth);
+    return box.width && !element.closest(".wide table") && (box.left < 0 || box.right > document.documentElement.clientWidth);
 }).map(element => element.outerHTML.slice(0, 100))"""
+
+
+def results(tables):
+    timed = {"days": patients("aft", 200).y, "died": True}
+    sites = hr.simulate({name: table.assign(**timed) for name, table in tables.items()})
+    model = hr.LogisticRegression().fit(sites, IMAGE, drop=["days", "died"])
+    return {
+        SCRIPT: hr.stats(sites, by="ward"),
+        LONG: model,
+        "Survival": hr.kaplan_meier(sites, "days", "died", by="ward"),
+        "Validation": model.validate(sites, by="smoker"),
+        "Sites": hr.leave_site_out(hr.LogisticRegression(), sites, IMAGE, drop=["days", "died"]),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +62,7 @@ def pages(tmp_path_factory):
         "trees": training("boosting", IMAGE, n_estimators=3),
         "regression": training("linear", IMAGE),
         "clusters": training("kmeans", NO_LABEL, n_init=1, n_clusters=4),
+        "analysis": results(sites),
         "audit": Audit(sites=list(sites), findings=[finding], **audit),
     }
     folder = tmp_path_factory.mktemp("pages")
@@ -86,7 +100,9 @@ def overflowing(tab, width, media="screen"):
     return tab.evaluate(OVERFLOWING)
 
 
-@pytest.mark.parametrize("name", ["compare", "trees", "regression", "clusters", "audit"])
+@pytest.mark.parametrize(
+    "name", ["compare", "trees", "regression", "clusters", "audit", "analysis"]
+)
 def test_a_report_stands_alone_fits_and_keeps_names_as_text(tab, pages, name):
     assert visit(tab, pages / f"{name}.html") == []
     assert tab.title().startswith("Hedgerow")

@@ -20,6 +20,7 @@ from hedgerow.cli import (
     drift,
     flare,
     forest,
+    report,
     score,
     screen,
     serve,
@@ -40,10 +41,8 @@ class Commands(HeadedGroup):
     headings: ClassVar = {
         "Try it": "demo compare audit",
         "Make a model, and use it": "train predict summary rules export open forest score",
-        "Validate it": "evaluate leave-site-out recalibrate",
-        "Describe the data": "stats survival overlap screen drift schema",
-        "Make a model, and use it": "train predict evaluate summary rules export open forest score",
-        "Describe the data": "stats survival balance overlap screen drift schema",
+        "Validate it": "evaluate leave-site-out recalibrate drift report",
+        "Describe the data": "stats survival balance overlap screen schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 
@@ -65,6 +64,7 @@ app.command()(validate.evaluate)
 app.command(cls=TrainingCommand)(validate.leave_site_out)
 app.command()(validate.recalibrate)
 app.command()(drift.drift)
+app.command()(report.report)
 app.command()(apply.export)
 app.command()(apply.rules)
 app.command("open")(apply.open_model)

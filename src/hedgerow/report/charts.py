@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _MAX_STEPS = 5
+_RATIO_STEPS = 1.1, 1.25, 1.5, 2, 4, 10, 100
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,17 @@ class Axis:
     def logarithmic(cls, values: Sequence[float]) -> "Axis":
         return cls(min(values) / 1.5, max(values) * 1.5, values, True)
 
+    @classmethod
+    def of_ratios(cls, values: Sequence[float]) -> "Axis":
+        """Logarithmic, with a tick at 1."""
+        low, high = min(1, *values), max(1, *values)
+        base = next((x for x in _RATIO_STEPS if high / low <= x ** (_MAX_STEPS - 1)), 1e3)
+        powers = range(math.floor(math.log(low, base)), math.ceil(math.log(high, base)) + 1)
+        ticks = [float(f"{base**power:.3g}") for power in powers or (-1, 0, 1)]
+        return cls(min(ticks[0], low), max(ticks[-1], high * 1.001), ticks, True)
+
     def at(self, value: float) -> float:
-        scale = math.log if self.is_logarithmic else float
+        scale, value = math.log if self.is_logarithmic else float, max(value, self.low)
         share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
         return round(100 * min(max(share, 0), 1), 2)
 
@@ -65,8 +75,41 @@ class Plot(NamedTuple):
         return cls(x_title, y_title, x, Axis.covering(heights), series)
 
     def path(self, series: Series) -> str:
-        finite = [(x, y) for x, y in series.points if math.isfinite(y)]
+        return self._path(series.points)
+
+    def band(self, series: Series) -> str:
+        """Around its intervals."""
+        lows, highs = zip(*series.whiskers, strict=True)
+        places = [x for x, _ in series.points]
+        return self._path(zip([*places, *places[::-1]], [*lows, *highs[::-1]], strict=True))
+
+    def _path(self, points: Iterable[tuple[float, float]]) -> str:
+        finite = [(x, y) for x, y in points if math.isfinite(y)]
         return " ".join(f"{self.x.at(x)},{100 - self.y.at(y):.2f}" for x, y in finite)
+
+
+class ForestLine(NamedTuple):
+    name: str
+    value: float
+    low: float | None
+    high: float | None
+    p_value: float | None = None
+
+
+class Forest(NamedTuple):
+    """A forest plot, with a line at `mark`."""
+
+    lines: Sequence[ForestLine]
+    axis: Axis
+    mark: float
+
+    @classmethod
+    def of(cls, lines: Sequence[ForestLine], mark: float, are_ratios: bool = False) -> "Forest":
+        ends = [x for line in lines for x in (line.value, line.low, line.high) if x is not None]
+        if not are_ratios:
+            return cls(lines, Axis.covering([mark, *ends]), mark)
+        # One wide interval, as of a spline or a rare level, must not squeeze the rest to a point.
+        return cls(lines, Axis.of_ratios([min(max(x, 0.01), 100) for x in ends]), mark)
 
 
 def by_round(y_title: str, series: Sequence[Series]) -> Plot | None:

@@ -1,5 +1,6 @@
 """What a report shows of a model: its importances, a tree, or its table of figures."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ from hedgerow.models.kmeans import KMeansPredictor
 from hedgerow.models.model import Model
 from hedgerow.models.pipeline import ClassicalModel
 from hedgerow.models.vertical.sealed import EnsembleSummary
+from hedgerow.report.charts import Forest, ForestLine
 
-_MAX_BARS = 12
+_MAX_BARS, _MAX_TERMS = 12, 60
 _LEVELS_DRAWN = 3
 _LONGEST_TEST = 90  # characters; a split on a text column may list hundreds of categories
 
@@ -37,6 +39,7 @@ class ModelDescription:
     shares: Shares | None = None
     tree: Node | None = None
     summary: Summary | None = None
+    forest: Forest | None = None
     centres: dict[str, list[Any]] = field(default_factory=dict)
 
 
@@ -53,7 +56,8 @@ def describe_model(model: Any) -> ModelDescription:
         description.shares, description.tree = _importances(model), _node(model, 0, 0)
     if isinstance(model, ClassicalModel) and isinstance(model.head, LinearPredictor):
         description.summary = summary_of(model)
-        description.notes = description.summary.notes
+        description.notes = [*description.summary.facts, *description.summary.notes]
+        description.forest = _forest(description.summary)
     if isinstance(model, ClassicalModel) and isinstance(model.head, KMeansPredictor):
         description.centres, sizes = model.head.table(model.design), model.head.sizes
         if sum(sizes):
@@ -62,6 +66,18 @@ def describe_model(model: Any) -> ModelDescription:
                 "Sizes", "Each cluster's share of the rows.", _largest(shares)
             )
     return description
+
+
+def _forest(summary: Summary) -> Forest | None:
+    def shown(value: Any) -> Any:
+        return math.exp(min(value, 700)) if summary.ratio else value
+
+    lines = [
+        ForestLine(row.name, *map(shown, (row.coefficient, row.low, row.high)), row.p_value)
+        for row in [*summary.estimates, *summary.contrasts]
+        if row.low is not None and row.term != "(intercept)"
+    ][:_MAX_TERMS]
+    return Forest.of(lines, shown(0), bool(summary.ratio)) if lines else None
 
 
 def _importances(model: Model) -> Shares | None:

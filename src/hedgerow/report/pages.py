@@ -1,7 +1,7 @@
 """Writing a report: one HTML file that needs no script and nothing from elsewhere."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
@@ -11,14 +11,17 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from hedgerow.data.study import Study
 from hedgerow.errors import SettingError
 from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.metrics import LOWER_IS_BETTER
 from hedgerow.protocols.vertical.job import VerticalJob
+from hedgerow.report import methods
+from hedgerow.report.analysis import section_of
 from hedgerow.report.charts import Axis, Plot, Series, by_round
 from hedgerow.report.exposure import caveats, exposure_of
 from hedgerow.report.model import describe_model
-from hedgerow.runtime.coordinator import Run
+from hedgerow.runtime.coordinator import Federation, Run
 from hedgerow.runtime.registry import TrainingJob
 from hedgerow.studies.audit.result import Audit
 from hedgerow.studies.bootstrap import N_RESAMPLES, Interval
@@ -35,15 +38,29 @@ class Training:
     run: Run
 
 
-def write_report(subject: Comparison | Audit | Training, path: PathLike) -> None:
-    """Write a result as one HTML page to read, print or pass on.
+def write_report(
+    subject: Comparison | Audit | Training | Mapping[str, Any],
+    path: PathLike,
+    *,
+    title: str = "Results",
+    sites: Federation | Sequence[str] = (),
+    study: Any = None,
+) -> None:
+    """Write results as one HTML page to read, print or pass on.
 
     Parameters
     ----------
-    subject : Comparison or Audit
-        The result of `compare` or of `audit`.
+    subject : Comparison, Audit or dict
+        The result of `compare` or of `audit`. Or a study's results, each under its heading: fitted
+        models, Table 1, cross-tabs, correlations, balance, survival curves and validations.
     path : str or path
         The file to write. It needs no script, and loads nothing from elsewhere.
+    title : str, default="Results"
+        The heading over a study's results.
+    sites : Federation or list of str, optional
+        The sites, which their methods paragraph names.
+    study : path or Study, optional
+        It gives that paragraph its hash and subsets. By default, the federation's.
 
     Examples
     --------
@@ -58,8 +75,13 @@ def write_report(subject: Comparison | Audit | Training, path: PathLike) -> None
             template, content = "training.html", _training_page(subject)
         case Audit():
             template, content = "audit.html", {"audit": subject}
+        case Mapping() if subject:
+            template, content = "analysis.html", _analysis_page(subject, title, sites, study)
         case _:
-            raise SettingError("A report is written from the result of compare or of audit.")
+            raise SettingError(
+                "A report is written from the result of compare or of audit, or from a dict of "
+                "results by heading."
+            )
     page = _environment().get_template(template)
     text = page.render(content, today=date.today(), version=version("hedgerow"))
     write_atomically(path, text.encode())
@@ -82,7 +104,9 @@ def _environment() -> Environment:
         "duration": _duration,
         "exp": lambda value: math.exp(value) if value < 700 else None,
         "figure": figure,
+        "headed": lambda lines: (lines[0], lines[1:]),
         "listing": listing,
+        "p_value": lambda p: "<0.001" if p is not None and p < 0.001 else _digits(p),
         "metric": metric_name,
         "size": _size,
     }
@@ -195,6 +219,17 @@ def _calibration(study: Comparison) -> Plot | None:
     return Plot(*titles, axis, axis, series)
 
 
+def _analysis_page(
+    results: Mapping[str, Any], title: str, sites: Federation | Sequence[str], study: Any
+) -> dict[str, Any]:
+    if isinstance(sites, Federation):
+        sites, study = sites.names, study or sites.study
+    sections = {name: section_of(result) for name, result in results.items()}
+    opening = methods.setting(sites, study and Study.of(study))
+    paragraph = [opening, *(section.method for section in sections.values())]
+    return {"title": title, "sites": sites, "results": sections, "methods": paragraph}
+
+
 def _training_page(training: Training) -> dict[str, Any]:
     job, run = training.job, training.run
     method, result, record = method_of(job), run.result, run.result.record
@@ -214,7 +249,11 @@ def _training_page(training: Training) -> dict[str, Any]:
         "ids": result.ids if is_vertical else {},
         "metrics": {name: value for name, value in record.validation.items() if name != "rows"},
         "curve": by_round("loss", [losses]),
-        "description": describe_model(result),
+        "description": (description := describe_model(result)),
+        "methods": [
+            methods.setting(run.sites, None),
+            methods.of_model(result, description.summary),
+        ],
         "exposure": exposure_of(method, job.demands([]).model or "", is_vertical),
         "caveats": caveats(
             method,

@@ -56,7 +56,7 @@ def test_two_classes_overall_and_by_group(n, shift, slope):
 @needs_real_data
 def test_heart_disease():
     rows = pd.read_parquet(REAL_DATA / "heart_disease.parquet")
-    label = next(name for name in ("disease", "target", "num") if name in rows)
+    rows, label = rows.drop(columns="num"), "disease"
     model = hr.BoostingClassifier(30, max_depth=2).fit(rows[::2], label)
     test = rows[1::2]
     sites = hr.simulate([test[i::3] for i in range(3)], policy=POLICY, models=model)

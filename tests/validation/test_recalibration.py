@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import statsmodels.api as sm
 import xgboost
+from msgspec.structs import replace
 from numpy.testing import assert_allclose
 from scipy.special import expit, logit
 
@@ -141,3 +142,24 @@ def test_what_cannot_be_recalibrated_is_refused():
     forest = fitted(hr.TreeClassifier(max_depth=2)).recalibrate(OWN)
     with pytest.raises(hr.SettingError, match="recalibrated forest"):
         hr.score_privately(forest, OWN[:2])
+
+
+@slow
+def test_a_formula_with_blanks_and_a_scorecard():
+    rows = OWN.assign(b=OWN.b.where(OWN.index % 9 > 0))
+    model = hr.LogisticRegression(formula="y ~ a * b").fit(cohort(800))
+    found = model.recalibrate(rows).evaluate(scatter(rows))
+    assert (found["rows"], found["calibration_slope"]) == pytest.approx((800, 1), 1e-4)
+    card = fitted(hr.Scorecard(20)).recalibrate(OWN)
+    assert card.evaluate(OWN)["calibration_slope"] == pytest.approx(1, 1e-4)
+
+
+@slow
+def test_a_sites_copy_is_measured_with_its_own_intercept():
+    model = fitted()
+    head = replace(model.model_.head, site_variance=1.0, own_intercept=-1.0)
+    model.model_ = replace(model.model_, head=head)
+    expected = OWN.y.sum() / model.predict_proba(OWN)[:, 1].sum()
+    assert model.evaluate(OWN)["observed_over_expected"] == pytest.approx(expected)
+    changed = model.recalibrate(OWN, slope=False)
+    assert changed.predict_proba(OWN)[:, 1].sum() == pytest.approx(OWN.y.sum())

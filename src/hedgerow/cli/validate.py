@@ -64,6 +64,7 @@ def evaluate(
         return
 
     from hedgerow.models.fitted import load_model
+    from hedgerow.models.recalibration import with_own_figures
     from hedgerow.models.validation_tables import Figure, Validation
     from hedgerow.protocols.horizontal.evaluation import evaluation_job
     from hedgerow.runtime.jobs import on_subset
@@ -71,6 +72,8 @@ def evaluate(
     model, detail = load_model(model_file), {"by": by, "curves": curves, "entry": entry}
     if model.target is None:
         options.refuse_unless("a model that has a label", **detail, person=person)
+    if len(where.files or ()) == 1 and not (where.federation or where.site_column):
+        model = with_own_figures(model)
     job = evaluation_job(model, None, person, **(detail if model.target else {}))
     with where.open(job.text_columns(), models=[model]) as sites:
         run = sites.run(on_subset(job, subset))

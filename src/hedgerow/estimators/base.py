@@ -34,7 +34,7 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.export.formats import exported, format_for
 from hedgerow.models.fitted import AnyModel, with_features
 from hedgerow.models.model import Metrics, Model, Record
-from hedgerow.models.recalibration import recalibrate
+from hedgerow.models.recalibration import recalibrate, with_own_figures
 from hedgerow.models.target import WantedTask, likeliest
 from hedgerow.models.validation_tables import Validation
 from hedgerow.privacy.accountant import Guarantee
@@ -155,7 +155,8 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         else:
             self._adopt(run.result, has_names(X))
             if run.result.target and run.result.target.classes and not self.privacy_:
-                self.classes_ = own_classes(run.result.target, X, y)
+                label = run.result.target.name if y is None else y  # a formula names it
+                self.classes_ = own_classes(run.result.target, X, label)
         self._run_notes = run.notes
         self.cost_ = cost_of(run)
         if test:
@@ -282,6 +283,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
             X, columns | {k: v for k, v in given.items() if v is not None}
         )
         model, detail["entry"] = _under_roles(self._ordinary(), roles), roles.entry or None
+        model = model if isinstance(X, Federation) else with_own_figures(model)
         run = sites.run(on_subset(evaluation_job(model, None, roles.person, **detail), subset))
         return replace(cast(Validation, run.result), notes=run.notes)
 

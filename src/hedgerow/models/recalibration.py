@@ -14,7 +14,6 @@ from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.glm.predictor import LinearPredictor
-from hedgerow.models.glm.results import baseline_of
 from hedgerow.models.losses import BinaryVote, FailureTime, Softmax
 from hedgerow.models.mlp import MLPPredictor
 from hedgerow.models.model import Model
@@ -52,7 +51,7 @@ def recalibrate(
             "Recalibrate the intercept only."
         )
     if isinstance(model, ClassicalModel):
-        table = model.scorable(table, notes := list[str]())
+        model, table = with_own_figures(model), model.scorable(table, notes := list[str]())
         for note in notes:
             warnings.warn(note, stacklevel=3)
     rows = Scored.of(model, table, entry=entry)
@@ -75,6 +74,15 @@ def recalibrate(
     changed = _trees if isinstance(model, Model) else _classical
     updated = replace(changed(model, intercepts, slope), record=None)  # type: ignore[operator]
     return Recalibration(updated, table.n_rows, intercepts.tolist(), slope)
+
+
+def with_own_figures(model: AnyModel) -> AnyModel:
+    """A site's copy, with its own intercept or baseline in place of the shared one. Jobs would
+    otherwise leave those out. It must stay at that site."""
+    if not (isinstance(model, ClassicalModel) and isinstance(head := model.head, LinearPredictor)):
+        return model
+    intercepts, baseline = tuple(head.site_intercepts.tolist()), head.own_baseline or head.baseline
+    return replace(model, head=replace(head.shared(), intercepts=intercepts, baseline=baseline))
 
 
 def _by_loss(rows: Scored, has_slope: bool) -> tuple[Floats, float] | None:
@@ -145,9 +153,13 @@ def _classical(model: ClassicalModel, intercepts: Floats, slope: float) -> Class
     else:
         assert isinstance(head, LinearPredictor)
         layer = scaled(Layer(head.coefficients, head.intercepts))
-        head = replace(head, coefficients=layer.weights, intercepts=layer.biases, inference=None)
-        if head.baseline:
-            head = replace(head, baseline=baseline_of(model), own_baseline=UNSET)
+        head = replace(
+            head,
+            coefficients=layer.weights,
+            intercepts=layer.biases,
+            inference=None,
+            site_variance=UNSET,
+        )
     shifts = ", ".join(f"{value:.4g}" for value in intercepts)
     note = f"Recalibrated by the intercept {shifts} and slope {slope:.4g}: no standard errors hold."
     return replace(model, head=head, notes=(*model.notes, note))

@@ -7,7 +7,6 @@ their rows. Every site runs this alike, while the coordinator awaits a conclusio
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -162,9 +161,6 @@ def find_values(
             HeavyHitters(hashes, rows, others, bool(is_short), room if expects_few else None)
         )
     return found
-
-
-find_few_values = partial(find_values, expects_few=True)
 
 
 def spell_out(

@@ -18,7 +18,6 @@ from hedgerow.data.fingerprint import mix_each, salt, uniform
 from hedgerow.data.roles import numbers
 from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure import basis
-from hedgerow.disclosure.categories import find_few_values, find_values
 from hedgerow.disclosure.floor import EffectiveRows, effective_rows, require_rows
 from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -165,13 +164,12 @@ def _agreement(
 ) -> Agreement:
     rows, roles, settings, floor = pooled.rows, job.roles, job.settings, pooled.floor
     is_glm = isinstance(settings, LinearSettings)
-    find = find_few_values if is_glm else find_values
 
     def profile_label(lane: SiteChannel) -> tuple[Target | None, _LabelProfile]:
         target = None
         if job.has_target:
             label = kind_of(kinds, roles.label)
-            target = agree_on_target(lane, rows.table, *label, roles, job.task, find)
+            target = agree_on_target(lane, rows.table, *label, roles, job.task, is_glm)
             if job.formula:
                 target = replace(target, function=job.formula.label_function)
         return target, _profile_label(job, target, pooled.on(lane))

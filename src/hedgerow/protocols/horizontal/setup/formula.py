@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from hedgerow.data.encoding import KIND_WORDS, Feature
 from hedgerow.data.table import Kind, fold, format_value
 from hedgerow.data.values import places_of
-from hedgerow.disclosure.categories import HashedValues, find_few_values, spell_out
+from hedgerow.disclosure.categories import HashedValues, find_values, spell_out
 from hedgerow.disclosure.floor import effective_rows, step_sums
 from hedgerow.errors import DataError, MissingColumnError, PolicyError, SettingError
 from hedgerow.federation.channel import SiteChannel
@@ -186,7 +186,7 @@ class FormulaFit:
         kind, levels = self._kinds.get(fold(name), "text"), tuple(self._names)
         if not self._is_site(variable):
             values = [HashedValues(pooled.table[name].take(pooled.counted))]
-            (found,) = find_few_values(pooled.coordinator, values, fewest, MAX_CODES - 1)
+            (found,) = find_values(pooled.coordinator, values, fewest, MAX_CODES - 1, True)
             if found.is_cut_short:
                 raise DataError(f"{variable.name} has more than {MAX_CODES - 1} levels.")
             if found.other_rows or not len(found.rows):

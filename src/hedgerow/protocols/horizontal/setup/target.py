@@ -4,7 +4,7 @@ Before training, `ClassVotes` also finds a site that codes its label unlike the 
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -23,7 +23,7 @@ from hedgerow.data.parsing import PLAIN_NUMBER
 from hedgerow.data.roles import Roles, require_complete
 from hedgerow.data.table import Column, Kind, Table, fold
 from hedgerow.data.values import FLAG_PAIRS, canonical, truth
-from hedgerow.disclosure.categories import HashedValues, HeavyHitters, find_values, spell_out
+from hedgerow.disclosure.categories import HashedValues, find_values, spell_out
 from hedgerow.disclosure.cells import varies
 from hedgerow.disclosure.floor import EffectiveRows, require_rows, step_sums
 from hedgerow.errors import DataError
@@ -54,10 +54,10 @@ def agree_on_target(
     kind: Kind,
     roles: Roles,
     wanted: WantedTask,
-    find: Callable[..., list[HeavyHitters]] = find_values,
+    is_quick: bool = False,
 ) -> Target:
     """Infer the task, unless it is `wanted`, and find the classes. `name` and `kind` are the
-    label's, as agreed. Follow this with `require_floor`."""
+    label's, as agreed. Follow this with `require_floor`. `is_quick` takes fewer round trips."""
     if wanted in TASKS_WITHOUT_CLASSES:
         return Target(name, wanted, event=roles.event)
     label, declared = checked_label(table, name), table.declared_levels(name)
@@ -68,8 +68,10 @@ def agree_on_target(
     # Amounts are never spelt as text or counted by value, which would be slow and tell much.
     has_many = label.kind == "number" and len(np.unique(label.values)) > MAX_CLASSES
     words = set(map(canonical, label.levels))
+    codes = [np.count_nonzero(label.values == code) for code in (0, 1)]
+    codes *= is_quick and kind == "number"
     counts, pairs, others = HiddenAggregator(coordinator).ask_all(
-        Sum([table.n_rows, n_fractions, has_many]),
+        Sum([table.n_rows, n_fractions, has_many, *codes]),
         Sum([words.issuperset(pair) for pair in FLAG_PAIRS]),
         Sum(None in map(truth, words)),
     )
@@ -80,9 +82,14 @@ def agree_on_target(
         )
         label = Column("text", label.as_text().values, tuple(respelt))
     n_rows, has_fractions = int(counts[0]), bool(counts[1])
+    if codes and counts[3:].all() and counts[3:].sum() == n_rows:
+        if coordinator.floor.binds:
+            _require_classes(coordinator, name, counts[3:])
+        task = infer_task(name, kind, wanted, 2, n_rows, False)
+        return Target(name, task, in_declared_order((0, 1), declared, roles.positive or None))
     most = most_classes(kind, wanted, has_fractions)
     values = [HashedValues(label.take(slice(0)) if counts[2] else label)]
-    (found,) = find(coordinator, values, 1, most)
+    (found,) = find_values(coordinator, values, 1, most, is_quick)
     n_values = MAX_CLASSES + 1 if found.is_cut_short or counts[2] else len(found.rows)
     if is_regression(kind, wanted, n_values, n_rows, has_fractions):
         return Target(name, "regression")

@@ -9,6 +9,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 import hedgerow as hr
+from hedgerow.protocols.scoring.linked import without_dealer
+from hedgerow.runtime.simulation import Simulation
 from hedgerow.runtime.vertical_model import VerticalModel
 from tests.deployment.consortium import hedgerow
 from tests.reasons.lending import GROUPS, customers
@@ -46,6 +48,15 @@ def test_a_request_of_the_most_rows_goes_in_pieces(monkeypatch):
     model, by_site = trained("sealed", "classes", 3, "trees")
     with hr.serve(model, partners(by_site)) as service:
         assert service.score(requests(by_site) * 2) == in_batch(model, by_site) * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "reasons"), [(SLOW[2], 2), (SLOW[3], None)], ids=str)
+def test_a_sealed_models_batch_is_the_same_with_no_dealer(case, reasons, monkeypatch):
+    expected, run = in_batch(*trained(*case), reasons), Simulation.run
+    monkeypatch.setattr(Simulation, "run", lambda s, job, **k: run(s, without_dealer(job), **k))
+    monkeypatch.setattr("hedgerow.protocols.scoring.joint.match_rows", None)  # the dealer's part
+    assert in_batch(*trained(*case), reasons) == expected
 
 
 @pytest.mark.slow

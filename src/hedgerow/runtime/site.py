@@ -214,11 +214,11 @@ class Site:
     ) -> inspection.Inspected:
         channel.floor = self._floor(admitted.demands)
         roster, read = {name: self.roster[name] for name in invitation.sites}, self.read.options
+        admitted.complete_sets = self.vault.releases.complete_sets()
         meet = partial(meet_sites, channel, self.key, roster)
         agreed = inspection.during_handshake(meet, admitted, read, channel, invitation.is_dry_run)
         admitted.require_consent(self.policy, channel.floor)
         if channel.floor.binds and is_horizontal(admitted.job):
-            admitted.complete_sets = self.vault.releases.complete_sets()
             admitted.settle_jointly(channel)
         return inspection.inspect_jointly(admitted, read, channel, agreed)
 

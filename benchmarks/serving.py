@@ -27,7 +27,7 @@ POLICY = 'actions = ["serve"]\nstrategies = ["buckets"]\nallow_reasons = true\n'
 
 
 def speed(setting, n_ids=10_000_000):
-    """Noisy buckets train quickest, and their models are stored and scored as two-party ones are."""
+    """Noisy buckets train quickest, and their models are scored as two-party ones are."""
     folder, rng = setting.scratch / "serving", np.random.default_rng(0)
     (folder / "telco.models").mkdir(parents=True)
 
@@ -39,7 +39,9 @@ def speed(setting, n_ids=10_000_000):
     telco.to_parquet(folder / "telco.parquet")
     telco = telco.sample(N_TRAINING, random_state=0).reset_index(drop=True)
     bank = table("b", telco.customer)
-    risk = np.sin(bank.filter(like="b")).sum(axis=1) + np.sin(telco.filter(regex=r"t\d")).sum(axis=1)
+    risk = np.sin(bank.filter(like="b")).sum(axis=1) + np.sin(telco.filter(regex=r"t\d")).sum(
+        axis=1
+    )
     tables = {"bank": bank.assign(y=risk + rng.logistic(size=N_TRAINING) > 0), "telco": telco}
     estimator = hr.BoostingClassifier(100, max_depth=5, protocol="buckets", epsilon=4)
     model = estimator.fit(hr.simulate(tables, id="customer"), "y").model_
@@ -102,7 +104,9 @@ def _timed(port, processes, rows, expected, first, n_clients, reasons):
 
     def cpu_seconds():
         stats = (Path(f"/proc/{process.pid}/stat").read_text().split() for process in processes)
-        return np.array([int(stat[13]) + int(stat[14]) for stat in stats]) / os.sysconf("SC_CLK_TCK")
+        return np.array([int(stat[13]) + int(stat[14]) for stat in stats]) / os.sysconf(
+            "SC_CLK_TCK"
+        )
 
     shares = np.array_split(np.arange(first, first + N_REQUESTS), n_clients)
     began, cpu, sent = time.perf_counter(), cpu_seconds(), loopback_bytes()
@@ -115,7 +119,9 @@ def _timed(port, processes, rows, expected, first, n_clients, reasons):
         "Median, ms": f"{np.median(seconds) * 1000:.1f}",
         "95%, ms": f"{np.quantile(seconds, 0.95) * 1000:.1f}",
         "Requests a second": f"{rate:.0f}",
-        "CPU ms a request: holder + partner": " + ".join(f"{s * 1000 / N_REQUESTS:.1f}" for s in cpu),
+        "CPU ms a request: holder + partner": " + ".join(
+            f"{s * 1000 / N_REQUESTS:.1f}" for s in cpu
+        ),
         "kB a request": f"{(loopback_bytes() - sent) / N_REQUESTS / 1000:.0f}",
     }
 

@@ -33,7 +33,7 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PROGRAM = typer.main.get_command(app)
 # These wait for other parties, or read what only those make. They are parsed, and not run.
 NEEDS_OTHERS = re.compile(
-    r"(site|verify-log|score (deal|offer|ask)|nvflare (site|server|predict)) "
+    r"(site|serve|verify-log|score (deal|offer|ask)|nvflare (site|server|predict)) "
     r"|(train|check|predict|evaluate|overlap|screen|stats) .*--(federation|dask) "
 )
 SCHEMA = """[columns]
@@ -278,7 +278,7 @@ def test_the_reference_is_current():
 RESULTS = {
     "Audit", "ColumnSummary", "Comparison", "CrossTable", "Federation", "Guarantee",
     "LedgerStatement", "PrivateScores", "RegressionSummary", "SurvivalCurve",
-    "TableSummary", "TreeChain",
+    "Service", "TableSummary", "TreeChain",
 }  # fmt: skip
 CALLED = [name for name in hr.__all__ if name not in RESULTS and not name.endswith("Error")]
 

@@ -278,7 +278,7 @@ def test_the_reference_is_current():
 RESULTS = {
     "Audit", "ColumnSummary", "Comparison", "CrossTable", "Federation", "Guarantee",
     "LedgerStatement", "PrivateScores", "RegressionSummary", "SurvivalCurve",
-    "Service", "TableSummary", "TreeChain",
+    "Screening", "Service", "TableSummary", "TreeChain",
 }  # fmt: skip
 CALLED = [name for name in hr.__all__ if name not in RESULTS and not name.endswith("Error")]
 

@@ -28,7 +28,7 @@ TRIALS = """
     --event e | --weight w | --offset o | --drop d | --categorical x | --validation 0.2
     --person p | --patience 3 + --validation 0.2 | --seed 7 | --task poisson | --balance-classes
     --positive no | --strategy bagging | --combine all | --keep-trees 3 + --combine random
-    --id k | --label-site a | --protocol two-party | --share-first-tree | --mechanism distance
+    --test t | --id k | --label-site a | --protocol two-party | --share-first-tree | --mechanism distance
     --gradient-sampling + --subsample 0.5
     --epsilon 2 + --schema schema.toml | --schema other.toml | --delta 1e-7 | --honest-sites 1
     --site-epsilon a=0.5 | --max-rows-per-person 3 + --person p
@@ -50,7 +50,7 @@ AMOUNTS = "loss huber-delta tweedie-power"
 LOSSES = f"{AMOUNTS} event aft-scale"
 BOOSTING = f"{TREES} trees learning-rate subsample l1 l2 increasing decreasing patience"
 LINEAR = f"{PLAIN} task balance-classes class-weight offset l2 max-iter cost alpha"
-VERTICAL = "id label-site"
+VERTICAL = "id label-site test"
 NOISY = "drop validation epsilon schema delta honest-sites site-epsilon person max-rows-per-person"
 TAKES = {
     "": f"{BOOSTING} {LOSSES} offset trees-per-round strategy id epsilon",

@@ -1,14 +1,18 @@
 import json
 import warnings
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import linprog
+from scipy.stats import chi2_contingency
 
 import hedgerow as hr
 from hedgerow.disclosure import tables as module
+from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Message
+from hedgerow.statistics import crosstab
 from tests.deployment.consortium import hedgerow
 from tests.helpers import scatter
 
@@ -285,3 +289,41 @@ def test_the_command(tmp_path):
 
     schema.write_text('[columns.a]\ncategories = ["a0"]\n[columns.b]\ncategories = ["b0", "b1"]\n')
     assert "Differentially private" in hedgerow(*command, "--epsilon", 1, "--schema", schema).out
+
+
+def test_the_test_is_scipy_s():
+    frame = visits()
+    expected = chi2_contingency(by_pandas(frame, "ward", "stage"))
+    test = hr.crosstab(scatter(frame), "ward", "stage").test
+    assert (test.statistic, test.p_value) == pytest.approx(expected[:2])
+    assert (test.degrees_of_freedom, test.p_low) == (expected.dof, None)
+    banded = hr.crosstab(sites_of(frame), "ward", "stage").test
+    assert banded.p_low <= expected.pvalue <= banded.p_value
+    assert hr.crosstab(sites_of(frame), "ward", "ill", epsilon=1, schema=SCHEMA).test is None
+
+
+def released_test(counts):
+    counts = np.array(counts)
+    hidden = module.suppressed(counts < 20, counts)
+    found = module.Tabulated(counts, counts, counts < 20, hidden, counts)
+    return hidden.any(), crosstab.pearson_test(found, Floor(20, binds=True))
+
+
+@pytest.mark.parametrize("is_protected", [True, False], ids=["protected", "control"])
+def test_the_test_and_the_margins_do_not_give_a_cell(is_protected, monkeypatch):
+    """Goes through every 2 x 2 table with some margins, and counts those that look alike."""
+    if not is_protected:
+        monkeypatch.setattr(crosstab, "_BAND_ROWS", 1e-3)
+        monkeypatch.setattr(crosstab, "_FEWEST_VALUES", 0)
+    fewest = []
+    for cases in range(41, 90, 4):
+        seen = [
+            released_test([[x, 210 - x], [cases - x, 390 - cases + x]]) for x in range(cases + 1)
+        ]
+        alike = Counter(seen)
+        fewest += [alike[view] for view in seen[:20]]
+        for x, (is_hidden, test) in enumerate(seen):
+            exact = chi2_contingency([[x, 210 - x], [cases - x, 390 - cases + x]], correction=False)
+            assert test.p_low * 0.9999 <= exact.pvalue <= test.p_value * 1.0001
+            assert is_hidden or (test.p_value < 0.05) == (exact.pvalue < 0.05)
+    assert min(fewest) >= 5 if is_protected else np.median(fewest) == 1

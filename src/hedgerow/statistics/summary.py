@@ -39,6 +39,7 @@ SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)  # the quantiles' levels
 _QUANTILES = {f"quantile_{round(100 * share)}": share for share in SHARES}
 FIELDS = ("column", "level", "count", "share", "mean", "std", *_QUANTILES)  # of the long form
 FEW_VALUES = 6
+_MODE_SHARE = 1 / 8
 _ROWS_SHARE, _MOMENTS_SHARE = 0.05, 0.35
 _TAIL_STDS, _MAX_TAIL = 4, 0.02
 _VARIANCE_NOISE = 0.001  # in squared widths of the trimmed range: the most that widening may bring
@@ -230,13 +231,14 @@ class Moments(Query[Table, Any]):
 
 def value_counts(coordinator: SiteChannel, columns: Sequence[Sequence[Floats]]) -> list[Cells]:
     """Histograms of `columns[column][group]`, of the rows that count towards the floor. They tell
-    a column's or a group's values apart if there are few, and find one in nearly all rows."""
+    a column's or a group's values apart if there are few, and find any that is very common."""
     floor = coordinator.floor.rows
 
     def is_worth_refining(_number: int, cells: Cells) -> Any:
         is_held = cells.counts > 0
         is_wanted = cells.counts > cells.counts.sum(axis=0) - floor
         is_wanted |= is_held.sum(axis=0) <= FEW_VALUES
+        is_wanted |= _MODE_SHARE * cells.sizes.sum() <= cells.sizes[:, None]
         return (is_held & is_wanted).any(axis=1) | _has_few_unknowns(cells, floor)
 
     counted = [[counted_values(coordinator, group) for group in groups] for groups in columns]

@@ -41,7 +41,8 @@ from hedgerow.statistics.summary import (
 )
 
 _LARGEST = 1e20  # of a value; larger ones' weighted squares might not fit a secure sum
-_ROUNDING_ROWS = 1 / 2  # in floors: a rounded mean's unit, as a number of typical rows' part in it
+# In floors: the typical rows whose part in a mean is its unit, to hide values or only a count.
+_HIDING_VALUES, _HIDING_COUNT = 1 / 2, 1 / 8
 
 
 class GroupColumn(msgspec.Struct, kw_only=True):
@@ -366,7 +367,7 @@ class _Summariser(HiddenAggregator):
         ):
             histogram = cells[name].counts
             n_values = histogram.sum(axis=0)
-            fewest = np.minimum(n_values, effective_rows(sums[:, 0], sums[:, 1]))
+            fewest = np.minimum(n_values, sizes := effective_rows(sums[:, 0], sums[:, 1]))
             no_count, no_mean, is_rough = np.zeros(n_groups, bool), fewest < max(floor, 2), False
             if binds:
                 sides = np.minimum(n_values, self._judged - n_values)
@@ -376,8 +377,8 @@ class _Summariser(HiddenAggregator):
                 no_mean |= _with_complement(
                     no_mean & (n_values > 0) & (fewest < floor), varied, floor
                 )
-                # With the whole's, exact means would give a hidden count, or those of few values.
-                is_rough = is_thin or no_count.any() or has_rare_values(cells[name], floor)
+                # With the whole's, exact means would give the counts of a few values.
+                is_rough = is_thin or has_rare_values(cells[name], floor)
                 is_rough |= ((histogram > 0).sum(axis=0) <= FEW_VALUES)[varied > 0].any()
             found[name] = [GroupColumn(kind=kinds[name]) for _ in range(n_groups)]
             for at, column in enumerate(found[name]):
@@ -385,28 +386,31 @@ class _Summariser(HiddenAggregator):
                     column.count = int(count[at])
                     column.missing_share = float(1 - count[at] / self.sizes[at])
                 if not no_mean[at]:
-                    column.mean, column.std = self._mean_and_std(*sums[at], is_rough)
+                    column.mean, column.std = _mean_and_std(*sums[at])
                 if n_values[at] >= floor:
                     pairs = zip(SHARES, place[at].tolist(), strict=True)
                     column.quantiles = {share: x for share, x in pairs if not isnan(x)}
             uncounted += [name] * bool(no_count.any())
             withheld += [name] * bool(no_mean.any())
-            rough += [name] * bool(is_rough and not no_mean.all())
+            if self.floor.protects_rows and (is_rough or no_count.any()) and not no_mean.all():
+                self._round(found[name], sizes, _HIDING_VALUES if is_rough else _HIDING_COUNT)
+                rough.append(name)
         few = f"under {floor} rows"
         self.note(f"Some counts of blanks in {{}} are suppressed (*), to hide {few}.", uncounted)
         self.note(f"Some means of {{}} are withheld (*), since one would rest on {few}.", withheld)
         self.note("The means and deviations of {} are rounded, to hide a few rows.", rough)
         return found
 
-    def _mean_and_std(
-        self, weight: Any, squares: Any, first: Any, second: Any, is_rough: bool
-    ) -> tuple[float, float]:
-        mean = float(first / weight)
-        std = float(max(second - first**2 / weight, 0) / (weight - squares / weight)) ** 0.5
-        if is_rough and self.floor.protects_rows and std:
-            most = std * _ROUNDING_ROWS * self.floor.rows * float(squares / weight**2)
-            return tables.rounded(mean, most), tables.rounded(std, most)
-        return _digits(mean), _digits(std)
+    def _round(self, columns: Sequence[GroupColumn], sizes: Floats, share: float) -> None:
+        """Each mean and deviation, to the part that some rows have in it: a `share` of the floor's
+        typical rows, or the floor's rows that move between groups, which would change a count."""
+        shown = [(c.mean, c.std) for c in columns if c.mean is not None and c.std is not None]
+        spread = float(np.ptp(shown, axis=0).sum()) if shown else 0.0
+        for column, size in zip(columns, sizes, strict=True):
+            if column.mean is not None and column.std:
+                most = max(column.std * share, spread * (column.count is None)) * self.floor.rows
+                column.mean = tables.rounded(column.mean, most / size)
+                column.std = tables.rounded(column.std, most / size)
 
     def _weigh(self, cells: NDArray[np.intp], n_cells: int) -> tuple[Floats, Floats]:
         """Each cell's weight, and its effective rows among those that count towards the floor."""
@@ -415,6 +419,12 @@ class _Summariser(HiddenAggregator):
         own = [np.bincount(cells[rows], weights[rows] ** power, n_cells) for power in (1, 2)]
         totals = self.ask(Sum(np.array([np.bincount(cells, weights, n_cells), *own], float)))
         return totals[0], effective_rows(*totals[1:])
+
+
+def _mean_and_std(weight: Any, squares: Any, first: Any, second: Any) -> tuple[float, float]:
+    """From `GroupMoments`. The variance is unbiased under reliability weights."""
+    variance = max(second - first**2 / weight, 0) / (weight - squares / weight)
+    return _digits(float(first / weight)), _digits(float(variance) ** 0.5)
 
 
 def _with_complement(is_few: Flags, sizes: NDArray[Any], floor: int) -> Flags:

@@ -22,6 +22,7 @@ from hedgerow.models.glm.likelihood import Derivatives
 from hedgerow.models.glm.screening import listed
 from hedgerow.protocols.horizontal.cox import CoxSite
 from hedgerow.protocols.horizontal.event_times import LifeTable, Mask
+from hedgerow.protocols.horizontal.inference import binary_columns
 from hedgerow.protocols.horizontal.parametric import Agreement
 
 OVERALL = "(overall)"
@@ -35,10 +36,9 @@ def proportional_hazards(
     point: Floats,
     agreement: Agreement,
     is_fitted: Mask,
-    is_binary: Mask,
 ) -> dict[str, ChiSquared]:
     """By term, and overall. What a user should know is added to `cox.notes`."""
-    width, floor = len(is_fitted), objective.hidden.floor
+    width, floor, is_binary = len(is_fitted), objective.hidden.floor, binary_columns(agreement)
     if width > MAX_COLUMNS:
         raise DataError(f"The test of proportional hazards takes up to {MAX_COLUMNS} coefficients.")
     tested: dict[str, list[int]] = {}

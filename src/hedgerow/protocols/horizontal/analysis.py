@@ -132,7 +132,7 @@ def serve(job: AnalysisJob, table: Table, coordinator: SiteChannel, vault: Vault
     imputed = Imputed(job.imputations, imputer.incomplete)
     coordinator.conclude(Chosen(replace(cases, imputed=imputed)))
     imputer.run(job.imputations)
-    rows, agreement = share_design(ordinary, imputer.table(0), coordinator)
+    rows, agreement = share_design(ordinary, imputer.table(0), coordinator, vault)
 
     def fit(number: int, lane: SiteChannel) -> Fitted:
         own = dataclasses.replace(rows, table=imputer.table(number))

@@ -17,13 +17,13 @@ from hedgerow.data.table import Table
 from hedgerow.disclosure.floor import RowCounts
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import HiddenAggregator, Sum
-from hedgerow.models.glm.cases import Blanks, Cases
+from hedgerow.models.glm.cases import Blanks, Cases, Count
 from hedgerow.protocols.horizontal.parametric import JointSeed
 
 Mask = NDArray[np.bool_]
-# What the sites found on admitting the job: that its complete cases are all the rows, or how they
-# lie to the sets of rows behind other results.
-Standing = Literal["whole", "apart", "near"]
+# What the sites found on admitting the job: how many rows are incomplete, if those may simply be
+# left out; or that the rest are too near the rows behind other results.
+Standing = Count | Literal["near"]
 _BINS, _BINS_A_FACTOR = 5000, 256  # of draws, on a logarithmic scale, down to 3e-9
 
 
@@ -31,16 +31,17 @@ def complete_cases(
     table: Table, names: Sequence[str], blanks: Blanks, standing: Standing, coordinator: SiteChannel
 ) -> tuple[Table, Cases]:
     """The rows that have no blank in these columns, and an account of the others."""
-    floor = coordinator.floor
-    if not names or (floor.protects_rows and standing == "whole"):
+    if not names:
         return table, Cases(blanks)
-    kept = is_complete(table, names)
+    floor, kept = coordinator.floor, is_complete(table, names)
+    if floor.binds and isinstance(standing, int):
+        return table if kept.all() else table.take(kept), Cases(blanks, standing)
     own = [np.count_nonzero(~kept)]
     (excluded,), (counted,), seed = HiddenAggregator(coordinator).ask_all(
         Sum(own), RowCounts(own), JointSeed(mix_each(table.units[kept] ^ salt("complete")))
     )
     if is_padded := bool(
-        floor.protects_rows and counted and (counted < floor.rows or standing != "apart")
+        floor.protects_rows and counted and (counted < floor.rows or standing == "near")
     ):
         wanted = _padded_size(int(counted), floor.rows) - counted
         (extra,), (n_extra,) = draw_rows(table, [kept], [seed], [wanted], coordinator)

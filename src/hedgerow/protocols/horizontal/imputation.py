@@ -37,7 +37,6 @@ from hedgerow.federation.query import (
 )
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
 from hedgerow.models.design import Floats, Matrix
-from hedgerow.models.losses import Logistic, Squared
 from hedgerow.protocols.horizontal.setup.design import ROWS_PER_COLUMN
 
 Mask = NDArray[np.bool_]
@@ -184,7 +183,7 @@ class _Part:
         self.places = np.empty((self._is_coded.count(True), int(rows.sum())), np.int32)
         self.columns: list[slice] = []  # each variable's
         self._lines: list[NDArray[Any]] = []
-        numbers, places, self.width = enumerate(self.numbers[1:], 1), iter(self.places), 0
+        numbers, places = enumerate(self.numbers[1:], 1), iter(self.places)
         self.width = len(self.numbers)
         for at, variable in enumerate(variables):
             first, line = (self.width, next(places)) if variable.n_levels else next(numbers)
@@ -194,9 +193,9 @@ class _Part:
             self.put(at, self.seen[at], slice(None))
 
     def put(self, at: int, values: Floats, rows: Any) -> None:
-        if self._is_coded[at]:
-            values = np.nan_to_num(values + self.columns[at].start - len(self.numbers), nan=-1)
-        self._lines[at][rows] = np.nan_to_num(values)
+        is_coded = self._is_coded[at]
+        first = is_coded * (self.columns[at].start - len(self.numbers))
+        self._lines[at][rows] = np.where(np.isnan(values), -is_coded, values + first)
 
     def matrix(self) -> Matrix:
         return Matrix(self.numbers, self.places, self.width - len(self.numbers))
@@ -204,7 +203,7 @@ class _Part:
     def scores(self, at: int, points: Floats) -> Floats:
         """(points, the variable's blanks)."""
         rows, n = self.blanks[at], len(self.numbers)
-        by_level = np.pad(points[:, n:], [(0, 0), (0, 1)])  # a place of -1 adds nothing
+        by_level = np.hstack([points[:, n:], 0 * points[:, :1]])  # a place of -1 adds nothing
         scores = points[:, :n] @ self.numbers[:, rows]
         return np.asarray(scores + by_level[:, self.places[:, rows]].sum(axis=1))
 
@@ -212,21 +211,27 @@ class _Part:
         """The model's labels, and which rows it is fitted to."""
         seen = self.seen[model.variable]
         if model.level is None:
-            return np.nan_to_num(seen), ~np.isnan(seen)
+            return np.where(rows := ~np.isnan(seen), seen, 0), rows
         return 1.0 * (seen == model.level), (seen == model.level) | (seen == model.usual)
 
-    def derivatives(self, models: Sequence[_Model], points: Floats) -> list[list[Any]]:
-        """Each model's rows, loss, gradient and Hessian."""
-        matrix, found = self.matrix(), []
-        for model, scores in zip(models, matrix.times(points)[:, None], strict=True):
-            (labels, rows), loss = (
-                self.sample(model),
-                Squared() if model.level is None else Logistic(),
-            )
-            slopes, curvatures = loss.derivatives(labels, scores)
-            squares = float(np.square(slopes[0]) @ rows) / 2
-            gradient, hessian = matrix.sums(slopes * rows)[0], matrix.gram(curvatures[0] * rows)
-            found.append([int(rows.sum()), squares, gradient, hessian])
+    def derivatives(self, models: Sequence[_Model], points: Floats) -> Floats:
+        """For each model, the Hessian and then two rows: the gradient; and the number of rows,
+        with half their sum of squares."""
+        found = np.zeros((len(models), self.width + 2, self.width))
+        samples = list(map(self.sample, models))
+        for at, block in self.matrix().blocks():
+            for out, model, (labels, rows), scores in zip(
+                found, models, samples, points @ block.T, strict=True
+            ):
+                if model.level is None:
+                    means, roots = scores, rows[at]
+                else:
+                    means = 1 / (1 + np.exp(-scores.clip(-50, 50)))
+                    roots = np.sqrt(means * (1 - means)) * rows[at]
+                residuals, weighted = (means - labels[at]) * rows[at], block * roots[:, None]
+                out[:-2] += weighted.T @ weighted
+                out[-2] += residuals @ block
+                out[-1, :2] += np.count_nonzero(rows[at]), residuals @ residuals / 2
         return found
 
 
@@ -290,9 +295,9 @@ class _Chains:
         shared = self._complete.derivatives(models, points)
         for chain, chain_scales in enumerate(scales):
             self._load(chain)
-            sums = zip(shared, self._open.derivatives(models, points), strict=True)
-            for model, point, scale, pair in zip(models, points, chain_scales, sums, strict=True):
-                n_rows, squares, gradient, hessian = (a + b for a, b in zip(*pair, strict=True))
+            sums = shared + self._open.derivatives(models, points)
+            for model, point, scale, own in zip(models, points, chain_scales, sums, strict=True):
+                hessian, gradient, (n_rows, squares) = own[:-2], own[-2], own[-1, :2]
                 hessian = hessian * np.outer(model.is_free, model.is_free) + np.diag(prior)
                 values, vectors = np.linalg.eigh(hessian)
                 normals = self._stream.normal(1 + self.width)

@@ -62,6 +62,7 @@ def test_commands_results_make_one_page_with_a_methods_paragraph(hedgerow):  # n
         "Wards": f"stats {sites} --crosstab ward smoker",
         "Survival": f"survival {sites} --label y --event event --by smoker",
         "Validation": f"evaluate Risk.json {sites} --by smoker --curves",
+        "Sites": f"leave-site-out {sites} --model linear --formula '{formula}'",
     }
     for name, command in commands.items():
         Path(f"{name}.json").write_text(hedgerow(f"{command} --json").out)
@@ -70,7 +71,14 @@ def test_commands_results_make_one_page_with_a_methods_paragraph(hedgerow):  # n
         hedgerow(f"report {files} --study study.toml --out page.html")
 
     model, text = hr.load("Risk.json").model_, text_of("page.html")
-    for heading in ["Table 1", "Kaplan-Meier curves", "Log-rank", "Calibration", "Decision curve"]:
+    for heading in [
+        "Table 1",
+        "Kaplan-Meier curves",
+        "Log-rank",
+        "Calibration",
+        "Decision curve",
+        "a new site",
+    ]:
         assert heading in text
     methods = text.split("Methods")[-1]
     assert f"({formula}), using {model.record.rows:,} rows of the subset older" in methods

@@ -22,7 +22,8 @@ IMAGE = '"><img src=picture.png>{{ 7 * 7 }}'
 LONG = "a_name_that_goes_on" * 6
 OVERFLOWING = """() => [...document.body.querySelectorAll("*")].filter(element => {
     const box = element.getBoundingClientRect();
-    return box.width && !element.closest(".wide table") && (box.left < 0 || box.right > document.documentElement.clientWidth);
+    if (element.closest(".wide table")) return false;  // it scrolls
+    return box.width && (box.left < 0 || box.right > document.documentElement.clientWidth);
 }).map(element => element.outerHTML.slice(0, 100))"""
 
 

@@ -171,8 +171,9 @@ def _decision(result: Validation) -> list[Chart]:
     everyone = [(p.threshold, p.treat_all) for p in first if p.treat_all > -abs(top) / 4]
     series.append(Series(f"treat everyone, in {name}", everyone, is_reference=True))
     thresholds = Axis.covering([0, *(point.threshold for point in result.decision_curve)])
+    series.append(Series("treat nobody", [(thresholds.low, 0), (thresholds.high, 0)], True))
     plot = Plot.of("threshold of risk", "net benefit", series, thresholds)
-    return [Chart("Decision curve", "Treating nobody has a net benefit of 0.", plot)]
+    return [Chart("Decision curve", "For treating those above a threshold of risk.", plot)]
 
 
 def _sites_left_out(result: SiteValidation) -> Section:

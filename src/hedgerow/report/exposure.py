@@ -5,6 +5,8 @@ from importlib.resources import files
 
 import msgspec
 
+_FAMILIES = {"extra-trees": "forest", "tree": "forest", "scorecard": "boosting"}
+
 
 class Exposure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     summary: str
@@ -16,7 +18,7 @@ class Exposure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def exposure_of(method: str, model: str, is_vertical: bool) -> Exposure:
     """`method` is a strategy, a protocol or "private"."""
-    kind, entries = "forest" if model in ("extra-trees", "tree") else model, exposures()
+    kind, entries = _FAMILIES.get(model, model), exposures()
     if method == "joint":
         return entries[kind]
     if method == "sealed" and not is_vertical:

@@ -86,17 +86,17 @@ def of_model(model: Any, summary: Summary | None) -> str:
         sentences.append(f"Standard errors are {summary.errors}{people}, and intervals are Wald's.")
     if cases := getattr(model, "cases", None):
         sentences += cases.remarks
-    if changed := _changed(settings):
+    if changed := _changed(settings, names_columns=outline is model):
         sentences.append(f"Settings other than the defaults were {listing(changed)}.")
     return " ".join([*sentences, f"The model's hash is {model.digest()[:16]}."])
 
 
-def _changed(settings: Any) -> list[str]:
-    """Private training records the settings that it chose, as others record the user's."""
+def _changed(settings: Any, names_columns: bool) -> list[str]:
+    """A vertical model's page names no site's columns or classes."""
     usual = {field.name: field for field in msgspec.structs.fields(settings)}
     values = {name: getattr(settings, name) for name in options_in(type(settings))}
     return [
-        f"{name} = {value}"
+        name if isinstance(value, dict) and not names_columns else f"{name} = {value}"
         for name, value in values.items()
         if name not in _SAID_IN_WORDS and value not in (usual[name].default, {})
     ]

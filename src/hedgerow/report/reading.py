@@ -38,11 +38,13 @@ def read_result(path: Path) -> Any:
         return load_model(path)
     with suppress(msgspec.DecodeError, RecursionError):
         content = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if "figures" in content:  # `evaluate` repeats those by name
+        if "pooled" in content:  # both kinds of validation repeat their figures by name
+            content["sites"] = {"figures": content.get("figures")}
+        elif "figures" in content:
             content = {name: content.get(name, []) for name in Validation.__struct_fields__}
         for kind in _KINDS if content else ():
             with suppress(msgspec.ValidationError):
-                return msgspec.convert(content, kind)
+                return msgspec.convert(content, kind, str_keys=True)
     raise DataError(
         f"{path} is no model, nor what --json printed for evaluate --curves, leave-site-out, "
         "survival, balance, or stats with --by, --crosstab or --correlations. It must be in UTF-8."

@@ -23,8 +23,10 @@ from hedgerow.estimators.classical import (
 from hedgerow.estimators.explaining import explain, predict
 from hedgerow.estimators.linear import (
     CoxRegression,
+    GammaRegressor,
     LinearRegression,
     LogisticRegression,
+    NegativeBinomialRegressor,
     PoissonRegressor,
 )
 from hedgerow.estimators.loading import load
@@ -56,6 +58,7 @@ from hedgerow.estimators.trees import (
 from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.contributions import Contributions
 from hedgerow.models.drift import Drift
+from hedgerow.models.glm.comparison import likelihood_ratio_test
 from hedgerow.models.glm.results import Summary as RegressionSummary
 from hedgerow.models.scorecard import Scorecard
 from hedgerow.models.validation_tables import Validation
@@ -113,6 +116,7 @@ __all__ = [
     "Federation",
     "ForestClassifier",
     "ForestRegressor",
+    "GammaRegressor",
     "GridSearchCV",
     "Guarantee",
     "HedgerowError",
@@ -124,6 +128,7 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "MiniBatchKMeans",
+    "NegativeBinomialRegressor",
     "PoissonRegressor",
     "Policy",
     "PolicyError",
@@ -165,6 +170,7 @@ __all__ = [
     "kaplan_meier",
     "leave_site_out",
     "ledger",
+    "likelihood_ratio_test",
     "listen",
     "load",
     "log_rank",

@@ -27,6 +27,7 @@ from hedgerow.cli import (
     sites,
     stats,
     studies,
+    summary,
     survival,
     train,
     validate,
@@ -43,6 +44,9 @@ class Commands(HeadedGroup):
         "Make a model, and use it": "train predict summary rules export open forest score",
         "Validate it": "evaluate leave-site-out recalibrate drift report",
         "Describe the data": "stats survival balance overlap screen schema",
+        "Make a model, and use it": "train predict evaluate summary lrtest rules export open forest "
+        "score",
+        "Describe the data": "stats survival overlap screen drift schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 
@@ -68,7 +72,8 @@ app.command()(report.report)
 app.command()(apply.export)
 app.command()(apply.rules)
 app.command("open")(apply.open_model)
-app.command()(apply.summary)
+app.command()(summary.summary)
+app.command()(summary.lrtest)
 app.command()(stats.stats)
 app.command()(survival.survival)
 app.command()(balance.balance)

@@ -26,17 +26,20 @@ HORIZONTAL = {
 }
 
 
-def names(kind):
+def names(kind, within=()):
     """A struct's tag, fields and choices, with those of every struct in it, as nested dicts."""
     match kind:
+        case types.StructType() if kind.cls in within:  # a formula's expressions nest
+            return {}
         case types.StructType():
-            fields = {field.encode_name: names(field.type) for field in kind.fields}
+            within = (*within, kind.cls)
+            fields = {field.encode_name: names(field.type, within) for field in kind.fields}
             return {f"{kind.tag_field}={kind.tag}": fields} if kind.tag else fields
         case types.LiteralType():
             return {f"={value}": {} for value in kind.values}
     parts = [getattr(kind, name, None) for name in ("type", "item_type", "value_type")]
     parts += [*getattr(kind, "types", ()), *getattr(kind, "item_types", ())]
-    return {name: inner for part in parts if part for name, inner in names(part).items()}
+    return {name: inner for part in parts if part for name, inner in names(part, within).items()}
 
 
 def missing(pinned, found, path=""):

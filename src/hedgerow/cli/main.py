@@ -41,12 +41,9 @@ from hedgerow.errors import HedgerowError, explained
 class Commands(HeadedGroup):
     headings: ClassVar = {
         "Try it": "demo compare audit",
-        "Make a model, and use it": "train predict summary rules export open forest score",
+        "Make a model, and use it": "train predict summary lrtest rules export open forest score",
         "Validate it": "evaluate leave-site-out recalibrate drift report",
         "Describe the data": "stats survival balance overlap screen schema",
-        "Make a model, and use it": "train predict evaluate summary lrtest rules export open forest "
-        "score",
-        "Describe the data": "stats survival overlap screen drift schema",
         "Run real sites": "keygen site serve check ledger verify-log nvflare",
     }
 

@@ -6,7 +6,7 @@ The second step is a protocol of its own, which comes before the job's wherever 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -315,13 +315,10 @@ class Admission:
             [verdict is False for verdict in verdicts],
         ]
         flags.append([name in unlisted for name in listed])
-        lacking = (
-            [sum(each_shard(self.whole, n_incomplete, self.scope, complete))] if complete else []
-        )
         counts, distinct, repeating, strays, *incomplete = coordinator.hidden_total(
             counted(coordinator, np.minimum(survey.venn.counts, coordinator.floor.rows)),
             *((Integers((len(row),), 32), np.array(row, np.int64)) for row in flags),
-            *(part for n in lacking for part in ((Integers((), 32), n), counted(coordinator, n))),
+            *(self._incomplete_rows(coordinator) if complete else ()),
         )
         comparisons.require_sizes(counts)
         if self.demands.strategy != "joint" or self.demands.singles_out_a_site:
@@ -335,6 +332,8 @@ class Admission:
             [listed[at] for at in np.flatnonzero(strays)],
         )
         if incomplete:
+            if complete != self._complete_columns():  # a column has just been left out
+                incomplete = coordinator.hidden_total(*self._incomplete_rows(coordinator))
             standing = self._standing(*map(int, incomplete), sets or (), coordinator)
             self.job = msgspec.structs.replace(self.job, standing=standing)
         coordinator.conclude(Settled())
@@ -342,12 +341,17 @@ class Admission:
     def _complete_columns(self) -> list[str]:
         return getattr(self.job, "complete_columns", lambda _: [])(self.table.names)
 
+    def _incomplete_rows(self, coordinator: SiteChannel) -> list[tuple[Integers, Any]]:
+        """For a hidden total of them all, and of those that count towards the floor."""
+        own = sum(each_shard(self.whole, n_incomplete, self.scope, self._complete_columns()))
+        return [(Integers((), 32), own), counted(coordinator, own)]
+
     def _standing(
         self, n_rows: int, n_counted: int, earlier: Sequence[Rows], coordinator: SiteChannel
-    ) -> str:
+    ) -> int | str:
         """Of a job's complete cases, given the rows that they leave out. See `blanks.py`."""
         if n_counted < coordinator.floor.rows:
-            return "near" if n_rows else "whole"
+            return "near" if n_counted else n_rows
         terms = self.study, self.named, self.scope.subset, coordinator.floor
         sets = Comparisons.of(*terms, self._complete_columns(), earlier)._replace(adjustments=())
         if len(sets.declared) > 2:  # besides the whole table and the complete cases
@@ -355,7 +359,7 @@ class Admission:
             if not sets.are_apart(venn, coordinator):
                 return "near"
         self.complete_sets = [*earlier, *sets.used]
-        return "apart"
+        return n_rows
 
     @property
     def _is_statistics(self) -> bool:

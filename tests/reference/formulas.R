@@ -16,7 +16,7 @@ figures <- function(model, text, placed = text) {
 }
 cat(jsonlite::toJSON(digits = 9, auto_unbox = TRUE, na = "null", list(
   figures("binomial", "y ~ bs(age, df=4) + sex * treated",
-          "y ~ bs(age, knots=60, Boundary.knots=c(31, 88)) + sex * treated"),
+          "y ~ bs(age, knots=60, Boundary.knots=c(32, 85)) + sex * treated"),
   figures("binomial", "y ~ ns(age, knots=c(50, 60, 70), Boundary.knots=c(40, 80)) * sex + smoker"),
   figures("linear", "log(cost) ~ poly(age, 3) + poly(bmi, 2, raw=TRUE) + factor(grade) + site"),
   figures("linear", "cost ~ (age + sex + stage)^2 - age:stage"),

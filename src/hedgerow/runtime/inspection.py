@@ -174,20 +174,22 @@ def _remedy(admitted: Admission, refusals: Sequence[Finding]) -> str:
 
 
 def _is_batched(job: Job) -> bool:
-    """A regression has so few round trips that these would be a large part of them. So its columns
-    are agreed during the handshake, and the totals here join the job's own."""
-    return False and isinstance(job, LinearJob)
+    """A regression has so few round trips that these would be a large part of them. So its study
+    and columns travel with the handshake, and the totals here join the job's own."""
+    return isinstance(job, LinearJob)
 
 
 def coordinate_set_up(job: Job, sites: CoordinatorChannel) -> None:
     """All that comes between the invitation and the job's own protocol."""
-    described = sites.gather(columns.Columns) if _is_batched(job) else None
-    introduce_sites(sites)
-    if described:
-        _agree(described, sites)
-    admission.coordinate(job, sites)
-    if not described:
+    if not _is_batched(job):
+        introduce_sites(sites)
+        admission.coordinate(job, sites)
         coordinate(job, sites)
+        return
+    copies, described = sites.gather(admission.StudyCopy), sites.gather(columns.Columns)
+    introduce_sites(sites)
+    _agree(described, sites)
+    admission.coordinate(job, sites, copies)
 
 
 def coordinate(job: Job, sites: CoordinatorChannel) -> None:
@@ -214,6 +216,7 @@ def during_handshake(
 ) -> columns.Columns | None:
     """`meet` the other sites. Returns the agreed columns, if the job has them this early."""
     if _is_batched(admitted.job) and not is_dry_run:
+        admitted.send_copy(coordinator)
         return _share_columns(admitted, read, coordinator, meet)
     meet()
     return None

@@ -89,12 +89,12 @@ def pad_linear(design: Design, head: LinearPredictor, class_only: bool) -> Padde
     design.refuse_formula("Private scoring")
     coefficients = np.array(head.coefficients).T
     spread = np.abs(coefficients).sum(axis=0).max()
-    precision = 0 if class_only else precision_for(_PRECISION, head.intercepts[0], spread)
+    precision = 0 if class_only else precision_for(_PRECISION, head.site_intercepts[0], spread)
     features = features_of(design, head)
     size = size_of(features, 0, len(head.intercepts), precision)
     model = PaddedLinear.blank(size)
     model.digests = slot_digests(features, size.slots)
-    model.intercepts = _weights(np.array(head.intercepts)) << _POINT
+    model.intercepts = _weights(head.site_intercepts) << _POINT
 
     by_column, zeros = dict(zip(design.columns, coefficients, strict=True)), np.zeros(size.outputs)
     numbers, texts = count(), count()

@@ -1,10 +1,12 @@
 """`hedgerow survival`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from hedgerow.cli import options
+from hedgerow.cli.balance import Estimand
 from hedgerow.cli.display import print_json, print_table, save_columns
 from hedgerow.cli.parsing import with_groups
 from hedgerow.errors import SettingError
@@ -35,6 +37,10 @@ def survival(
     censored: Annotated[
         str | None, Option(metavar="VALUE", help="With --competing: means no event.  [default: 0]")
     ] = None,
+    propensity: Annotated[
+        Path | None, Option(metavar="MODEL", help="Weighted curves, by this model's treatment.")
+    ] = None,
+    estimand: Estimand = None,
     min_events: Annotated[int, Option("--min-leaf", help="Fewest events in a step.")] = 20,
     subset: options.Subset = None,
     out: options.TableOut = None,
@@ -44,12 +50,13 @@ def survival(
     from hedgerow.models.settings import checked
     from hedgerow.protocols.horizontal.incidence import IncidenceJob
     from hedgerow.protocols.horizontal.kaplan_meier import KaplanMeierJob
+    from hedgerow.runtime.analyses import with_weights
     from hedgerow.runtime.jobs import on_subset
 
     if censored is not None and not competing:
         raise SettingError("--censored goes with --competing.")
     if out:
-        options.check_output(out, where.inputs, CURVES)
+        options.check_output(out, [*where.inputs, propensity], CURVES)
     if study := where.load_study():
         label, event = label or study.only("label"), event or study.only("event")
         entry = entry or (study.only("entry") if study.only("label") else None)
@@ -60,7 +67,10 @@ def survival(
     job = checked(
         IncidenceJob if competing else KaplanMeierJob, values, {"min_events": "--min-leaf"}
     )
-    with where.open(job.text_columns()) as sites:
+    job, models = with_weights(job, propensity, estimand), []
+    if weighting := getattr(job, "weighting", None):
+        by, models = weighting.treatment.name, [weighting.model]
+    with where.open(job.text_columns(), models=models) as sites:
         curves = sites.run(on_subset(job, subset)).result
     if competing:
         fields = ["time", "incidence", "standard_error", "low", "high"]
@@ -73,6 +83,8 @@ def survival(
     else:
         for group, cause, curve in flat:
             _print_curve(f"{by} = {group!r}" if by else "All rows", cause, curve, fields)
+        for remark in flat[0][2].notes[:3] if weighting else ():
+            print(remark)
         if not competing and (test := flat[0][2].log_rank):
             print(f"Log-rank test: {test}.")
     if out:

@@ -7,6 +7,7 @@ from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.settings import checked
 from hedgerow.protocols.horizontal.incidence import Incidence, IncidenceJob
 from hedgerow.protocols.horizontal.kaplan_meier import Curve, KaplanMeierJob
+from hedgerow.runtime.analyses import with_weights
 from hedgerow.runtime.coordinator import Federation
 from hedgerow.runtime.jobs import on_subset
 from hedgerow.runtime.simulation import Simulation
@@ -21,6 +22,8 @@ def kaplan_meier(
     entry: str | None = None,
     min_events: int | None = None,
     subset: str | None = None,
+    propensity: Any = None,
+    estimand: str | None = None,
 ) -> Curve | dict[str, Curve]:
     """The survival curve of a federation or a table (Kaplan and Meier, 1958).
 
@@ -40,6 +43,11 @@ def kaplan_meier(
         The fewest events in a step of the curve. By default 20, or 1 for one table.
     subset : str, optional
         Use only the rows of this subset in the sites' study.
+    propensity : estimator or path, optional
+        A fitted model of the treatment. The result is then a dict, with a weighted curve for each
+        arm, and robust intervals.
+    estimand : {"ate", "att", "overlap"}, optional
+        With `propensity`: whose survival to estimate. By default, everyone's.
 
     Examples
     --------
@@ -48,8 +56,9 @@ def kaplan_meier(
     >>> one_year = curve.at([365])
     """
     columns = {"time": time, "event": event, "by": by, "entry": entry}
-    curves: dict[str, Curve] = _run(sites, KaplanMeierJob, columns, min_events, subset)
-    return curves["all"] if by is None else curves
+    weights = propensity, estimand
+    curves: dict[str, Curve] = _run(sites, KaplanMeierJob, columns, min_events, subset, weights)
+    return curves["all"] if by is None and propensity is None else curves
 
 
 def log_rank(
@@ -131,6 +140,7 @@ def _run(
     values: dict[str, Any],
     min_events: int | None,
     subset: str | None,
+    weights: tuple[Any, str | None] = (None, None),
 ) -> Any:
     if not isinstance(sites, Federation):
         min_events = 1 if min_events is None else min_events
@@ -140,4 +150,4 @@ def _run(
     elif values["entry"] is None and sites.study and sites.study.only("label"):
         values["entry"] = sites.study.only("entry")
     job = checked(kind, values | {"min_events": 20 if min_events is None else min_events})
-    return sites.run(on_subset(job, subset)).result
+    return sites.run(on_subset(with_weights(job, *weights), subset)).result

@@ -1,4 +1,4 @@
-"""Description and the survival tests: their size and coverage, and their speed beside pooled tools."""
+"""Description and the survival tests: size, coverage, and speed beside the pooled tools."""
 
 import time
 import warnings
@@ -87,6 +87,8 @@ def description_speed(_setting, n_rows=1_000_000):
     for name, n_levels in [("arm", 2), ("ward", 5), ("stage", 4)]:
         frame[name] = rng.choice([f"{name}{at}" for at in range(n_levels)], n_rows)
 
+    frame = frame.copy()  # column by column, as a file is read
+
     def table_one():
         groups = frame.groupby("arm")
         return groups[numbers].describe(), [
@@ -123,7 +125,7 @@ def survival_speed(_setting, n_rows=1_000_000):
         return multivariate_logrank_test(frame.y, frame.treated, frame.event)
 
     def hazards():
-        rows = frame.drop(columns="cause")
+        rows = frame[::10].drop(columns="cause")
         return proportional_hazard_test(CoxPHFitter().fit(rows, "y", "event"), rows, "km")
 
     model = hr.CoxRegression(test_hazards=True)
@@ -142,7 +144,7 @@ def survival_speed(_setting, n_rows=1_000_000):
             ),
             "Cox and proportional hazards": (
                 lambda s: model.fit(s, "y", event="event", drop="cause"),
-                "lifelines",
+                "lifelines, on a tenth of the rows",
                 hazards,
             ),
         },
@@ -157,7 +159,7 @@ def _timed(frame, analyses):
         call(*arguments)
         return {"seconds": time.perf_counter() - began, "cpu": time.process_time() - cpu}
 
-    sites, rows = hr.simulate([frame[k::3] for k in range(3)], policy=POLICY), []
+    sites, rows = hr.simulate([frame[k::3].copy() for k in range(3)], policy=POLICY), []
     with warnings.catch_warnings(action="ignore"):
         for name, (ours, peer, theirs) in analyses.items():
             (own,), other = side_by_side([lambda ours=ours: timing(ours, sites)]), timing(theirs)

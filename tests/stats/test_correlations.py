@@ -37,7 +37,7 @@ def test_under_a_policy_they_are_within_a_part_of_a_standard_error(method, error
 
 
 def sum_of_products(frame):
-    """From the means and deviations that `stats` gives, and the correlation. None if that is withheld."""
+    """From the means and deviations of `stats`, and the correlation, unless it is withheld."""
     sites, n, (x, y) = sites_of(frame), len(frame), (frame.x, frame.y)
     r = hr.correlations(sites)["x", "y"].correlation
     return None if r is None else r * x.std() * y.std() * (n - 1) + n * x.mean() * y.mean()
@@ -47,7 +47,7 @@ def sum_of_products(frame):
 def test_columns_that_meet_in_one_row_do_not_give_its_value(is_protected, monkeypatch):
     if not is_protected:
         monkeypatch.setattr(module, "_screen", lambda *_: (np.ones((2, 2), bool), np.zeros(2)))
-    amounts, place = np.random.default_rng(0).uniform(50, 150, 600), np.arange(600)
+    amounts, place = np.random.default_rng(0).uniform(50, 150, 15_000), np.arange(15_000)
     frame = pd.DataFrame({"x": 1.0 * (place <= 100), "y": amounts * (place >= 100) * (place < 200)})
     assert sum_of_products(frame) == (None if is_protected else pytest.approx(amounts[100], abs=4))
 

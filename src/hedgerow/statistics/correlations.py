@@ -21,18 +21,19 @@ from hedgerow.disclosure.floor import RowCounts
 from hedgerow.disclosure.tables import rounded
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
-from hedgerow.federation.query import HiddenAggregator, Sum
+from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
 from hedgerow.models.design import Floats
 from hedgerow.models.trees.binning import Cells
 from hedgerow.protocols.horizontal.setup.columns import kind_of
 from hedgerow.statistics.statistic import Statistic, as_frame, as_text
-from hedgerow.statistics.summary import value_counts
+from hedgerow.statistics.summary import MODE_SHARE, value_counts
 from hedgerow.statistics.table_one import GroupMoments, has_few_values
 
 Method = Literal["pearson", "spearman"]
 Mask = NDArray[np.bool_]
 MAX_COLUMNS = 200
-_BLOCK_CELLS = 1 << 18
+_BLOCK_CELLS = 1 << 16
+_SAMPLE = 4096
 _RANK_CELLS = 256  # at least, if the floor allows
 _FEWEST_SQUARES = 3  # effective rows in a column's sum of squares
 _ROUNDING_ERRORS = 0.015  # the unit of a correlation, in standard errors
@@ -136,7 +137,8 @@ class PairwiseCorrelations(Statistic, frozen=True):
         if self.method == "spearman":
             own = _rank_sums(hidden, values, present)
         else:
-            own = _sums(_standardised(hidden, dict(zip(names, values, strict=True))), present)
+            units = _units(hidden, dict(zip(names, values, strict=True)))
+            own = _sums(values, present, *units)
         (n, first, second, fourth, products), judged = hidden.ask_all(
             Sum(own), RowCounts(own[0].astype(np.int64))
         )
@@ -200,11 +202,13 @@ def _screen(
     neither. If a column has few values, its total shows the sum over the remaining rows too.
     """
     floor, p = hidden.floor.rows, len(values)
-    found = value_counts(hidden.coordinator, [[column] for column in values])
-    steps, unusual = np.zeros(p), []
-    for at, (cells, column, kept) in enumerate(zip(found, values, present, strict=True)):
+    suspects = np.flatnonzero(hidden.ask(AnySite(list(map(_may_have_mode, values)))))
+    found = value_counts(hidden.coordinator, [[values[at]] for at in suspects])
+    steps, unusual = np.zeros(p), list(present)
+    for at, cells in zip(suspects, found, strict=True):
         sizes, levels = cells.sizes * (cells.low == cells.high), cells.value_ranges()[0]
-        unusual.append(kept & (finite(column) != levels[sizes.argmax()]) if sizes.any() else kept)
+        if sizes.any():
+            unusual[at] = present[at] & (finite(values[at]) != levels[sizes.argmax()])
         if has_few_values(cells, floor):
             levels = cells.sizes.cumsum() - cells.sizes / 2 if method == "spearman" else levels
             gaps = levels - np.average(levels, weights=cells.sizes)
@@ -220,31 +224,50 @@ def _screen(
     return ~is_few.reshape(2, p, 2, p).any(axis=(0, 2)), steps
 
 
-def _standardised(hidden: HiddenAggregator, values: Mapping[str, Floats]) -> list[Floats]:
+def _may_have_mode(values: Floats) -> bool:
+    """Whether one value may be common here. A sample saves sorting the columns of amounts."""
+    if len(values) <= _SAMPLE:
+        return True
+    sample = finite(values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)])
+    counts = np.unique_counts(sample[~np.isnan(sample)]).counts
+    return bool(counts.sum() < _SAMPLE / 2 or counts.max() > counts.sum() * MODE_SHARE / 2)
+
+
+def _units(hidden: HiddenAggregator, values: Mapping[str, Floats]) -> tuple[Floats, Floats]:
+    """Each column's mean, and the reciprocal of its deviation."""
     moments = hidden.ask(GroupMoments({name: [column] for name, column in values.items()}, [None]))
-    columns = []
-    for column, ((n, _, first, second),) in zip(values.values(), moments, strict=True):
-        mean = first / (n or 1)
-        columns.append(np.subtract(column, float(mean), dtype=float))
-        columns[-1] /= float(max(second / (n or 1) - mean**2, 0)) ** 0.5 or 1
-    return columns
+    n, _, first, second = moments[:, 0].T
+    means = first / (n := np.maximum(n, 1))
+    variances = (second / n - means**2).astype(float)
+    return means.astype(float), np.where(variances > 0, variances, 1) ** -0.5
 
 
-def _sums(columns: Sequence[Floats], present: Sequence[Mask]) -> Floats:
-    """(5, i, j): over the rows that have both, the sums of 1, x_i, x_i², x_i⁴ and x_i x_j."""
-    p = len(columns)
-    sums, size = np.zeros((5, p, p)), _BLOCK_CELLS // p
-    for start in range(0, len(columns[0]), size):
-        x, kept = (
-            np.array([a[start : start + size] for a in arrays]) for arrays in (columns, present)
-        )
-        x[~kept] = 0
-        ones, squares, has_blanks = kept.astype(float), x * x, ~kept.all(axis=1)
-        for out, power in zip(sums, (ones, x, squares, squares * squares), strict=False):
-            out[:, has_blanks] += power @ ones[has_blanks].T
-            out[:, ~has_blanks] += power.sum(axis=1)[:, None]
-        sums[4] += x @ x.T
-    return sums
+def _sums(
+    columns: Sequence[Floats], present: Sequence[Mask], centres: Floats, scales: Floats
+) -> Floats:
+    """(5, i, j): over the rows that have both, the sums of 1, x_i, x_i², x_i⁴ and x_i x_j, once
+    the columns are centred and scaled."""
+    p, n_rows = len(columns), len(columns[0])
+    partial = [at for at, kept in enumerate(present) if not kept.all()]
+    size = max(_BLOCK_CELLS // p, 1024)
+    by_pattern, products = np.zeros((4, p, 1 + len(partial))), np.zeros((p, p))
+    for rows in (slice(start, start + size) for start in range(0, n_rows, size)):
+        x = np.array([column[rows] for column in columns], float)
+        x -= centres[:, None]
+        x *= scales[:, None]
+        patterns = np.array([np.ones(x.shape[1]), *(present[at][rows] for at in partial)])
+        for at in partial:
+            x[at, ~present[at][rows]] = 0
+        products += x @ x.T
+        by_pattern[0, : len(patterns) - 1] += patterns[1:] @ patterns.T
+        for out in by_pattern[1:]:
+            out += x @ patterns.T
+            x *= x
+    places = np.zeros(p, np.intp)
+    places[partial] = np.arange(1, 1 + len(partial))
+    counts = by_pattern[0, : len(partial)]
+    by_pattern[0] = np.vstack([np.append(n_rows, counts[:, 0]), counts])[places]
+    return np.concatenate([by_pattern[:, :, places], products[None]])
 
 
 def _rank_sums(
@@ -259,7 +282,8 @@ def _rank_sums(
     count = counter([[column] for column in values])
     found = search(hidden.coordinator, len(values), count, is_worth_refining)
     places = [_Places(cells, column) for cells, column in zip(found, values, strict=True)]
-    sums = _sums([one.ranks(c.sizes) for one, c in zip(places, found, strict=True)], present)
+    whole = [one.ranks(cells.sizes) for one, cells in zip(places, found, strict=True)]
+    sums = _sums(whole, present, np.zeros(len(whole)), np.ones(len(whole)))
 
     has_blanks = hidden.ask(Sum([np.count_nonzero(~kept) for kept in present])) > 0
     partial = [pair for pair in combinations(range(len(values)), 2) if has_blanks[[*pair]].any()]

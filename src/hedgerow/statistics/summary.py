@@ -39,7 +39,7 @@ SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)  # the quantiles' levels
 _QUANTILES = {f"quantile_{round(100 * share)}": share for share in SHARES}
 FIELDS = ("column", "level", "count", "share", "mean", "std", *_QUANTILES)  # of the long form
 FEW_VALUES = 6
-_MODE_SHARE = 1 / 8
+MODE_SHARE = 1 / 8  # of the rows: `value_counts` finds any value that has as many
 _ROWS_SHARE, _MOMENTS_SHARE = 0.05, 0.35
 _TAIL_STDS, _MAX_TAIL = 4, 0.02
 _VARIANCE_NOISE = 0.001  # in squared widths of the trimmed range: the most that widening may bring
@@ -238,7 +238,7 @@ def value_counts(coordinator: SiteChannel, columns: Sequence[Sequence[Floats]]) 
         is_held = cells.counts > 0
         is_wanted = cells.counts > cells.counts.sum(axis=0) - floor
         is_wanted |= is_held.sum(axis=0) <= FEW_VALUES
-        is_wanted |= _MODE_SHARE * cells.sizes.sum() <= cells.sizes[:, None]
+        is_wanted |= MODE_SHARE * cells.sizes.sum() <= cells.sizes[:, None]
         return (is_held & is_wanted).any(axis=1) | _has_few_unknowns(cells, floor)
 
     counted = [[counted_values(coordinator, group) for group in groups] for groups in columns]

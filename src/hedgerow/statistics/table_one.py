@@ -40,7 +40,7 @@ from hedgerow.statistics.summary import (
     value_counts,
 )
 
-_LARGEST = 1e20  # of a value; larger ones' weighted squares might not fit a secure sum
+_LARGEST = 1e55  # a sum of squares that fits a secure sum
 # In floors: the typical rows whose part in a mean is its unit, to hide values or only a count.
 _HIDING_VALUES, _HIDING_COUNT = 1 / 2, 1 / 8
 
@@ -262,14 +262,16 @@ class GroupMoments(Query[Any, Any]):
     def local(self, rows: Any) -> Iterator[Fraction]:
         for name, groups in self.values.items():
             for values, weights in zip(groups, self.weights, strict=True):
-                kept = np.isfinite(values)
-                x, w = values[kept].astype(float), None if weights is None else weights[kept]
-                if max(x.max(initial=0), -x.min(initial=0)) > _LARGEST:
-                    raise DataError(f"Column {name!r} has a value beyond {_LARGEST:g}. Drop it.")
+                x, w = values, weights
+                if not (kept := np.isfinite(x)).all():
+                    x, w = x[kept], None if w is None else w[kept]
                 total, squares = (len(x),) * 2 if w is None else (w.sum(), (w * w).sum())
-                mean = np.average(x, weights=w) if total else 0.0
-                x -= mean
-                spread = (x * x if w is None else x * x * w).sum()
+                with np.errstate(all="ignore"):
+                    mean = (x if w is None else x * w).sum(dtype=float) / (total or 1)
+                    x = np.subtract(x, mean, dtype=float)
+                    spread = np.einsum("i,i", x, x if w is None else x * w)
+                if not total * mean**2 + spread < _LARGEST:
+                    raise DataError(f"Column {name!r} has values too large to square. Drop it.")
                 total, squares, mean, spread = map(Fraction, (total, squares, mean, spread))
                 yield from (total, squares, total * mean, spread + total * mean**2)
 

@@ -3,7 +3,10 @@
 `python -m tests.classical.visits > visits.csv` writes it for tests/reference/inference.R.
 """
 
+import json
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +15,26 @@ from scipy.special import expit
 import hedgerow as hr
 
 COLUMNS = ["age", "smoker", "ward"]
+CONTRAST = "10*age + ward=north - ward=west"
+MODELS = {  # the estimator, its label and its other roles
+    "linear": (hr.LinearRegression, "amount", {}),
+    "logistic": (hr.LogisticRegression, "case", {}),
+    "poisson": (hr.PoissonRegressor, "count", {"offset": "exposure"}),
+    "gamma": (hr.GammaRegressor, "cost", {}),
+    "negative_binomial": (hr.NegativeBinomialRegressor, "count", {"offset": "exposure"}),
+    "cox": (hr.CoxRegression, "days", {"event": "event"}),
+    "cox_tied": (hr.CoxRegression, "months", {"event": "event"}),
+    "cox_late": (hr.CoxRegression, "days", {"event": "event", "entry": "entry"}),
+    "cox_stratified": (partial(hr.CoxRegression, stratify=True), "months", {"event": "event"}),
+}
+KINDS = {  # parameters, and roles
+    "model": ({}, {}),
+    "robust": ({"errors": "robust"}, {}),
+    "clustered": ({}, {"person": "person"}),
+    "weighted": ({}, {"sample_weight": "w"}),
+    "reml": ({"random_intercept": True}, {}),
+    "ml": ({"random_intercept": True}, {}),
+}
 
 
 def visits(n=1500, seed=0, n_sites=6, by_person=0.6, by_site=0.4):
@@ -46,10 +69,39 @@ def visits(n=1500, seed=0, n_sites=6, by_person=0.6, by_site=0.4):
     )
 
 
-def fit_visits(estimator, frame, label, columns=COLUMNS, policy=None, **roles):
-    used = [*columns, label, *roles.values()]
+def reference():
+    """R's figures on `visits()`, by a model and a kind, such as "gamma robust"."""
+    return json.loads((Path(__file__).parents[1] / "reference" / "inference.json").read_text())
+
+
+def fit_visits(name, frame, columns=COLUMNS, policy=None, **parameters):
+    model, kind = name.split()
+    (estimator, label, roles), (usual, more) = MODELS[model], KINDS[kind]
+    usual = usual | {"reml": False} if name == "linear ml" else usual
+    used = [*columns, label, *roles.values(), *more.values()]
     sites = hr.simulate([rows[used] for _, rows in frame.groupby("site")], policy=policy)
-    return estimator.fit(sites, label, **roles)
+    return estimator(**usual | parameters).fit(sites, label, **roles, **more)
+
+
+def gaps_from(figures, model):
+    """The largest of the coefficients' in standard errors, and then the relative ones of the
+    errors, of `CONTRAST`'s error and of the Wald statistic for the ward."""
+    summary = model.summary()
+    found, errors = np.transpose([(e.coefficient, e.standard_error) for e in summary.estimates])
+    (contrast,), (test,) = summary.contrasts, summary.tests
+    squares = test.statistic * (2 if model.model_.head.inference.degrees_of_freedom else 1)
+    moves = np.append(found, contrast.coefficient) - [
+        *figures["coefficients"],
+        figures["contrast"][0],
+    ]
+    return np.abs(
+        [
+            np.abs(moves / np.append(errors, contrast.standard_error)).max(),
+            np.abs(errors / figures["errors"] - 1).max(),
+            contrast.standard_error / figures["contrast"][1] - 1,
+            squares / figures["wald"] - 1,
+        ]
+    )
 
 
 if __name__ == "__main__":

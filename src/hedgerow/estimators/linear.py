@@ -133,6 +133,9 @@ class LinearEstimator(
     def _parameters_for(self, model: Any, task: str | None, settings: Any) -> dict[str, Any]:
         values = super()._parameters_for(model, task, settings)
         values = {name: value for name, value in values.items() if value is not UNSET}
+        if cases := getattr(model, "cases", None):
+            values["blanks"] = cases.blanks
+            values["imputations"] = cases.imputed and cases.imputed.imputations
         if not settings.may_choose_penalty:
             record = (model.overview if isinstance(model, VerticalModel) else model).record
             n_rows = (record and record.rows) or 1

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hedgerow.errors import SettingError
 from hedgerow.models.design import Design, Floats, column_name
+from hedgerow.models.glm.cases import Cases
 from hedgerow.models.glm.contrasts import contrast_text, place_of
 from hedgerow.models.glm.predictor import Baseline, Inference, LinearPredictor
 from hedgerow.models.losses import Gamma, NegativeBinomial
@@ -79,6 +80,8 @@ class Summary(msgspec.Struct, frozen=True):
     contrasts : list of Estimate
     tests : list of TermTest
         Those that the fit was asked for.
+    cases : Cases or None
+        The rows that were excluded for blanks, and any imputation or propensity weights.
     """
 
     estimates: list[Estimate]
@@ -93,6 +96,7 @@ class Summary(msgspec.Struct, frozen=True):
     parameters: dict[str, float] = {}
     contrasts: list[Estimate] = []
     tests: list[TermTest] = []
+    cases: Cases | None = None
 
     def __getitem__(self, key: str | tuple[Any, str]) -> Estimate:
         """By term or, with more than two classes, by class and term."""
@@ -189,7 +193,35 @@ def summary_of(model: object, level: float = 0.95) -> Summary:
     if model.record and not privacy:
         summary = replace(summary, rows=model.record.rows)
     assert isinstance(model.settings, LinearSettings)
-    return _with_hypotheses(summary, model.settings, head.inference) if head.inference else summary
+    if head.inference:
+        summary = _with_hypotheses(summary, model.settings, head.inference)
+    return _with_cases(summary, model)
+
+
+def _with_cases(summary: Summary, model: ClassicalModel) -> Summary:
+    """What was done about blanks. After imputation, each test has its own degrees of freedom."""
+    from scipy.special import fdtrc  # slow to import
+
+    if not (cases := model.cases):
+        is_filled = any(name.endswith("=(blank)") for name in model.design.names)
+        return replace(summary, notes=[*Cases("mean").remarks * is_filled, *summary.notes])
+    summary = replace(summary, notes=[*cases.remarks, *summary.notes], cases=cases)
+    assert isinstance(model.head, LinearPredictor)
+    if not (cases.imputed and (inference := model.head.inference)):
+        return summary
+    degrees = cases.imputed.degrees_of_freedom
+    estimates, contrasts = (
+        [_wald_test(row, degrees.get(row.name), summary.level) for row in rows]
+        for rows in (summary.estimates, summary.contrasts)
+    )
+    pooled = zip(
+        summary.tests, inference.wald_tests or (), cases.imputed.test_degrees, strict=False
+    )
+    tests = [
+        TermTest(test.term, squares / max(n, 1), n, float(fdtrc(n, below, squares / max(n, 1))))
+        for test, (squares, n), below in pooled
+    ]
+    return replace(summary, estimates=estimates, contrasts=contrasts, tests=tests)
 
 
 def _with_hypotheses(summary: Summary, settings: LinearSettings, inference: Inference) -> Summary:
@@ -312,7 +344,7 @@ def with_references(design: Design, head: LinearPredictor) -> tuple[Design, Line
     return Design(design.features, tuple(terms)), head
 
 
-def _wald_test(estimate: Estimate, degrees: int | None, level: float) -> Estimate:
+def _wald_test(estimate: Estimate, degrees: float | None, level: float) -> Estimate:
     from scipy.special import ndtr, ndtri, stdtr, stdtrit  # slow to import
 
     if not (error := estimate.standard_error):

@@ -148,7 +148,7 @@ def model_of(
 
 @one_blas_thread()
 def serve(job: LinearJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
-    rows, agreement = share_design(job, table, coordinator)
+    rows, agreement = share_design(job, table, coordinator, vault)
     resumed: tuple[float, ...] = ()
     if _may_resume(job, agreement, coordinator):
         resumed = coordinator.receive(Begin, limit=MAX_MESSAGE_BYTES).point

@@ -144,6 +144,41 @@ class Solve(Query[Floats, tuple[Solved, _Eigen | None]]):
         return solved, _Eigen(values, vectors)
 
 
+# Score tests.
+
+
+class Scored(Message):
+    decrements: tuple[Annotated[float, Meta(ge=0, le=1e100)], ...]
+    ranks: tuple[int, ...]
+
+
+class Score(Query[Floats, Scored]):
+    """For g'H^-1 g in each of several systems, and no step. A site adds an overflow flag, and
+    then each system's `_Basis.masked`."""
+
+    sizes: tuple[Annotated[int, Meta(ge=1, le=MAX_NEWTON_SIZE)], ...]
+
+    def layout(self) -> Layout:
+        n_cells = sum(1 + size * (size + 3) // 2 for size in self.sizes)
+        require(n_cells <= MAX_RATIO_CELLS, "there are too many tests")
+        return FixedPoint((1, 1 + n_cells))
+
+    def local(self, rows: Floats) -> Floats:
+        return rows
+
+    def decode(self, totals: Floats) -> Scored:
+        if totals[0, 0]:
+            raise DataError("A score test overflows. Look for extreme values or weights.")
+        rest, decrements, ranks = totals[0, 1:], [], []
+        for size in self.sizes:
+            _, gradient, triangle, rest = np.split(rest, [1, 1 + size, 1 + size * (size + 3) // 2])
+            values, vectors = np.linalg.eigh(_symmetric(triangle, size))
+            kept = values > _SINGULAR * abs(values.sum())
+            decrements.append(float((gradient @ vectors[:, kept]) ** 2 @ (1 / values[kept])))
+            ranks.append(int(kept.sum()))
+        return Scored(tuple(decrements), tuple(ranks))
+
+
 # Sums of ratios, for Cox's partial likelihood.
 
 
@@ -283,7 +318,7 @@ class Reached(Message):
 
 
 class Request(Message):
-    wanted: Solve | Invert | Sandwich | Divide | Reached | None
+    wanted: Solve | Invert | Sandwich | Divide | Score | Reached | None
 
 
 def assist(
@@ -309,7 +344,7 @@ def assist(
                 _deal_shares(sites, hessian.inverse(least))
             case Sandwich():
                 _deal_shares(sites, aggregator.ask(wanted))
-            case Divide():
+            case Divide() | Score():
                 sites.broadcast(aggregator.ask(wanted))
             case Reached():
                 on_round(wanted)
@@ -402,6 +437,16 @@ class JointObjective:
         require(total.dtype == np.float64 and (np.abs(total) < 1e100).all(), "a bad sum of ratios")
         return expect(total, np.float64, width) - pad if total.size else None
 
+    def decrements(self, own: Derivatives, are_free: Mask) -> tuple[Floats, Sequence[int]]:
+        """g'H^-1 g for each row's free parameters, and H's rank there. Each has its own basis."""
+        stream, sizes = Keystream(self._coordinator.common_key()), are_free.sum(axis=1).tolist()
+        bases = [_Basis.draw(stream, size, 1)[0] for size in sizes]
+        rows = [basis.masked(own, is_free) for basis, is_free in zip(bases, are_free, strict=True)]
+        self._submit(Score(tuple(sizes)), np.concatenate(rows)[None])
+        found = self._coordinator.receive(Scored)
+        require(len(found.decrements) == len(found.ranks) == len(sizes), "a bad score test")
+        return np.divide(found.decrements, [b.gradient_factor**2 for b in bases]), found.ranks
+
     def variances(self, contrasts: Floats, least: float = 0.0) -> Floats:
         """Of each parameter and then of each contrast, at the point of the last step. They are
         exact: give the coordinator only `four_digits` of what is made from them."""
@@ -489,10 +534,10 @@ class JointObjective:
             hessian + part * problem.penalty_hessian(),
         )
 
-    def _request(self, wanted: Solve | Invert | Sandwich | Divide | Reached) -> None:
+    def _request(self, wanted: Solve | Invert | Sandwich | Divide | Score | Reached) -> None:
         self._coordinator.conclude(Request(wanted))
 
-    def _submit(self, query: Solve | Sandwich | Divide, rows: Floats) -> None:
+    def _submit(self, query: Solve | Sandwich | Divide | Score, rows: Floats) -> None:
         rows = self._flagged(rows)
         self._request(query)
         answer(self._coordinator, rows, query)

@@ -13,20 +13,16 @@ from hedgerow.errors import SettingError
 from hedgerow.estimators.base import Classifier, Floats, Regressor
 from hedgerow.estimators.classical import ClassicalEstimator
 from hedgerow.estimators.formulas import FormulaEstimator
-from hedgerow.estimators.inputs import as_table
 from hedgerow.estimators.offsets import OffsetClassifier, OffsetEstimator
 from hedgerow.estimators.parameters import PrivacyParameters, ProtocolParameter, with_parameters
 from hedgerow.models.glm.contrasts import parse_contrast
 from hedgerow.models.glm.predictor import LinearPredictor
 from hedgerow.models.glm.results import Summary, summary_of, survival_at
 from hedgerow.models.pipeline import ClassicalModel
-from hedgerow.models.settings import LinearSettings, checked
+from hedgerow.models.settings import LinearSettings
 from hedgerow.models.target import WantedTask
-from hedgerow.protocols.horizontal.kaplan_meier import Curve, KaplanMeierJob
 from hedgerow.protocols.horizontal.regression import own_copy_name
 from hedgerow.runtime.coordinator import Federation
-from hedgerow.runtime.jobs import on_subset
-from hedgerow.runtime.simulation import Simulation
 from hedgerow.runtime.vertical_model import VerticalModel
 
 _LINEAR = LinearSettings()
@@ -263,6 +259,7 @@ class CoxRegression(_LinearRegressor):
     """
 
     stratify: bool | None = None
+    test_hazards: bool | None = None
     max_iter: int = _LINEAR.max_iter
 
     def predict_survival(
@@ -291,54 +288,6 @@ class CoxRegression(_LinearRegressor):
         if not isinstance(X, Federation):
             values["stratify"] = _given(self.stratify, True)  # one stratum, on exact times
         return values
-
-
-def kaplan_meier(
-    sites: Any,
-    time: str,
-    event: str,
-    *,
-    by: str | None = None,
-    entry: str | None = None,
-    min_events: int | None = None,
-    subset: str | None = None,
-) -> Curve | dict[str, Curve]:
-    """The survival curve of a federation or a table (Kaplan and Meier, 1958).
-
-    Parameters
-    ----------
-    sites : Federation or table
-    time : str
-        The column of times to the event or to censoring.
-    event : str
-        The column that is true if the event was seen.
-    by : str, optional
-        A column of groups. The result is then a dict, with a curve for each.
-    entry : str, optional
-        The column of times at which rows came under study. By default, the study's.
-    min_events : int, optional
-        The fewest events in a step of the curve. By default 20, or 1 for one table.
-    subset : str, optional
-        Use only the rows of this subset in the sites' study.
-
-    Examples
-    --------
-    >>> sites = hr.simulate(["leeds.csv", "york.csv", "hull.csv"])
-    >>> curve = hr.kaplan_meier(sites, "days", "died")
-    >>> one_year = curve.at([365])
-    """
-    if isinstance(sites, Federation):
-        if sites.id_columns:
-            raise SettingError("Kaplan-Meier curves are for sites that have the same columns.")
-        if entry is None and sites.study and sites.study.only("label"):
-            entry = sites.study.only("entry")
-    else:
-        min_events = _given(min_events, 1)
-        sites = Simulation({"local": as_table(sites, [] if by is None else [by])})
-    values = {"time": time, "event": event, "by": by, "min_events": _given(min_events, 20)}
-    job = checked(KaplanMeierJob, values | {"entry": entry})
-    curves = sites.run(on_subset(job, subset)).result
-    return curves["all"] if by is None else curves
 
 
 def _given(value: Any, usual: Any) -> Any:

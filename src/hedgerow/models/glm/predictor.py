@@ -10,6 +10,7 @@ from msgspec import UNSET, UnsetType
 from hedgerow.data.table import Table
 from hedgerow.errors import SettingError
 from hedgerow.models import losses
+from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.design import Design, Finite, Floats
 from hedgerow.models.metrics import ProportionalHazards
 from hedgerow.models.parametric import Predictor
@@ -79,6 +80,7 @@ class Inference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     theta_error: Size | UnsetType = UNSET
     contrast_errors: tuple[Size, ...] | UnsetType = UNSET  # for each that the settings name
     wald_tests: tuple[tuple[Finite, Count], ...] | UnsetType = UNSET  # chi-squared, and its degrees
+    hazards: dict[str, ChiSquared] | UnsetType = UNSET  # tests that they are proportional, by term
 
 
 class LinearPredictor(Predictor, frozen=True, kw_only=True, tag="linear"):

@@ -8,6 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from hedgerow.errors import SettingError
+from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.design import Design, Floats, column_name
 from hedgerow.models.glm.cases import Cases
 from hedgerow.models.glm.contrasts import contrast_text, place_of
@@ -82,6 +83,8 @@ class Summary(msgspec.Struct, frozen=True):
         Those that the fit was asked for.
     cases : Cases or None
         The rows that were excluded for blanks, and any imputation or propensity weights.
+    hazards : dict of str to ChiSquared
+        With `test_hazards`: the test of proportional hazards for each term, and "(overall)".
     """
 
     estimates: list[Estimate]
@@ -97,6 +100,7 @@ class Summary(msgspec.Struct, frozen=True):
     contrasts: list[Estimate] = []
     tests: list[TermTest] = []
     cases: Cases | None = None
+    hazards: dict[str, ChiSquared] = {}
 
     def __getitem__(self, key: str | tuple[Any, str]) -> Estimate:
         """By term or, with more than two classes, by class and term."""
@@ -110,6 +114,9 @@ class Summary(msgspec.Struct, frozen=True):
         """For a data frame or a file. Contrasts follow the coefficients, and then come tests."""
         names = [name for name in Estimate.__struct_fields__ if name != "outcome" or self._is_long]
         rows = [*self.estimates, *self.contrasts, *self.tests]
+        for term, test in self.hazards.items():
+            figures = test.statistic, test.degrees_of_freedom, test.p_value
+            rows.append(TermTest(f"proportional hazards: {term}", *figures))
         return {name: [getattr(row, name, None) for row in rows] for name in names}
 
     def to_frame(self) -> Any:
@@ -126,6 +133,7 @@ class Summary(msgspec.Struct, frozen=True):
             f"degrees of freedom, p {_p_text(test.p_value, '= ')}."
             for test in self.tests
         ]
+        lines += [f"Proportional hazards, {term!r}: {test}." for term, test in self.hazards.items()]
         facts = [f"Rows used: {self.rows:,}."] if self.rows else []
         if self.errors:
             people = f" by person ({self.clusters:,} people)" if self.clusters else ""
@@ -242,7 +250,7 @@ def _with_hypotheses(summary: Summary, settings: LinearSettings, inference: Infe
         statistic = squares / max(n, 1) if degrees else squares
         tail = fdtrc(n, degrees, statistic) if degrees else chdtrc(n, statistic)
         tests.append(TermTest(term, statistic, n, float(tail)))
-    return replace(summary, contrasts=contrasts, tests=tests)
+    return replace(summary, contrasts=contrasts, tests=tests, hazards=inference.hazards or {})
 
 
 def baseline_of(model: object) -> Baseline:

@@ -31,6 +31,7 @@ from hedgerow.models.pipeline import ClassicalModel
 from hedgerow.models.settings import LinearSettings
 from hedgerow.models.target import Target
 from hedgerow.protocols.horizontal.cox import CoxSite
+from hedgerow.protocols.horizontal.hazards import proportional_hazards
 from hedgerow.protocols.horizontal.inference import Errors, Hypotheses, binary_columns
 from hedgerow.protocols.horizontal.job import SiteRows, restored
 from hedgerow.protocols.horizontal.parametric import (
@@ -44,7 +45,7 @@ from hedgerow.protocols.horizontal.parametric import (
 from hedgerow.protocols.horizontal.random_intercept import RandomIntercept
 from hedgerow.protocols.horizontal.setup.design import agree_on_design, offsets_of, share_design
 
-INFERENCE_OPTIONS = ("errors", "contrasts", "test_terms", "random_intercept")
+INFERENCE_OPTIONS = ("errors", "contrasts", "test_terms", "test_hazards", "random_intercept")
 _SPARE_ROUNDS = 8  # for each fit: its start, the standard errors and the result
 _NOISE = 0.5  # as a share of the change in the gradient; it costs up to half as many rounds again
 _GRID = 2.0**-34  # of coefficients, so that the random bases leave no trace in their last digits
@@ -64,6 +65,13 @@ class LinearJob(ClassicalJob, kw_only=True):
         settings = self.settings
         if settings.distribution and self.task != "poisson":
             raise SettingError(f"The family {settings.distribution!r} is for counts or amounts.")
+        if settings.test_hazards and self.task != "survival":
+            raise SettingError("The test of proportional hazards applies only to survival.")
+        if settings.test_hazards and self.is_weighted and settings.errors != "model":
+            raise SettingError(
+                "The test of proportional hazards takes a weight as so many rows. If that is "
+                "meant, ask for model-based errors (--errors model)."
+            )
         if settings.reml is not UNSET and not settings.random_intercept:
             raise SettingError("reml (--reml) applies only with a random intercept.")
         is_exact = not settings.l2_regularization and settings.takes_newton(1)
@@ -216,7 +224,11 @@ def fit(
             coordinator, settings, rows, agreement, hypotheses, objective, own, special, best,
             problem, notes, job.is_weighted, has_person,
         ).inference()  # fmt: skip
-    if not inference and (hypotheses or mixed):
+    if cox and inference and settings.test_hazards:
+        is_fitted = (problem.is_free & ~best.diverges)[1 : 1 + design.width]
+        tests = proportional_hazards(cox, objective, best.point, agreement, is_fitted)
+        inference = msgspec.structs.replace(inference, hazards=tests)
+    if not inference and (hypotheses or mixed or settings.test_hazards):
         raise DataError(
             "Contrasts, tests and a random intercept need a fit that has standard errors. "
             + " ".join(notes)

@@ -68,7 +68,8 @@ class VerticalLinearJob(VerticalJob, kw_only=True):
         if self.settings.solver == "lbfgs":
             raise SettingError("Vertical regression has one solver, Newton's method.")
         settings = self.settings
-        if settings.errors == "robust" or settings.contrasts or settings.test_terms:
+        has_tests = settings.contrasts or settings.test_terms or settings.test_hazards
+        if settings.errors == "robust" or has_tests:
             raise SettingError(
                 "Robust errors, contrasts and tests need sites with the same columns."
             )

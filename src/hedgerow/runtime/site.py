@@ -30,6 +30,7 @@ from hedgerow.privacy.releases import JobKind, Names, Reading, Sketch, sketch_ro
 from hedgerow.protocols.horizontal.job import Counted
 from hedgerow.protocols.horizontal.regression import own_copy_name
 from hedgerow.protocols.horizontal.setup.columns import Columns
+from hedgerow.protocols.scoring.held_out import HeldOutJob
 from hedgerow.protocols.scoring.joint import JointScoringJob
 from hedgerow.protocols.scoring.linked import LinkedLinearJob, LinkedSealedJob
 from hedgerow.protocols.scoring.online import ServingJob
@@ -120,7 +121,9 @@ class Site:
         return bool(self.policy or self.read.study)
 
     def _source(self, job: Job) -> LoadedTable:
-        return (isinstance(job, JointScoringJob | ServingJob) and self.scoring) or self.read
+        """A model's test is on rows that its training left out, so it reads that table."""
+        scores = isinstance(job, JointScoringJob | ServingJob) and not isinstance(job, HeldOutJob)
+        return (scores and self.scoring) or self.read
 
     def read_for(self, job: Job) -> Table:
         job = job.scoring if isinstance(job, ServingJob) else job

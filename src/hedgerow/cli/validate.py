@@ -97,6 +97,7 @@ def _details(result: "Validation", notes: list[str]) -> dict[str, Any]:
 
     tables = {
         "groups": {name: result.metrics(name) | by_class(name) for name in result.groups},
+        "figures": result.figures,
         "gaps": result.gaps,
         "calibration_curve": result.calibration_curve,
         "decision_curve": result.decision_curve,
@@ -170,7 +171,8 @@ def leave_site_out(
         result = validation.leave_site_out(sites, job, bar)
     if as_json:
         by_site = {name: result.sites.metrics(name) for name in result.sites.groups}
-        print_json({"sites": by_site, "pooled": result.pooled, "notes": result.notes})
+        tables = {"sites": by_site, "figures": result.sites.figures, "pooled": result.pooled}
+        print_json(tables | {"notes": result.notes})
     else:
         _print_side_by_side(result.sites)
         _print_columns("Pooled by random effects", result.columns("pooled"))

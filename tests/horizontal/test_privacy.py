@@ -24,6 +24,8 @@ SECRET = "zanzibar-fever"
 CONCLUSIONS = {
     "Compared",
     "Counted",
+    "Shown",
+    "Validated",
     "Coding",
     "Quartiles",
     "Pruned",

@@ -376,10 +376,10 @@ def settle(
     if not _pools_tallies(job):
         return {}
     form, ours = _pooled_part(inspected)
-    if _is_batched(job):
-        coordinator.flush()
-        coordinator.conclude(Compared())
+    coordinator.flush()
     (totals,) = brought or coordinator.hidden_total((form, ours))
+    if _is_batched(job):
+        coordinator.conclude(Compared())
     require((totals >= ours).all(), "the sites' sums do not add up")
     for (name, kind), total in zip(kinds.items(), totals, strict=True):
         measured = profile_of(total, kind, coordinator.floor.rows)

@@ -163,7 +163,7 @@ class Formula(
         with np.errstate(all="ignore"):
             for out, column in zip(matrix, self.products(values), strict=True):
                 out[:] = column
-        matrix[:, ~are_known(values, n_rows)] = np.nan
+        matrix[:, np.flatnonzero(~are_known(values, n_rows))] = np.nan
         return matrix
 
     def offsets(self, raw: Floats) -> Floats:

@@ -260,14 +260,15 @@ class FormulaFit:
             crossed = [*more, *cells.values()]
             if (n_cells := prod(n for _, n in crossed)) > _MOST_CELLS:
                 raise SettingError(f"{name} has more than {_MOST_CELLS:,} cells. {_MERGE}.")
-            codes = np.zeros(pooled.table.n_rows, np.intp)
+            codes = np.zeros(pooled.table.n_rows, np.int16)
             for own, n in crossed:
-                codes = codes * n + own.astype(np.intp)
+                codes = codes * n + own.astype(np.int16)
             steps = None if pooled.steps is None else pooled.steps[among]
             return step_sums(codes[among], n_cells, steps)
 
         each = "Each combination of levels in" if len(cells) > 1 else "Each level of"
-        yield sizes(), f"{each} {name}", _MERGE
+        if cells:
+            yield sizes(), f"{each} {name}", _MERGE
         if numbers:
             what = f"{name} must be defined in every row, and each side of its mean"
             yield _sides(pooled, numbers), what, f"{_LOG}. Use a gentler transform"

@@ -21,13 +21,14 @@ from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.query import AnySite, FixedPoint, Layout, Query, SecureAggregator, answer
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
-from hedgerow.models.design import Design, Floats, row_blocks
+from hedgerow.models.design import Design, Floats
 from hedgerow.models.formula.terms import MAX_WIDTH
 from hedgerow.protocols.horizontal.setup.screening import PooledRows
 
 MAX_LEVERAGE = 0.8
 _PROBES = 64  # the bits of a word
-_FIRST_PROBES, _SUSPECT = 8, 0.3  # a row near the limit passes this nearly for certain
+_BLOCK_ROWS = 2048
+_FIRST_PROBES, _SUSPECT = 8, 0.2  # a row near the limit passes this nearly for certain
 _MARGIN = 0.75  # of a count, which the probes give to about a fifth
 _RESOLVED = 1e-15  # of the largest eigenvalue: well under what the fit itself takes for collinear
 
@@ -80,21 +81,22 @@ def require_low_leverage(
     )
     bits = words[counted].view(np.uint8).reshape(-1, _PROBES // 8)
     roots = np.sqrt(pooled.weights[counted] / (pooled.rows.mean_weight or 1))
-    sets = [columns[:, counted] for columns in (matrix, dummies)[: 1 + (len(flags) > 1)]]
-
-    def block(columns: NDArray[Any], rows: Any) -> Floats:
-        return np.vstack([roots[rows], columns[:, rows] * roots[rows]])
-
-    def signs(rows: Any, count: int = _PROBES) -> Floats:
-        return np.unpackbits(bits[rows, : count // 8], axis=1) * 2.0 - 1
-
-    blocks = row_blocks(len(bits), _PROBES)
-    sums = [np.zeros((1 + len(columns), 1 + len(columns) + _PROBES)) for columns in sets]
+    # The intercept, then the matrix, then the dummies, each row times its root weight.
+    first, width = 1 + len(matrix), 1 + len(matrix) + len(flags) * (len(flags) > 1)
+    gram, ones = np.zeros((width, width)), np.zeros((width, _PROBES))
+    blocks = [slice(at, at + _BLOCK_ROWS) for at in range(0, len(bits), _BLOCK_ROWS)]
+    block, totals = np.empty((width, _BLOCK_ROWS)), np.zeros((width, 1))
     for rows in blocks:
-        drawn = signs(rows)
-        for total, columns in zip(sums, sets, strict=True):
-            own = block(columns, rows)
-            total += np.hstack([own @ own.T, own @ drawn])
+        own = block[:, : len(roots[rows])]
+        own[0], own[1:first] = 1, matrix[:, rows]
+        if width > first:
+            own[first:] = dummies[:, rows]
+        own *= roots[rows]
+        gram += own @ own.T
+        ones += own @ np.unpackbits(bits[rows]).reshape(-1, _PROBES).astype(np.float64)
+        totals += own.sum(axis=1, keepdims=True)
+    sets = [range(first), [0, *range(first, width)]][: 1 + (width > first)]
+    sums = [np.hstack([gram[np.ix_(at, at)], (2 * ones - totals)[at]]) for at in sets]
     stream = Keystream(channel.common_key())
     bases = [random_basis(stream, len(total)) for total in sums]
     for total, basis in zip(sums, bases, strict=True):
@@ -106,11 +108,16 @@ def require_low_leverage(
     betas = [m @ expect(x, np.float64, len(m), _PROBES) for m, x in zip(bases, solved, strict=True)]
     require(all((np.abs(beta) < 1e100).all() for beta in betas), "a bad regression")
 
-    def leverages(rows: Any, count: int) -> Floats:
-        return (block(sets[0], rows).T @ betas[0][:, :count] * signs(rows, count)).mean(axis=1)
+    def fitted(rows: Any, count: int) -> Floats:
+        beta = betas[0][:, :count].T
+        return (beta[:, 1:] @ matrix[:, rows] + beta[:, :1]) * roots[rows]
 
-    suspects = [at.start + np.flatnonzero(leverages(at, _FIRST_PROBES) > _SUSPECT) for at in blocks]
-    is_high = any((leverages(rows, _PROBES) > MAX_LEVERAGE).any() for rows in suspects if len(rows))
+    is_high = False
+    for rows in blocks:
+        rough = fitted(rows, _FIRST_PROBES)
+        if len(at := rows.start + np.flatnonzero((rough * rough).mean(axis=0) > _SUSPECT)):
+            signs = np.unpackbits(bits[at], axis=1).T * 2.0 - 1
+            is_high |= bool(((fitted(at, _PROBES) * signs).mean(axis=0) > MAX_LEVERAGE).any())
     # Cells of just the floor's rows leave half of it to a main effect, a quarter to a product...
     least = np.array([_MARGIN * pooled.floor.rows / 2**order for _, order in flags])
     are_thin = (betas[1][1:] ** 2).mean(axis=1) * least > 1 if len(betas) > 1 else []

@@ -117,6 +117,14 @@ def test_a_rare_class_in_a_risky_bin_does_not_overshoot():
     assert found[frame.arrears].mean() == pytest.approx(defaults[frame.arrears].mean(), abs=0.02)
 
 
+def test_an_edge_next_to_zero_is_printed_as_zero():
+    rng = np.random.default_rng(0)
+    late = rng.choice([0, 1, 2, 3], 3000, p=[0.7, 0.002, 0.198, 0.1])
+    frame = pd.DataFrame({"late": late, "y": rng.random(3000) < np.where(late, 0.6, 0.1)})
+    card = hr.ScorecardClassifier(1).fit(frame, "y").summary()
+    assert [line.bin for line in card.bins[1:]] == ["<= 0", "> 0", "(blank)"]
+
+
 def test_by_command(hedgerow):
     patients().to_csv("loans.csv", index=False)
     hedgerow("train loans.csv --label y --model scorecard --points-to-double 40 --out card.json")

@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 from msgspec.structs import replace
 
@@ -72,6 +73,51 @@ def test_a_group_cannot_be_padded_with_copies_or_constants():
     groups = {"padded": ["calls", "twice", "same"], "bills": GROUPS["bills"]}
     studied = hr.simulate(by_site, id="id", study={"telco": hr.Study(id="id", reasons=groups)})
     assert hr.explain(model, studied).names[2:] == ("telco + telco.padded", "telco.bills")
+
+
+@pytest.mark.slow
+def test_with_several_classes_a_group_needs_two_columns_for_each():
+    """Three classes' contributions would be three equations in three columns."""
+    frame = customers(1500, label="classes")
+    model = hr.BoostingClassifier(4, protocol="buckets", epsilon=50, **TREES).fit(sites(frame), "y")
+    rows = sites(frame[:3], groups=GROUPS)
+    assert hr.explain(model, rows).names[2:] == ("telco",)
+    with patch.object(reasons, "fewest_columns", lambda _: 3):
+        assert hr.explain(model, rows).names[2:] == ("telco.bills", "telco.usage")
+
+
+@pytest.mark.slow
+def test_a_buckets_models_reasons_are_refused_since_they_name_the_partners_bins():
+    """The label holder knows every leaf and cut, so it lists the sums that the bins can give."""
+    rng, names = np.random.default_rng(0), [f"x{at}" for at in range(12)]
+    frame = pd.DataFrame(rng.random((3000, 12)), columns=names)
+    label = frame.sum(axis=1) + rng.logistic(size=3000) / 4 > 6
+    frame = frame.reset_index(names="id")
+    by_site = {"bank": frame[["id"]].assign(y=label), "telco": frame}
+    card = hr.ScorecardClassifier(150, protocol="buckets", epsilon=6, max_bins=16)
+    card.fit(hr.simulate(by_site, id="id"), "y")
+    study = {"telco": hr.Study(id="id", reasons={str(at): names[at::4] for at in range(4)})}
+    policy = replace(CONSENT, strategies=("buckets",))
+
+    def asked(**more):
+        few = {site: table[:100] for site, table in by_site.items()}
+        return hr.simulate(few, id="id", study=study, policy=replace(policy, **more))
+
+    card.predict(asked())
+    with pytest.raises(hr.PolicyError, match="this site's bins"):
+        hr.explain(card, asked())
+
+    bins = card.summary().to_frame().query("bin != '(blank)'")
+    points = [bins.points[bins.column == name].to_numpy() for name in names[::4]]
+    cuts = [bins.high[bins.column == name].dropna().to_numpy() for name in names[::4]]
+    true = np.array(
+        [own.searchsorted(frame[x][:100]) for own, x in zip(cuts, names[::4], strict=True)]
+    )
+    sums = -sum(np.ix_(*points)) / card.summary().scale.per_logit
+    heard = hr.explain(card, asked(allow_few_columns=True)).to_frame()["telco.0"].to_numpy()
+    heard = heard - np.median(heard - sums[tuple(true)])  # a constant, from the nodes' sizes
+    read = np.unravel_index(abs(sums.ravel() - heard[:, None]).argmin(axis=1), sums.shape)
+    assert (read == true).all(axis=0).mean() > 0.7
 
 
 def best_reading(explained, name):

@@ -1,6 +1,6 @@
 """A scorecard: boosted trees of one column each, added up into points for each bin."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import LARGEST, Feature
+from hedgerow.data.table import format_value
+from hedgerow.data.values import truth
 from hedgerow.errors import DataError, SettingError
 from hedgerow.models.export.rules import threshold_text
 from hedgerow.models.model import Model
 from hedgerow.models.settings import Points
+from hedgerow.models.target import Target
 from hedgerow.models.trees.predictor import Predictor
 from hedgerow.models.trees.tree import Tree
 from hedgerow.models.vertical.sealed import Part
 
 BASE, BLANK = "(base)", "(blank)"
+_NEXT_TO_ZERO = 2.0**-32  # the edge that binning puts between 0 and values too few to locate
 
 
 class Bin(msgspec.Struct, frozen=True):
@@ -63,6 +67,26 @@ class Scorecard(msgspec.Struct, frozen=True):
         import pandas as pd
 
         return pd.DataFrame(self.columns())
+
+
+def model_name(settings: Any) -> str:
+    """As a site's policy knows it. A scorecard shows partners more than other boosting does."""
+    return "scorecard" if getattr(settings, "points", None) else str(settings.model)
+
+
+def require_bad_outcome(
+    settings: Any, target: Target, is_named: bool, counts: Callable[[], Any]
+) -> None:
+    """Points fall with the positive class. Left to the alphabet, that is "good" rather than "bad",
+    and "repaid" rather than "default". `counts` gives the two classes' rows."""
+    if is_named or not getattr(settings, "points", None) or truth(format_value(target.classes[1])):
+        return
+    first, second = counts()
+    if second >= first:
+        raise SettingError(
+            f"A scorecard needs to know which class of {target.name!r} is the bad outcome. Name it "
+            "with --positive (in Python, positive=)."
+        )
 
 
 def scorecard_of(model: Model | Part) -> Scorecard:
@@ -137,7 +161,13 @@ def _named_ranges(feature: Feature, cells: list[float], points: NDArray[np.float
             name = "false" if low is None else "true"
         else:
             ends = [(">=", low), ("<", high)]
-            tests = (f"{sign} {threshold_text(feature, x)}" for sign, x in ends if x is not None)
+            tests = (_test(feature, sign, x) for sign, x in ends if x is not None)
             name = " and ".join(tests) or "any"
         bins.append(Bin(feature.name, name, float(points[start]), low, high))
     return [*bins, Bin(feature.name, BLANK, float(points[-1]))]
+
+
+def _test(feature: Feature, sign: str, edge: float) -> str:
+    if abs(edge) == _NEXT_TO_ZERO:
+        sign, edge = {">=": ">", "<": "<="}[sign] if edge > 0 else sign, 0.0
+    return f"{sign} {threshold_text(feature, edge)}"

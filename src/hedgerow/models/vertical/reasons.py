@@ -50,6 +50,12 @@ class Grouping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return Grouping([""] * len(self.names), self.splits)
 
 
+def fewest_columns(outline: Any) -> int:
+    """Behind a score or a group's contribution. Each output is an equation in those columns, so
+    there must be twice as many of them."""
+    return max(FEWEST_COLUMNS, 2 * getattr(outline, "n_outputs", 1))
+
+
 def grouping(part: Part, declared: Declared) -> Grouping:
     """A partner's, from its study."""
     features = [splits[node].feature for splits in part.splits for node in sorted(splits)]
@@ -84,7 +90,7 @@ def _groups(part: Any, declared: Declared, used: Sequence[int]) -> tuple[list[st
     def size(name: str) -> int:
         return len(members[name] & set(used if part.distinct is msgspec.UNSET else part.distinct))
 
-    while len(members) > 1 and min(map(size, members)) < FEWEST_COLUMNS:
+    while len(members) > 1 and min(map(size, members)) < fewest_columns(part.outline):
         pair = sorted(sorted(sorted(members), key=size)[:2])
         members[" + ".join(pair)] = members.pop(pair[0]) | members.pop(pair[1])
     names = sorted(members)  # or their order would be that of the columns

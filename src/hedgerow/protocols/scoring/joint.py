@@ -31,12 +31,13 @@ from hedgerow.files import PathLike, write_atomically
 from hedgerow.models.contributions import MAX_REASONS, Contributions, Explainer, gathered
 from hedgerow.models.metrics import measure_locally
 from hedgerow.models.model import prediction_columns
+from hedgerow.models.scorecard import model_name
 from hedgerow.models.validation import validate
-from hedgerow.models.vertical.reasons import Declared, Grouping, grouping
+from hedgerow.models.vertical.reasons import Declared, Grouping, fewest_columns, grouping
 from hedgerow.models.vertical.sealed import Label, Part
 from hedgerow.protocols.scoring.session import Circuit, ScoringSession
 from hedgerow.protocols.vertical.alignment import SPELLING, Overlap, find_common_rows, match_rows
-from hedgerow.protocols.vertical.columns import FEW_COLUMNS, privately
+from hedgerow.protocols.vertical.columns import privately
 from hedgerow.protocols.vertical.job import MAX_BUCKETS, IdColumns, own_columns, own_part
 
 log = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ class JointScoringJob(Job, kw_only=True):
         return Demands(
             "predict",
             self.used_columns(columns),
-            model=self.part.outline.settings.model,
+            model=model_name(self.part.outline.settings),
             strategy=strategy,
             shows_columns=self.shows_columns,
             shows_reasons=self.shows_reasons,
@@ -165,9 +166,8 @@ class JointScoringJob(Job, kw_only=True):
 
     @property
     def shows_columns(self) -> bool:
-        """Whether scores would all but show the partners' columns. Each of a row's scores is an
-        equation in them, so there must be twice as many columns as scores."""
-        fewest = max(FEW_COLUMNS, 2 * getattr(self.part.outline, "n_outputs", 1))
+        """Whether scores would all but show the partners' columns."""
+        fewest = fewest_columns(self.part.outline)
         return self.partners_columns is not None and self.partners_columns < fewest
 
     def text_columns(self) -> Sequence[str]:

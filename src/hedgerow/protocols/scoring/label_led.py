@@ -99,12 +99,15 @@ class LabelLedScoringJob(JointScoringJob, kw_only=True, tag="TwoPartyScoringJob"
     @property
     def shows_bins(self) -> bool:
         """A buckets label holder knows the leaves and the cuts, so it can list the combinations
-        of the partners' buckets that give a score. They must far outnumber the possible scores."""
+        of the partners' buckets that give a score. They must far outnumber the possible scores,
+        which they never do for reasons, with a number for each player."""
         part = self.part
         if part is None or self.partners_columns is None:
             return False
         if not isinstance(part.outline.protocol, Buckets):
             return False
+        if self.reasons:
+            return True
         a_column = log2(part.outline.settings.max_bins)  # at most
         own = part.n_used_columns * a_column if part.entropy is UNSET else part.entropy
         return own + self.n_other_partners * a_column < _LEAST_ENTROPY * part.outline.n_outputs

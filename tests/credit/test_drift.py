@@ -51,6 +51,11 @@ def test_another_spelling_is_no_drift(model):
     assert hr.drift(model, new, OLD) == hr.drift(model, NEW, OLD)
 
 
+def test_an_error_says_which_table_it_is_in(model):
+    with pytest.raises(hr.DataError, match=r"training rows: .*'dose'"):
+        hr.drift(model, NEW, OLD.drop(columns="dose"))
+
+
 def test_a_move_below_the_commonest_value_shows():
     zeros = np.arange(1000) // 950 * 1.0
     assert stability("x", -(np.arange(1000) // 500) * 1.0, zeros).shift == "large"

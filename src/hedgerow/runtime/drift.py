@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from hedgerow.data.checks import as_trained
 from hedgerow.data.deriving import read_for_prediction
+from hedgerow.data.encoding import encode_table
 from hedgerow.data.read import read_table
 from hedgerow.data.source import declared
 from hedgerow.data.study import Study
+from hedgerow.data.table import Table
 from hedgerow.errors import DataError, SettingError
 from hedgerow.models.drift import SCORE, Drift, of_features, stability
 from hedgerow.runtime.policy import Policy
@@ -58,15 +60,17 @@ def drift(
         raise SettingError("Give both scores and training scores, and only for a vertical model.")
     rules, study = Policy.of(policy), study and Study.of(study)
     features = rules.preparation.unrenamed(model.features)
-    new, old = (
-        read_for_prediction(
-            study,
-            as_trained(declared(source, rules.read), features),
-            model.text_columns,
-            rules.preparation,
-        )
-        for source in (X, training)
-    )
+
+    def read(source: Any, which: str) -> Table:
+        try:
+            source = as_trained(declared(source, rules.read), features)
+            table = read_for_prediction(study, source, model.text_columns, rules.preparation)
+            encode_table(model.features, table)
+        except DataError as error:
+            raise DataError(f"In the {which} rows: {error}") from None
+        return table
+
+    new, old = read(X, "new"), read(training, "training")
     now: Scores = {}
     if not is_part:
         now, then = (_scores(model.prediction_columns(model.predict(t))) for t in (new, old))

@@ -208,9 +208,11 @@ def roundest(low: float, high: float) -> float:
     if not low < high or low <= 0 <= high:
         return float(high) if low >= high else 0.0
     first = math.ceil(math.log10(max(abs(low), abs(high))))
+    above, below = float(low).as_integer_ratio()  # whole numbers are exact, and quick
     for power in range(first, first - 16, -1):
-        for unit in (Fraction(10) ** power, Fraction(10) ** power / 2):
-            if (decimal := float(math.ceil(Fraction(low) / unit) * unit)) <= high:
+        unit, parts = (10**power, 1) if power >= 0 else (1, 10**-power)
+        for divisor in (parts, 2 * parts):
+            if (decimal := -(-above * divisor // (below * unit)) * unit / divisor) <= high:
                 return decimal
     return float(high)
 

@@ -129,7 +129,7 @@ def _peers(frame):
     }
 
 
-def speed(_setting, n_rows=1_000_000, width=10, titles=ANALYSES):
+def speed(_setting, n_rows=1_000_000, width=20, titles=ANALYSES):
     def seconds(run):
         began = time.perf_counter()
         with warnings.catch_warnings(action="ignore"):

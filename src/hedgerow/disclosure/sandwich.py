@@ -6,7 +6,7 @@ And enough contrasts' variances add up to the covariance matrix, whose inverse i
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Levels:
     terms: Sequence[Sequence[int]]  # each one's columns
     is_binary: Mask  # for each column
 
-    def of(self, rows: Any) -> Floats:
+    def of(self, rows: slice) -> Floats:
         is_in = self.matrix.take(rows).dense() > 0
         others = (~is_in[:, columns].any(axis=1) for columns in self.terms)
         return np.column_stack([is_in, *others]).astype(float)
@@ -71,7 +71,7 @@ class Support(NamedTuple):
         """`units` are the rows' people, if errors are clustered, and `residuals` then theirs."""
         floor, width = coordinator.floor, levels.matrix.width
 
-        def values(rows: Any) -> Floats:
+        def values(rows: slice) -> Floats:
             own = weights[rows, None]
             return np.hstack([own, levels.of(rows)]) if floor.protects_rows else own
 

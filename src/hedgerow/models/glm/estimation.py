@@ -156,7 +156,8 @@ class Estimation:
         size = len(problem.start)
         work = self.n_rows * (len(self.design.scaled) * size / (1 + self.design.width)) ** 2
         is_cheap = work < _CHEAP_HESSIAN and size <= _MAX_SPECULATIVE_SIZE
-        search = CoordinateSearch(problem, first, is_cheap and not problem.is_quadratic)
+        speculates = is_cheap and not problem.is_quadratic
+        search = CoordinateSearch(problem, first, speculates, hasty=bool(self.design.formula))
         max_rounds = min(self.settings.max_iter, _MAX_NEWTON_ROUNDS)
         return newton(self.objective, problem, first, search, max_rounds)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,15 +52,23 @@ class Likelihood:
             return np.vstack([np.zeros(self.matrix.n_rows), scores])
         return scores
 
-    def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
+    def row_gradients(self, point: Floats) -> Callable[[slice], Floats]:
         """A function from some rows to their (rows, parameters) terms in the gradient."""
         n_outputs = len(point) // (1 + self.matrix.width)
         slopes = self.loss.derivatives(self.labels, self.scores(point))[0][-n_outputs:]
-        slopes = (slopes * self.weights).T
+        slopes = slopes * self.weights
 
-        def of(rows: Any) -> Floats:
-            columns = np.pad(self.matrix.take(rows).dense(), [(0, 0), (1, 0)], constant_values=1)
-            return (slopes[rows, :, None] * columns[:, None]).reshape(-1, len(point))
+        def of(rows: slice) -> Floats:
+            own, block = slopes[:, rows], self.matrix.take(rows)
+            terms, first = (
+                np.zeros((n_outputs, 1 + block.width, block.n_rows)),
+                1 + len(block.numbers),
+            )
+            terms[:, 0] = own
+            np.multiply(own[:, None], block.numbers, out=terms[:, 1:first])
+            features, at = np.nonzero(block.places >= 0)
+            terms[:, first + block.places[features, at], at] = own[:, at]
+            return terms.reshape(len(point), -1).T
 
         return of
 

@@ -22,17 +22,40 @@ class MarginalLikelihood:
     def __init__(self, own: Likelihood, ratio: float) -> None:
         self.ratio, self._own, self._is_logistic = ratio, own, isinstance(own.loss, Logistic)
         self._mode = 0.0  # the last, to start from
-        self._gram = None if self._is_logistic else own.gram(np.ones(len(own.labels)))
+        self._at_zero = None if self._is_logistic else own.at(np.zeros(1 + own.matrix.width), True)
 
     def at(self, point: Floats, with_hessian: bool) -> Derivatives:
+        return self._least_squares(point) if self._at_zero else self._laplace(point)
+
+    def intercept(self, point: Floats) -> float:
+        """This site's own: its conditional mode."""
+        self.at(point, False)
+        return self._mode
+
+    def _least_squares(self, point: Floats) -> Derivatives:
+        assert self._at_zero and self._at_zero.hessian is not None
+        loss, first, gram = self._at_zero
+        gradient = first + gram @ point
+        variance = self.ratio / (1 + self.ratio * gram[0, 0])  # of the intercept, given the rows
+        self._mode = float(-variance * gradient[0])
+        return Derivatives(
+            loss + (first + gradient) @ point / 2 + self._mode * gradient[0] / 2,
+            gradient + self._mode * gram[0],
+            gram - variance * np.outer(gram[0], gram[0]),
+        )
+
+    def _laplace(self, point: Floats) -> Derivatives:
         own, ratio, scores = self._own, self.ratio, self._own.scores(point)
-        mode, slopes, curvatures = self._conditional_mode(scores)
-        loss = own.weights @ own.loss.value(own.labels, scores + mode)
+        for _ in range(_MOST_STEPS):  # to the mode
+            (slopes,), (curvatures,) = own.loss.derivatives(own.labels, scores + self._mode)
+            variance = ratio / (1 + ratio * (own.weights @ curvatures))
+            step = variance * (own.weights @ slopes + self._mode / ratio) if ratio else self._mode
+            if not abs(step) > 1e-13:
+                break
+            self._mode -= float(np.clip(step, -1, 1))
+        loss = own.weights @ own.loss.value(own.labels, scores + self._mode)
+        loss += self._mode**2 / (2 * ratio) if ratio else 0
         gradient, crossed = own.sums(slopes), own.sums(curvatures)
-        loss += mode**2 / (2 * ratio) if ratio else 0
-        variance = ratio / (1 + ratio * crossed[0])  # of the intercept, given the rows
-        if self._gram is not None:
-            return Derivatives(loss, gradient, self._gram - variance * np.outer(crossed, crossed))
         # The mode moves with the coefficients, which takes this much off each row's columns.
         shift = np.eye(len(point))
         shift[:, 0] -= variance * crossed
@@ -44,20 +67,3 @@ class MarginalLikelihood:
         hessian += np.outer(crossed, crossed) * variance / (1 + ratio * crossed[0])
         hessian -= np.outer(thirds, thirds) / 2
         return Derivatives(loss + np.log1p(ratio * crossed[0]) / 2, gradient + thirds / 2, hessian)
-
-    def intercept(self, point: Floats) -> float:
-        """This site's own: its conditional mode."""
-        return self._conditional_mode(self._own.scores(point))[0]
-
-    def _conditional_mode(self, scores: Floats) -> tuple[float, Floats, Floats]:
-        """With the rows' two derivatives there."""
-        own, ratio, longest = self._own, self.ratio, 1 if self._is_logistic else np.inf
-        for _ in range(_MOST_STEPS):
-            (slopes,), (curvatures,) = own.loss.derivatives(own.labels, scores + self._mode)
-            step = (ratio * own.weights @ slopes + self._mode) / (
-                ratio * own.weights @ curvatures + 1
-            )
-            if not abs(step) > 1e-13:
-                break
-            self._mode -= float(np.clip(step, -longest, longest))
-        return self._mode, slopes, curvatures

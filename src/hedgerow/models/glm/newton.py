@@ -110,6 +110,7 @@ def newton(
 # In the coefficients' own coordinates.
 
 _SHORT_MOVE = 2e-6  # over which the standard errors keep their digits
+_HASTY_MOVE = 2e-4  # and over which they keep three
 _DIVERGING_MOVE = 0.01  # too long for a finite coefficient, once the loss is flat
 
 
@@ -156,11 +157,14 @@ class CoordinateSearch(LineSearch[Step, Fit]):
     so it uses no BLAS.
 
     If it is `speculative`, it tries other step lengths beside a doubtful one: more arithmetic for
-    fewer rounds.
+    fewer rounds. If it is `hasty`, it stops about a step sooner.
     """
 
-    def __init__(self, problem: Problem, first: Step, speculative: bool) -> None:
+    def __init__(
+        self, problem: Problem, first: Step, speculative: bool, hasty: bool = False
+    ) -> None:
         self._problem, self._speculative = problem, speculative
+        self._last_move = _HASTY_MOVE if hasty else _SHORT_MOVE
         self._is_penalised = bool(problem.l2.any())
         self._flat = 1e-6 * max(1, abs(first.objective) / 1e4)  # less is lost in rounding
         self._tolerance = 1e-12 * (abs(first.objective) + 1)
@@ -179,7 +183,7 @@ class CoordinateSearch(LineSearch[Step, Fit]):
                 steps = round(_steps_past_half_a_case(max(here.decrement, 1e-15)))
                 truncated = here.point + np.where(diverges, -steps * here.move, here.move)
                 return Fit(truncated, loss, True, diverges, True)
-        elif here.decrement < 1e-14 or (length < _SHORT_MOVE and here.decrement < NEAR_OPTIMUM):
+        elif here.decrement < 1e-14 or (length < self._last_move and here.decrement < NEAR_OPTIMUM):
             return Fit(end, loss, True, self._none, not self._is_penalised)
         return None
 

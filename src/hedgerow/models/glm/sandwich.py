@@ -1,15 +1,15 @@
 """The middle of a sandwich estimator: the outer products of rows' or clusters' gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.models.design import Floats, row_blocks
+from hedgerow.native import kernel
 
 Keys = NDArray[np.uint64]
-ByRow = Callable[[Any], Floats]  # from a slice or the numbers of some rows, their (rows, width)
+ByRow = Callable[[slice], Floats]  # from some rows, their (rows, width) values
 
 
 def outer_products(values: ByRow, n_rows: int) -> tuple[Floats, Floats]:
@@ -25,10 +25,15 @@ def outer_products(values: ByRow, n_rows: int) -> tuple[Floats, Floats]:
 
 def cluster_sums(values: ByRow, keys: Keys) -> tuple[Keys, Floats]:
     """The distinct keys, and the sum over each one's rows."""
-    order = np.argsort(keys, kind="stable")
-    distinct, places = np.unique(keys[order], return_inverse=True)
+    distinct, places = np.unique(keys, return_inverse=True)
     sums = np.zeros((len(distinct), values(slice(0)).shape[1]))
     for rows in row_blocks(len(keys), sums.shape[1]):
-        starts = np.flatnonzero(np.diff(places[rows], prepend=-1))
-        sums[places[rows][starts]] += np.add.reduceat(values(order[rows]), starts, dtype=float)
+        _add_rows(sums, places[rows], np.ascontiguousarray(values(rows).T))
     return distinct, sums
+
+
+@kernel
+def _add_rows(sums: Floats, places: NDArray[np.intp], columns: Floats) -> None:
+    for row in range(places.size):
+        for column in range(len(columns)):
+            sums[places[row], column] += columns[column, row]

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import hedgerow as hr
 from hedgerow.cli.main import app
 from hedgerow.errors import DataError, SettingError
+from hedgerow.protocols.horizontal.parametric import Agreement
 from tests.formulas.trial import hospitals, trial
 
 TRIAL = trial()
@@ -81,6 +82,18 @@ def test_an_offset_and_a_transformed_label_apply_to_new_rows():
     assert counts.predict(TRIAL).sum() == pytest.approx(TRIAL.visits.sum())
     costs = hr.LinearRegression(formula="log(cost) ~ 1").fit(TRIAL)
     assert costs.evaluate(TRIAL)["rmse"] == pytest.approx(np.log(TRIAL.cost).std(ddof=0))
+
+
+@pytest.mark.parametrize(
+    ("column", "factor", "words"), [("age", 365, "other units"), ("y", 2, "coded another way")]
+)
+def test_a_site_that_is_unlike_the_others_still_stops_the_job(column, factor, words):
+    """That comparison has no round trip of its own in a regression."""
+    odd = TRIAL[2::3].assign(**{column: (TRIAL[column] + 1) * factor})
+    sites = hr.simulate([TRIAL[::3], TRIAL[1::3], odd], policy=hr.Policy())
+    with sites.observe() as view, pytest.raises(DataError, match=words):
+        hr.LogisticRegression(formula=FORMULA).fit(sites)
+    assert not view.totals() and not view.messages(Agreement)
 
 
 def test_several_classes_take_a_formula():

@@ -280,10 +280,21 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
         *(weights[members].sum() for members in classes),
     ]
     sizes = EffectiveRows(pooled.sizes(*outcomes))
+    guards_offsets = bool(target and job.roles.offset and pooled.floor.binds)
+
+    def require_varied(lane: SiteChannel) -> None:
+        if target and not target.event:
+            require_floor(lane, target, pooled.rows)
+
+    def require_even(centre: float, lane: SiteChannel) -> None:
+        if target and guards_offsets:
+            _require_even_offsets(job, target, pooled.on(lane), offsets - centre)
+
     if classes:  # whose rows the sites have counted already, so the sums need not wait
         n_rows, sums = pooled.ask_all(sizes, ExactSums(own))
-    else:
-        n_rows = pooled.ask(sizes)
+    else:  # for counts, the offsets' centre cancels
+        checks = [require_varied, *[partial(require_even, 0)] * is_count]
+        n_rows, *_ = in_lockstep(pooled.coordinator, lambda c: pooled.on(c).ask(sizes), *checks)
     fewest = float(n_rows.min())
     if target:
         _require_outcomes(target, pooled, fewest)
@@ -293,8 +304,8 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
     is_amount = bool(target and target.task == "regression")
     step = ldexp(1, frexp(moments.deviation if is_amount else 1)[1] - 3)
     mean = round((log(max(mean, 1e-300)) if is_count else mean) / step) * step
-    if target and job.roles.offset and pooled.floor.binds and not is_amount:
-        _require_even_offsets(job, target, pooled, offsets - mean)
+    if not (is_amount or is_count):
+        require_even(mean, pooled.coordinator)
     return _LabelProfile(moments, tuple(map(float, sums[4:])), mean, fewest)
 
 
@@ -302,13 +313,12 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
 
 
 def _require_outcomes(target: Target, pooled: PooledRows, fewest: float) -> None:
-    """As `require_floor`, but it saves an exchange where the outcomes are already counted."""
+    """The part of `require_floor` that needs no exchange, since the outcomes are counted."""
     if target.classes:
         what = f"Each class of {target.name!r}"
     elif target.event:
         what = f"The event {target.event!r}"
     else:
-        require_floor(pooled.coordinator, target, pooled.rows)
         what = f"The part of the label {target.name!r} that is not 0"
     if pooled.floor.binds or target.task != "regression":
         require_rows(pooled.floor, fewest, what)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hedgerow.data.encoding import LARGEST, Feature
-from hedgerow.data.table import format_value
+from hedgerow.data.roles import Roles
+from hedgerow.data.table import Table, format_value
 from hedgerow.data.values import truth
 from hedgerow.errors import DataError, SettingError
 from hedgerow.models.export.rules import threshold_text
@@ -75,13 +76,15 @@ def model_name(settings: Any) -> str:
 
 
 def require_bad_outcome(
-    settings: Any, target: Target, is_named: bool, counts: Callable[[], Any]
+    settings: Any, roles: Roles, target: Target, table: Table, add_up: Callable[[Any], Any]
 ) -> None:
     """Points fall with the positive class. Left to the alphabet, that is "good" rather than "bad",
-    and "repaid" rather than "default". `counts` gives the two classes' rows."""
-    if is_named or not getattr(settings, "points", None) or truth(format_value(target.classes[1])):
+    and "repaid" rather than "default". `add_up` gives all sites' counts from this one's."""
+    if not getattr(settings, "points", None) or truth(format_value(target.classes[1])):
         return
-    first, second = counts()
+    if roles.positive or table.declared_levels(target.name):
+        return
+    first, second = add_up(np.bincount(target.labels(table).astype(np.intp), minlength=2))
     if second >= first:
         raise SettingError(
             f"A scorecard needs to know which class of {target.name!r} is the bad outcome. Name it "

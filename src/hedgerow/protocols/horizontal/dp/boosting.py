@@ -26,7 +26,7 @@ class PrivateBoostingJob(SupervisedJob, kw_only=True):
 
     @property
     def model_name(self) -> str:
-        return "boosting"
+        return "scorecard" if self.settings.points else "boosting"
 
     def loss(self) -> AnyLoss:
         return loss_for(self.target(), BoostingSettings(loss=self.settings.loss))

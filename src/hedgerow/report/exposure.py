@@ -33,6 +33,7 @@ def caveats(
     *,
     lost_a_site: bool = False,
     has_auc: bool = False,
+    is_scorecard: bool = False,
 ) -> list[str]:
     """What is true of this run, whatever its protocol."""
     remarks = [
@@ -54,6 +55,8 @@ def caveats(
                 "Measuring AUC can show the coordinator the labels of the rows held back, in "
                 "order of score, though not whose they are."
             )
+    if is_vertical and is_scorecard:
+        remarks.append("This is a scorecard, so each site also learnt the points of its own bins.")
     if lost_a_site:
         remarks.append(
             "A site left part-way. Totals with and without it show the coordinator that site's "

@@ -261,6 +261,7 @@ def _training_page(training: Training) -> dict[str, Any]:
             is_vertical,
             lost_a_site=bool(left),
             has_auc="auc" in record.validation,
+            is_scorecard=job.demands([]).model == "scorecard",
         ),
         "digest": result.digest(),
     }

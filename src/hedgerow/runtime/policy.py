@@ -219,7 +219,10 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
                 "allow_few_trees = true permits them."
             )
         if demands.shows_reasons and not self.allow_reasons:
-            yield "Reasons tell more than a score; allow_reasons = true permits them."
+            yield (
+                "Reasons tell much more than a score, and can show this site's values; "
+                "allow_reasons = true permits them."
+            )
         if demands.shows_sizes and not self.allow_few_columns:
             yield (
                 "For reasons, the label holder learns the sizes of a sealed model's nodes, and so "
@@ -237,7 +240,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
                 "The label holder knows this model's leaves, so a score from so few columns shows "
                 "it this site's bins. The bins in use need 28 bits of entropy, as in eight "
                 "columns of 16 bins, or that for each of three or more classes. Another partner "
-                "counts as one column; allow_few_columns = true permits fewer."
+                "counts as one column. Reasons show the bins however many there are; "
+                "allow_few_columns = true permits either."
             )
         if absent := [name for name in roster if name not in invited]:
             if len(invited) < MIN_SURVIVORS:

@@ -21,7 +21,7 @@ from hedgerow.data.roles import Named, Roles, named_roles, without
 from hedgerow.data.schema import Read, Schema
 from hedgerow.data.source import IdName
 from hedgerow.data.table import Column, Table, fold, format_value
-from hedgerow.data.values import places_of
+from hedgerow.data.values import places_of, truth
 from hedgerow.errors import SettingError
 from hedgerow.federation.job import Action, Demands, Job
 from hedgerow.models.settings import checked
@@ -119,7 +119,9 @@ class PrivateJob(Job, kw_only=True):
         classes = _classes(domain.categories, domain.names)
         if len(classes) < 2 or (task == "binary" and len(classes) > 2):
             raise SettingError(f"The schema lists the wrong number of classes for {name!r}.")
-        listed = domain.names if self.keeps_order else ()
+        # A scorecard's bad outcome is not left to the alphabet, unless it is a "yes".
+        is_worded = self.model_name == "scorecard" and None in map(truth, domain.names)
+        listed = domain.names if self.keeps_order or is_worded else ()
         classes = in_declared_order(classes, listed, self.positive or None)
         return Target(name, "binary" if len(classes) == 2 else "multiclass", classes)
 

@@ -193,17 +193,13 @@ class _CauseSteps(Steps):
     def lasts(self) -> Indices:
         lasts, counts = np.flatnonzero(self.life.events), self.counted.cumsum(axis=1).T
         for fewest in (max(self.floor, counts[-1].sum() / _MOST_STEPS), self.fewest):
-            reached, done, ends = counts[lasts], 0 * counts[0], []
-            may_end = self._are_whole(counts[-1] - reached) & (
-                (counts[-1] - reached).sum(axis=1) >= fewest
-            )
-            may_end[-1] = True
-            while not ends or ends[-1] < len(lasts) - 1:
-                step = reached - done
-                is_end = may_end & self._are_whole(step) & (step.sum(axis=1) >= fewest)
-                ends.append(int(is_end.argmax()) if is_end.any() else len(lasts) - 1)
-                done = reached[ends[-1]]
-            lasts = lasts[ends]
+            to_come, done, n_done, ends = counts[-1] - counts[lasts], 0, 0, []
+            cells = lasts[self._are_whole(to_come) & (to_come.sum(axis=1) >= fewest)]
+            for cell, n_events in zip(cells.tolist(), counts[cells].sum(1).tolist(), strict=True):
+                if n_events - n_done >= fewest and self._are_whole(counts[[cell]] - done)[0]:
+                    done, n_done = counts[cell], n_events
+                    ends.append(cell)
+            lasts = np.array([*ends, lasts[-1]])
         return lasts
 
     def _are_whole(self, counts: Counts) -> Any:

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 
@@ -107,6 +108,14 @@ def sites(system):
 def fit_both(estimator, sites, *arguments, **options):
     """In memory first, or each worker would compile the kernels for itself."""
     return [clone(estimator).fit(each, *arguments, **options) for each in sites[::-1]][::-1]
+
+
+def test_a_validation_by_group_and_person_is_the_same_on_shards(sites):
+    model = clone(BOOSTING).fit(ROWS, "ill", drop="person")
+    found, expected = (model.validate(each, by="died", person="person") for each in sites)
+    assert found.groups == ["false", "true"] and found.decision_curve == expected.decision_curve
+    for table in ("metrics", "calibration"):
+        pd.testing.assert_frame_equal(found.to_frame(table), expected.to_frame(table))
 
 
 def test_declarations_and_object_columns_reach_the_workers(tmp_path, system):

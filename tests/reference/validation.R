@@ -6,7 +6,7 @@ pooled <- lapply(list(c(3, 0.3), c(4, 0), c(5, 0.1), c(12, 0.5), c(40, 0.05)), f
   estimates <- round(rnorm(design[1], 1, sqrt(errors^2 + design[2]^2)), 4)
   fit <- rma(estimates, sei = errors, method = "REML", test = "knha",
              control = list(threshold = 1e-12, maxiter = 10000))
-  new <- predict(fit)
+  new <- predict(fit, pi.type = "Riley")
   list(estimates = estimates, errors = errors, expected = list(
     estimate = fit$b[1], low = fit$ci.lb, high = fit$ci.ub, prediction_low = new$pi.lb,
     prediction_high = new$pi.ub, tau = sqrt(fit$tau2), i_squared = fit$I2 / 100, p_value = fit$QEp))

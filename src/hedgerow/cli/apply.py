@@ -1,4 +1,4 @@
-"""Commands that take a model: `evaluate`, `open`, `rules` and `export`."""
+"""Commands that take a model: `open`, `rules` and `export`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from hedgerow.cli import options
-from hedgerow.cli.display import note, print_json, print_metrics
-from hedgerow.cli.parsing import with_groups
+from hedgerow.cli.display import note
 from hedgerow.cli.predict import predict as predict
 from hedgerow.cli.summary import summary as summary
 from hedgerow.errors import SettingError
@@ -15,33 +14,6 @@ from hedgerow.outputs import EXPORT
 
 if TYPE_CHECKING:
     from hedgerow.models.fitted import AnyModel
-
-
-@with_groups(without=["allow_dropouts"])
-def evaluate(
-    model_file: options.ModelFile,
-    where: options.Sites,
-    subset: options.Subset = None,
-    as_json: options.AsJson = False,
-) -> None:
-    """Score a model on the rows of all the sites together."""
-    if model_file.is_dir():
-        from hedgerow.cli import vertical
-        from hedgerow.runtime.vertical_model import VerticalModel
-
-        options.refuse_unless("a horizontal model", subset=subset)
-        metrics = vertical.evaluate(VerticalModel.load(model_file), where)
-    else:
-        from hedgerow.models.fitted import load_model
-        from hedgerow.protocols.horizontal.evaluation import evaluation_job
-        from hedgerow.runtime.jobs import on_subset
-
-        model = load_model(model_file)
-        job = on_subset(evaluation_job(model), subset)
-        with where.open(job.text_columns(), models=[model]) as sites:
-            metrics = sites.run(job).result
-    if metrics is not None:
-        (print_json if as_json else print_metrics)(metrics)
 
 
 def open_model(

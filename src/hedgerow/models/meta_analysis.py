@@ -10,8 +10,8 @@ class Pooled(NamedTuple):
     estimate: float
     low: float
     high: float
-    prediction_low: float  # where a new site's true value may lie
-    prediction_high: float
+    prediction_low: float | None  # where a new site's true value may lie; needs three sites
+    prediction_high: float | None
     tau: float  # the deviation of the sites' true values
     i_squared: float  # their share of the variance
     p_value: float  # of Cochran's test that they are all the same
@@ -19,7 +19,7 @@ class Pooled(NamedTuple):
 
 def pool(estimates: Any, errors: Any) -> Pooled:
     """Of two or more. The variance between them is by REML, and the 95% intervals are Hartung and
-    Knapp's, as in metafor's `rma(test="knha")`."""
+    Knapp's, as in metafor's `rma(test="knha")` and `predict(pi.type="Riley")`."""
     from scipy.optimize import minimize_scalar  # slow to import
     from scipy.special import chdtrc, stdtrit
 
@@ -44,7 +44,9 @@ def pool(estimates: Any, errors: Any) -> Pooled:
 
     (weights, mean, squares), (fixed, _, cochran) = fit(tau), fit(0)
     error = float(np.sqrt(squares / degrees / weights.sum()))
-    margin, reach = (np.hypot(error, [0, tau]) * stdtrit(degrees, 0.975)).tolist()
+    margin = error * float(stdtrit(degrees, 0.975))
+    reach = float(np.hypot(error, tau) * stdtrit(degrees - 1, 0.975))
+    prediction = (mean - reach, mean + reach) if degrees > 1 else (None, None)
     typical = float(degrees * fixed.sum() / (fixed.sum() ** 2 - fixed @ fixed))
     heterogeneity = tau, tau**2 / (tau**2 + typical), float(chdtrc(degrees, cochran))
-    return Pooled(mean, mean - margin, mean + margin, mean - reach, mean + reach, *heterogeneity)
+    return Pooled(mean, mean - margin, mean + margin, *prediction, *heterogeneity)

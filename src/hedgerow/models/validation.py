@@ -184,6 +184,16 @@ class Ranks(NamedTuple):
     def bins(self) -> Indices:
         return self.edges.searchsorted(self.midranks) - 1
 
+    def within(self, bins: Indices) -> Floats:
+        """How far each row is through its bin, from 0 to 1."""
+        return np.asarray((self.midranks - self.edges[bins]) / np.diff(self.edges)[bins])
+
+    def among(self, rows: Any, bins: Indices, below: Indices) -> "Ranks":
+        """The places of some rows among a group that has so many `below` each edge, as if the
+        group were spread evenly over each bin."""
+        within = self._replace(midranks=self.midranks[rows]).within(bins := bins[rows])
+        return Ranks(below[bins] + np.diff(below)[bins] * within, below, self.thresholds)
+
     def own_counts(self, flags: NDArray[np.bool_], bins: Indices | None = None) -> Indices:
         """(bins, 2): the rows without the flag, and with it."""
         codes = 2 * (self.bins() if bins is None else bins) + flags
@@ -250,7 +260,9 @@ def mean_figures(rows: Scored, pool: Pool) -> list[Figure]:
 
 
 @np.errstate(all="ignore")
-def outcome_figures(outcome: Outcome, ranks: Ranks | None, pool: Pool) -> list[Figure]:
+def outcome_figures(
+    outcome: Outcome, ranks: Ranks | None, pool: Pool, kept: Indices | None = None
+) -> list[Figure]:
     """Calibration and, for a class, discrimination."""
     observed, expected, figures = outcome.observed, outcome.expected, []
     n_rows, n_expected, n_observed = pool.total(
@@ -261,10 +273,10 @@ def outcome_figures(outcome: Outcome, ranks: Ranks | None, pool: Pool) -> list[F
     if outcome.link == "logit" and ranks:
         if not 0 < n_observed < n_rows:
             return figures
-        auc, influences, counts = _auc(observed, ranks, pool)
+        auc, influences, ks = _auc(observed, ranks, pool, kept)
         variance = np.nan_to_num(pool.variances([influences])[0])
         figures += pool.figure("auc", auc, variance)
-        figures += pool.figure("ks", metrics.ranking_metrics(counts)["ks"])
+        figures += pool.figure("ks", ks)
     if outcome.link != "identity":
         ratio = n_observed / n_expected
         variances = pool.variances([(observed - ratio * expected) / n_expected])
@@ -326,27 +338,36 @@ def fit_calibration(outcome: Outcome, pool: Pool, has_slope: bool) -> Calibratio
     return Calibration(float(point[0] - gain * centre), float(1 + gain), variance / scale**2)
 
 
-def _auc(is_case: NDArray[np.bool_], ranks: Ranks, pool: Pool) -> tuple[float, Floats, Indices]:
-    """The AUC, the rows' influences on it, and each class's rows in the bins.
+def _auc(
+    is_case: NDArray[np.bool_], ranks: Ranks, pool: Pool, kept: Indices | None = None
+) -> tuple[float, Floats, float]:
+    """The AUC, the rows' influences on it, and KS. Labels are counted only at the `kept` edges.
 
-    A row's place within a class, which DeLong's variance needs, is interpolated in its bin.
+    DeLong's variance needs each row's place within the other class, which is interpolated.
     """
-    bins = ranks.bins()
-    counts = pool.counts(ranks.own_counts(is_case, bins))
-    within = (ranks.midranks - ranks.edges[bins]) / np.diff(ranks.edges)[bins]
-    controls, cases = (
-        below[bins] + inside[bins] * within
-        for below, inside in zip(running(counts).T, counts.T, strict=True)
-    )
-    places, (n_controls, n_cases) = controls + cases, counts.sum(axis=0).astype(float)
-    of_cases, of_all = pool.total([places @ is_case, places.sum()])
-    auc = 0.5 + (of_cases / n_cases - (of_all - of_cases) / n_controls) / (n_cases + n_controls)
+    bins, edges = ranks.bins(), ranks.edges
+    kept = np.arange(len(edges)) if kept is None else kept
+    below = pool.counts(running(ranks.own_counts(is_case, bins))[kept])
+    n_controls, n_cases = below[-1].astype(float)
+    of_cases, of_all = pool.total([ranks.midranks @ is_case, ranks.midranks.sum()])
+    auc = 0.5 + (of_cases / n_cases - (of_all - of_cases) / n_controls) / edges[-1]
+    cases_below = below[:, 1]
+    if len(kept) < len(edges):  # between them, as if each class's scores were normal
+        from scipy.special import ndtr, ndtri  # slow to import
+
+        grid, apart = np.linspace(-9, 9, 400), 2**0.5 * ndtri(np.clip(auc, 1e-4, 1 - 1e-4))
+        smooth = n_cases * ndtr(grid - apart / 2)
+        smooth = np.interp(edges, smooth + n_controls * ndtr(grid + apart / 2), smooth)
+        cases_below = smooth + np.interp(edges, edges[kept], cases_below - smooth[kept])
+    ks = np.abs(cases_below / n_cases - (edges - cases_below) / n_controls).max()
+    cases = cases_below[bins] + np.diff(cases_below)[bins] * ranks.within(bins)
+    controls = ranks.midranks - cases
     influences = np.where(
         is_case,
         (controls / n_controls - auc) / np.sqrt(n_cases * (n_cases - 1)),
         (1 - cases / n_cases - auc) / np.sqrt(n_controls * (n_controls - 1)),
     )
-    return float(np.clip(auc, 0, 1)), influences, counts
+    return float(np.clip(auc, 0, 1)), influences, float(min(ks, 1))
 
 
 @np.errstate(all="ignore")

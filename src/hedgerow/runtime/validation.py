@@ -52,8 +52,8 @@ class PooledFigure(msgspec.Struct, frozen=True):
     estimate: float
     low: float
     high: float
-    prediction_low: float
-    prediction_high: float
+    prediction_low: float | None
+    prediction_high: float | None
     tau: float
     i_squared: float
     p_value: float
@@ -140,7 +140,7 @@ def _pooled(figures: list[Figure]) -> Iterator[PooledFigure]:
             if (n_sites := int(is_usable.sum())) < 2:
                 continue
             found = pool(values[is_usable], errors[is_usable])
-            ends = inverse(np.array(found[:5])).tolist()
+            ends: list[Any] = [None if x is None else float(inverse(x)) for x in found[:5]]
         yield PooledFigure(metric, n_sites, scale, *ends, *found[5:])
 
 

@@ -42,7 +42,7 @@ MOST_GROUPS, MOST_CLASSES = 32, 20
 _EXACTLY_RANKED = 20_000
 _MOST_BANDS = 2000  # which keeps KS within about 0.001 in large tables
 _LARGEST_SUM = 1e56
-_FINELY_BLURRED = 1000  # rows; fewer get the same noise on a sum, so more on each term
+_FINELY_BLURRED = 400  # rows; fewer get the same noise on a sum, so more on each term
 
 
 class Detail(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -286,14 +286,14 @@ class Sets:
         has_curves = self._detail.curves and not is_thin
         if ranks:
             bins = ranks.bins()
-            wide = self._edges_by_rows(ranks, bins, outcome.expected <= 0.5, has_accuracy)
+            sizes, wide = self._edges_by_rows(ranks, bins, outcome.expected <= 0.5, has_accuracy)
             if has_curves:
                 below, narrow = self._edges_by_outcomes(ranks, bins, outcome.observed, wide)
 
         def work(at: int, pool: Pool) -> Validation:
             own = outcome.take(chosen := self._chosen[at])
-            places = ranks and ranks._replace(midranks=ranks.midranks[chosen])
-            figures = validation.outcome_figures(own, places and places.at(wide[at]), pool)
+            places = ranks.among(chosen, bins, sizes[at]) if ranks and at else ranks
+            figures = validation.outcome_figures(own, places, pool, wide[at] if places else None)
             if is_thin or self._are_rough[at]:
                 figures = [figure for figure in figures if figure.metric != "events"]
             if not (places and has_curves):
@@ -317,15 +317,17 @@ class Sets:
 
     def _edges_by_rows(
         self, ranks: Ranks, bins: Indices, is_low: NDArray[np.bool_], has_accuracy: bool
-    ) -> list[Indices]:
-        """For each set, the edges between which the sites may count its labels."""
+    ) -> tuple[Indices, list[Indices]]:
+        """Each set's rows below each edge, and the edges at which sites may count its labels."""
         own = [ranks.own_counts(is_low[chosen], bins[chosen]) for chosen in self._chosen]
-        counts = HiddenAggregator(self._coordinator).ask(RowCounts(np.array(own)))
-        below = np.array([validation.running(each.sum(axis=1, keepdims=True)) for each in counts])
+        hidden = HiddenAggregator(self._coordinator)
+        counts, sizes = hidden.ask_all(RowCounts(np.array(own)), Sum(np.sum(own, axis=2), 32))
+        below = validation.running(counts.sum(axis=2).T).T[:, :, None]
         # The accuracy is a count at a risk of one half, so no edge may be a few rows from there.
         gaps = np.abs(_with_rest(below - counts[:, :, 1].sum(axis=1)[:, None, None]))
         is_near = ((gaps > 0) & (gaps < self._fewest)).any(axis=2) & has_accuracy
-        return _nested(below, max(self._fewest, 1), [np.flatnonzero(~near) for near in is_near])
+        allowed = [np.flatnonzero(~near) for near in is_near]
+        return validation.running(sizes.T).T, _nested(below, max(self._fewest, 1), allowed)
 
     def _edges_by_outcomes(
         self, ranks: Ranks, bins: Indices, observed: NDArray[Any], wide: Sequence[Indices]

@@ -15,6 +15,7 @@ from hedgerow.data.table import Kind, Table, fold
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Token, require
+from hedgerow.models.scorecard import model_name
 from hedgerow.models.settings import AnySettings, BoostingSettings, ForestSettings
 from hedgerow.models.target import WantedTask
 from hedgerow.models.vertical.common import AnyPart, VerticalFile
@@ -227,7 +228,7 @@ class SealedJob(VerticalJob, kw_only=True):
         return Demands(
             "train",
             used,
-            model=self.settings.model,
+            model=model_name(self.settings),
             strategy="sealed",
             smallest_leaf=self.settings.min_samples_leaf,
         )

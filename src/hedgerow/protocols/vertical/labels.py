@@ -31,6 +31,7 @@ from hedgerow.models.offsets import (
     uneven_offsets,
     varied_residuals,
 )
+from hedgerow.models.scorecard import require_bad_outcome
 from hedgerow.models.settings import AnySettings, BoostingSettings
 from hedgerow.models.target import (
     MAX_CLASSES,
@@ -267,7 +268,9 @@ def own_target(job: VerticalJob, table: Table, floor: Floor = NO_FLOOR) -> Targe
     if task == "regression":
         return Target(name, task)
     classes = classes_of(column)
-    return Target(name, task, in_declared_order(classes, declared, job.roles.positive or None))
+    target = Target(name, task, in_declared_order(classes, declared, job.roles.positive or None))
+    require_bad_outcome(job.settings, job.roles, target, table, lambda own: own)
+    return target
 
 
 def set_weights(

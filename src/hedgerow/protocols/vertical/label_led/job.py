@@ -8,6 +8,7 @@ from hedgerow.data.table import Table
 from hedgerow.errors import PolicyError, SettingError
 from hedgerow.federation.job import Demands, Job
 from hedgerow.models.losses import loss_named
+from hedgerow.models.scorecard import model_name
 from hedgerow.models.settings import BoostingSettings, checked
 from hedgerow.models.vertical.label_led import Buckets, SecureBoost, TwoParty
 from hedgerow.protocols.vertical.alignment import holds_label
@@ -55,7 +56,7 @@ class LabelLedJob(VerticalJob, kw_only=True, tag="TwoPartyJob"):
         return Demands(
             "train",
             used,
-            model=self.settings.model,
+            model=model_name(self.settings),
             strategy=self.protocol.name,
             smallest_leaf=self.settings.min_samples_leaf,
             local_epsilons=epsilons,

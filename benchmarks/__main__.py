@@ -32,6 +32,7 @@ from benchmarks import (
     survival,
     two_party,
     twoparty,
+    validation,
     vertical,
     vertical_linear,
 )
@@ -51,6 +52,9 @@ TABLES = {
     "cox-agreement": survival.agreement,
     "cox-trials": survival.trials,
     "kaplan-meier": survival.curves,
+    "validation-agreement": validation.agreement,
+    "validation-coverage": validation.coverage,
+    "validation-speed": validation.speed,
     "pooled": horizontal.against_pooled,
     "startup": horizontal.startup,
     "federated": network.against_federated,

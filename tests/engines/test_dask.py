@@ -23,6 +23,7 @@ from hedgerow.runtime.cluster import connection, worker
 from hedgerow.runtime.cluster.connection import divide
 from tests.deployment.consortium import PATIENCE, Consortium, eventually, hedgerow, patients
 from tests.engines.guard import loopback_only
+from tests.stats import test_elsewhere as elsewhere
 
 dd = pytest.importorskip("dask.dataframe")
 distributed = pytest.importorskip("distributed")
@@ -375,3 +376,11 @@ def test_prediction_ends_when_no_worker_is_left(monkeypatch):
     fitted, frame = clone(BOOSTING).fit(ROWS, "ill"), spread(ROWS)
     with pytest.raises(connection.ClusterError, match="has no workers"):
         fitted.predict(frame.map_partitions(end_the_worker, meta=frame))
+
+
+def test_description_and_the_survival_tests(tmp_path):
+    (study := tmp_path / "study.toml").write_text(elsewhere.STUDY)
+    on_dask, in_memory = (
+        hr.simulate([rows], study=study) for rows in (spread(elsewhere.ROWS), elsewhere.ROWS)
+    )
+    assert elsewhere.analyses(on_dask) == elsewhere.analyses(in_memory, elsewhere.roughly)

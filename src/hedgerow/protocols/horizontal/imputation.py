@@ -295,12 +295,16 @@ class _Chains:
         shared = self._complete.derivatives(models, points)
         for chain, chain_scales in enumerate(scales):
             self._load(chain)
+            common = self._stream.normal(len(self._variables), 1 + self.width)
             sums = shared + self._open.derivatives(models, points)
             for model, point, scale, own in zip(models, points, chain_scales, sums, strict=True):
                 hessian, gradient, (n_rows, squares) = own[:-2], own[-2], own[-1, :2]
                 hessian = hessian * np.outer(model.is_free, model.is_free) + np.diag(prior)
                 values, vectors = np.linalg.eigh(hessian)
                 normals = self._stream.normal(1 + self.width)
+                if model.level is not None:  # a column's regressions share the usual level's rows
+                    share = 1 / (1 + np.exp(-model.intercept))
+                    normals = share**0.5 * common[model.variable] + (1 - share) ** 0.5 * normals
                 noise = vectors @ (np.sqrt(values.clip(0)) * (normals[1:] @ vectors))
                 gradient = gradient * model.is_free + prior * point + scale * noise
                 spread = np.sqrt(2 / max(n_rows, 2))

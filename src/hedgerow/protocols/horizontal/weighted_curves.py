@@ -35,6 +35,7 @@ from hedgerow.protocols.horizontal.kaplan_meier import (
 from hedgerow.protocols.horizontal.weighting import WeightedJob, Weighting
 
 _SLACK = 2e-7  # of a time, which may have been stored in 32 bits
+_DECAYS = np.linspace(0.01, 3, 100)
 _PEOPLE = (
     "Some people have several rows. The intervals take them as independent, and so are narrow."
 )
@@ -85,12 +86,15 @@ def serve(job: WeightedCurvesJob, table: Table, coordinator: SiteChannel, vault:
 
 def _weighted(plain: Curve, rows: FollowUp, weights: Floats, coordinator: SiteChannel) -> Curve:
     size, floor = len(plain.time), coordinator.floor
+    falls = 1 - np.divide(plain.survival, np.maximum([1, *plain.survival[:-1]], 1e-300))
+    limited = np.append(falls, 0).clip(1e-9, 0.99)
 
     def position(times: Floats) -> tuple[np.ndarray, Floats]:
-        """The whole steps that are past, and the share of the next one's fall."""
+        """The whole steps that are past, and the share of the next one's hazard."""
         levels = list(map(float, range(size + 1)))
         places = interpolate(times * (1 + _SLACK), plain.start, plain.time, plain.mean_time, levels)
-        return places.astype(np.intp), places % 1
+        fall = limited[steps := places.astype(np.intp)]
+        return steps, np.log1p(-fall * (places % 1)) / np.log1p(-fall)
 
     def by_step(steps: np.ndarray, values: Floats) -> Floats:
         return np.bincount(steps, values, size + 1)[:size].astype(float)
@@ -109,19 +113,22 @@ def _weighted(plain: Curve, rows: FollowUp, weights: Floats, coordinator: SiteCh
         out, late = (past(steps, w) + by_step(steps, w * part) for steps, part in (exits, entries))
         return [by_step(last, w * rows.failed), out - late]
 
-    own = np.array([*sums(np.ones_like(weights)), *sums(weights)])
+    ones = np.ones_like(weights)
+    out, late = (past(steps + (part > 0), ones) for steps, part in (exits, entries))
+    own = np.array([*sums(ones), *sums(weights), out - late])
     judged = np.array([own[2], by_step(last, weights**2 * rows.failed)])
     totals, judged = HiddenAggregator(coordinator).ask_all(Sum(own), RowCounts(judged))
     fewest = floor.rows if floor.binds else 0
     what = "Each arm's events, counted in effective rows under its weights,"
     require_rows(floor, effective_rows(*judged.sum(axis=1)), what, "Use overlap weights")
-    counts, spans, events, exposures = np.maximum(totals, 1e-12)
+    counts, spans, events, exposures, at_start = np.maximum(totals, 1e-12)
 
-    levels = np.array([1, *plain.survival])
-    falls = 1 - levels[1:] / np.maximum(levels[:-1], 1e-300)
     ratios, is_tie = events / exposures * spans / counts, np.less_equal(plain.time, plain.mean_time)
     kept = np.where(is_tie & (falls < 1), 1 - ratios * falls, (1 - falls) ** ratios).clip(1e-12, 1)
-    slopes = np.where(is_tie, 1 / kept - 1, -np.log(kept)) / events  # of -log survival, in events
+    # A risk set that shrinks within its step, here exponentially, makes the last events count more.
+    decays = np.interp(-spans / at_start, np.expm1(-_DECAYS) / _DECAYS, _DECAYS) / 2
+    hazards = -np.log(kept) * np.sinh(decays) / decays
+    slopes = np.where(is_tie, 1 / kept - 1, hazards) / events  # of -log survival, in events
     expected = np.append(0, np.cumsum(slopes * events / exposures))  # for a row followed so far
     until, since = (np.interp(s + part, range(size + 1), expected) for s, part in (exits, entries))
     influences = weights * (rows.failed * np.append(slopes, 0)[last] - until + since)

@@ -71,6 +71,8 @@ def test_the_formula_names_roles():
         ("y ~ I(1/0 * a)", "cannot be used"),
         ("y ~ I(3)", "no column"),
         ("y ~ offset(a * b)", "one column"),
+        ("y ~ offset(log(a * 1e17))", "one column"),
+        ("exp(y) ~ a", "greatest value"),
         ("y ~ .^2 - a:b", "Only columns"),
         ("y ~ a:b:c:d:e:f:g", "up to 6"),
         ("y ~ (" + "+".join("abcdefghijklmnopqrst") + ")^6", "500 columns"),

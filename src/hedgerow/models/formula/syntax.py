@@ -6,6 +6,7 @@ Nothing is evaluated: a call is looked up in a closed list, and its arguments ar
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,7 +24,7 @@ from hedgerow.models.formula.variables import MAX_KNOTS, Variable
 
 Node = Any  # a Token, or an ASTNode
 Terms = list[tuple[int, ...]]
-_MAX_LENGTH = 10_000
+_MAX_LENGTH, _MAX_DEPTH = 10_000, 20
 # R's operators, from the loosest. A sign binds more tightly after ^, as in x^-1.
 _PRECEDENCE = [[","], ["="], ["~"], ["+", "-"], ["*", "/"], ["in"], [":"], ["neg"], ["^"], ["^neg"]]
 _SPACED = {",": ", ", "neg": "-", "^neg": "-"} | {op: f" {op} " for op in "=+-*"}
@@ -54,6 +55,8 @@ class Parsed(NamedTuple):
 def parse(text: str) -> Parsed:
     if not isinstance(text, str) or len(text) > _MAX_LENGTH:
         raise SettingError(f"A formula is text of up to {_MAX_LENGTH:,} characters: 'y ~ a + b'.")
+    if max(accumulate((sign == "(") - (sign == ")") for sign in text), default=0) > _MAX_DEPTH:
+        raise SettingError(f"A formula's brackets can be nested up to {_MAX_DEPTH} deep.")
     try:
         parsed = _Parser().parse(_SCIENTIFIC.sub(_positional, text))
         return Parsed(msgspec.convert(msgspec.to_builtins(parsed[0]), Formula), parsed[1])
@@ -62,11 +65,11 @@ def parse(text: str) -> Parsed:
     except ValueError as error:
         problem = str(error)
     except RecursionError:
-        problem = "It is too long, or too deeply nested."
+        problem = "It is too long."
     raise SettingError(f"The formula cannot be used. {problem}")
 
 
-class _Operators(OperatorResolver):
+class _Operators(OperatorResolver):  # type: ignore[misc]
     @property
     def operators(self) -> list[Operator]:
         return [

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, reduce
-from itertools import product
+from itertools import combinations_with_replacement, product
 from math import prod
 from typing import Annotated, Any
 
@@ -41,17 +41,16 @@ class Formula(
         if {at for term in self.terms for at in term} - {DOT} != set(range(len(self.variables))):
             raise ValueError("The terms do not suit the variables")
         if (offset := self.offset) and (
-            len(offset.columns) != 1
-            or offset.objection()
-            or not (offset.args[0] if offset.op == "log" else offset).is_linear
+            offset.objection() or not (offset.op == "column" or _is_log_exposure(offset))
         ):
             raise ValueError("An offset is one column, or its logarithm, as in offset(log(years)).")
+        if self.label_function == "exp":
+            raise ValueError("The label cannot be under exp, which would leave its greatest value.")
 
     @property
     def columns(self) -> list[str]:
         """Those that the terms name."""
-        named = [name for variable in self.variables for name in variable.of.columns]
-        return [name for at, name in enumerate(named) if without([name], named[:at])]
+        return list({fold(name): name for v in self.variables for name in v.of.columns}.values())
 
     @property
     def has_dot(self) -> bool:
@@ -67,8 +66,8 @@ class Formula(
                 variables.append(Variable(name, "value", Expression("column", name=name)))
         terms: dict[tuple[int, ...], None] = {}
         for term in self.terms:
-            for places in product(*(dotted if at == DOT else [at] for at in term)):
-                terms[tuple(sorted(set(places)))] = None
+            for places in combinations_with_replacement(dotted, term.count(DOT)):
+                terms[tuple(sorted({*term, *places} - {DOT}))] = None
                 require_width(len(terms))
         if not terms and self.terms:
             raise DataError("No columns are left to learn from.")
@@ -201,6 +200,12 @@ def are_known(values: Sequence[Floats], n_rows: int) -> NDArray[np.bool_]:
 def require_width(width: int) -> None:
     if width > MAX_WIDTH:
         raise SettingError(f"The formula makes more than {MAX_WIDTH} columns. Use fewer terms.")
+
+
+def _is_log_exposure(offset: Expression) -> bool:
+    """In no absurd unit, or the limit on offsets would tell the column's greatest value."""
+    is_simple = offset.op == "log" and offset.args[0].is_rescaling
+    return is_simple and bool(abs(offset.evaluate(lambda _: 1.0)) < 20)
 
 
 def _is_plain(variable: Variable) -> bool:

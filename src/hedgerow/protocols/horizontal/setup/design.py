@@ -293,7 +293,7 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
     if classes:  # whose rows the sites have counted already, so the sums need not wait
         n_rows, sums = pooled.ask_all(sizes, ExactSums(own))
     else:  # for counts, the offsets' centre cancels
-        checks = [require_varied, *[partial(require_even, 0)] * is_count]
+        checks = (require_varied, partial(require_even, 0))[: 1 + is_count]
         n_rows, *_ = in_lockstep(pooled.coordinator, lambda c: pooled.on(c).ask(sizes), *checks)
     fewest = float(n_rows.min())
     if target:

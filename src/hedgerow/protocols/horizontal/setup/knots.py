@@ -9,7 +9,7 @@ apart.
 from decimal import Decimal
 from fractions import Fraction
 from math import ceil, floor, inf, log10, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -129,10 +129,11 @@ def with_recurrence(
         pairs = (a * b * sums[i + j + shift] for i, a in enumerate(p) for j, b in enumerate(p))
         return sum(pairs, Fraction(0))
 
-    before, now, recurrence, back = list[Fraction](), [Fraction(1)], [], 0.0
+    before, now, back = list[Fraction](), [Fraction(1)], 0.0
+    recurrence: list[tuple[float, float, float]] = []
     for _ in range(poly.degree):
         a, b = inner(now, 1) / inner(now), inner(now) / (inner(before) or 1)
-        rows = zip([0, *now], [*now, 0], [*before, 0, 0], strict=True)
+        rows: Any = zip([0, *now], [*now, 0], [*before, 0, 0], strict=True)
         before, now = now, [up - a * same - b * old for up, same, old in rows]
         if (ratio := inner(now) / inner(before)) < 1e-9:
             raise DataError(f"The degree of {poly.name} must be below its number of values.")

@@ -211,7 +211,8 @@ def _first_design(
         else (Feature(name, kind), term_of(name))
         for name, kind in kinds.items()
     ]
-    return Design(*zip(*encodings, strict=True)), moments
+    features, terms = zip(*encodings, strict=True)
+    return Design(features, terms), moments
 
 
 def _rare_levels(pooled: PooledRows, feature: Feature, term: Term) -> list[bool]:

@@ -35,6 +35,7 @@ class Demands:
     local_epsilons: tuple[float, float] | None = None  # of noisy buckets: for a column, and a row
     shows_columns: bool = False
     shows_bins: bool = False
+    shows_ids: bool = False  # which are common, as training does, though it has no model
     shows_reasons: bool = False  # a partner's contributions to scores
     shows_sizes: bool = False  # of more nodes than a partner's training rows can bear
     is_sealed: bool = False  # horizontal trees whose splits are chosen on secret shares

@@ -188,6 +188,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         ]:
             if asked and asked not in getattr(self, setting):
                 yield f'It would be permitted by adding "{asked}" to {setting}.'
+        if demands.shows_ids and not self.models:
+            yield "It would show which ids are common, which adding any to models would permit."
         if forbidden and demands.hides_columns:
             yield "It would use a column in forbidden_columns: ask the site which one to drop."
         else:

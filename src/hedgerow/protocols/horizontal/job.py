@@ -22,6 +22,7 @@ from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands, Hooks, Job, State
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.secure_sum import Integers, Reals, Residues, exact_sum
+from hedgerow.models.scorecard import model_name
 from hedgerow.models.settings import AnySettings, BoostingSettings, ClassicalSettings
 from hedgerow.models.target import Target, WantedTask
 
@@ -68,7 +69,7 @@ class RowsJob(Job, kw_only=True):
         return Demands(
             "train",
             [*self.roles.special, *self.roles.features(columns)],
-            model=self.settings.model,
+            model=model_name(self.settings),
             strategy=getattr(self, "strategy", "joint"),
             smallest_leaf=self.settings.min_samples_leaf,
             singles_out_a_site=bool(self.test_fold and self.test_fold.by_site),

@@ -18,11 +18,12 @@ from hedgerow.disclosure.cells import quantiles
 from hedgerow.errors import DataError, ProtocolError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.messages import Message, require
-from hedgerow.federation.query import Layout, Query, SecureAggregator, answer
+from hedgerow.federation.query import Layout, Query, SecureAggregator, answer, hidden_sum
 from hedgerow.federation.secure_sum import Reals, exact_square_sum, exact_sum
 from hedgerow.models import losses
 from hedgerow.models.model import Model
 from hedgerow.models.offsets import read_offsets
+from hedgerow.models.scorecard import require_bad_outcome
 from hedgerow.models.settings import BoostingSettings, TreeSettings
 from hedgerow.models.target import Target, class_weights, in_declared_order, is_far_from_zero
 from hedgerow.models.trees.binning import Bins
@@ -105,6 +106,7 @@ def serve_coding(
     label = kind_of(kinds, roles.label)
     target = start.target if start else agree_on_target(coordinator, table, *label, roles, job.task)
     require_floor(coordinator, target, rows)
+    require_bad_outcome(settings, roles, target, table, lambda own: hidden_sum(coordinator, own))
     if start:
         features = start.features
     else:

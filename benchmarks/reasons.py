@@ -15,23 +15,27 @@ from hedgerow.data.read import read_table
 from hedgerow.models.trees.shapley import Paths, joined
 
 SETTINGS = {"n_estimators": 100, "max_depth": 5, "max_bins": 32}
+UNLABELLED = 4_000
 
 
-def transfer(setting, sizes=(2_000, 20_000), draws=2):
+def transfer(setting, sizes=(500, 5_000), draws=2):
     """The label holder has every second column, and the partner 60% of its rows.
 
     Two-party training lets the label holder average the joint model over the partner's splits.
-    That teacher is all that it may learn from, and pooled training stands in for the protocol.
+    It may also learn from the joint scores of other customers. Pooled training stands in for the
+    protocol.
     """
     rows = []
     for name, spec, _, train, test in datasets(setting):
-        if spec["task"] != "binary" or len(train) < max(sizes) or name == "nyc_flights":
+        if spec["task"] != "binary" or len(train) < 20_000 or name == "nyc_flights":
             continue
         label = spec["label"]
         own = [column for column in train if column != label][::2]
         for size in sizes:
             aucs = [
-                _students(train.sample(size, random_state=draw), test[:10_000], own, label)
+                _students(
+                    train.sample(size + UNLABELLED, random_state=draw), test[:10_000], own, label
+                )
                 for draw in range(draws)
             ]
             means = {key: f"{np.mean([each[key] for each in aucs]):.4f}" for key in aucs[0]}
@@ -43,7 +47,13 @@ def _students(train, test, own, label):
     def fit(table, depth=5, **roles):
         return hr.BoostingClassifier(**SETTINGS | {"max_depth": depth}).fit(table, label, **roles)
 
+    train, others = train[:-UNLABELLED], train[-UNLABELLED:]
     joint = fit(train[: len(train) * 6 // 10])
+    softly = [
+        others.assign(**{label: name}, weight=chances)
+        for name, chances in zip(joint.classes_, joint.predict_proba(others).T, strict=True)
+    ]
+    scored = pd.concat([train.assign(weight=1.0), *softly])[[*own, label, "weight"]]
     taught = [frame.assign(teacher=_averaged(joint.model_, frame, own)) for frame in (train, test)]
     alone = fit(train[[*own, label]]).decision_function(test)
     started = fit(taught[0][[*own, label, "teacher"]], offset="teacher")
@@ -53,7 +63,10 @@ def _students(train, test, own, label):
         "Teacher": taught[1].teacher,
         "Boosted from the teacher": started.decision_function(taught[1]),
         "Mean of own and teacher": alone + taught[1].teacher,
-        "Own, of depth 3": fit(train[[*own, label]], 3).decision_function(test),
+        f"With {UNLABELLED:,} joint scores": fit(scored, sample_weight="weight").decision_function(
+            test
+        ),
+        "Own, of depth 2": fit(train[[*own, label]], 2).decision_function(test),
     }
     return {key: roc_auc_score(test[label], score) for key, score in scores.items()}
 

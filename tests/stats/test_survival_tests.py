@@ -190,3 +190,13 @@ def test_the_commands(tmp_path):
     assert (
         json.loads(hedgerow("summary", model, "--json").out)["hazards"]["treated"]["p_value"] < 1e-6
     )
+
+
+@pytest.mark.slow
+def test_a_formula_s_terms_are_tested():
+    frame = COHORTS["crossing"]
+    model = hr.CoxRegression(formula="y ~ x + treated + ward", test_hazards=True)
+    assert (
+        root_gaps(model.fit(sites_of(frame), event="event").summary(), R["crossing"]["hazards"])
+        < 0.06
+    )

@@ -72,7 +72,12 @@ def log_rank(
 ) -> ChiSquared:
     """The log-rank test that the groups of `by` have the same survival.
 
-    It is the `log_rank` of the curves from `kaplan_meier`, whose parameters it shares.
+    It is the `log_rank` of the curves from `kaplan_meier`.
+
+    Parameters
+    ----------
+    sites, time, event, by, entry, subset
+        As for `kaplan_meier`.
 
     Examples
     --------

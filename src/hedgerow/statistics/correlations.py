@@ -202,7 +202,7 @@ def _screen(
     neither. If a column has few values, its total shows the sum over the remaining rows too.
     """
     floor, p = hidden.floor.rows, len(values)
-    suspects = np.flatnonzero(hidden.ask(AnySite(list(map(_may_have_mode, values)))))
+    suspects = np.flatnonzero(hidden.ask(AnySite(list(map(_may_have_mode, values))))).tolist()
     found = value_counts(hidden.coordinator, [[values[at]] for at in suspects])
     steps, unusual = np.zeros(p), list(present)
     for at, cells in zip(suspects, found, strict=True):
@@ -309,10 +309,10 @@ class _Places:
 
     def __init__(self, cells: Cells, values: Floats) -> None:
         lows, highs = cells.value_ranges() if len(cells.low) else np.zeros((2, 1))
-        values, self.n_cells = finite(values), len(lows)
-        self.cells = np.searchsorted(lows[1:].astype(np.float32), values, "right")
+        clipped, self.n_cells = finite(values), len(lows)
+        self.cells = np.searchsorted(lows[1:].astype(np.float32), clipped, "right")
         slopes = 1 / np.where(highs > lows, highs - lows, np.inf)
-        self._along = (values - ((lows + highs) / 2)[self.cells]) * slopes[self.cells]
+        self._along = (clipped - ((lows + highs) / 2)[self.cells]) * slopes[self.cells]
 
     def ranks(self, sizes: NDArray[np.int64], rows: Any = slice(None)) -> Floats:
         """From -1/2 to 1/2, given the cells' sizes over all sites."""

@@ -91,7 +91,7 @@ def long_rows(n_rows: int, columns: Mapping[str, Any]) -> Iterator[dict[str, Any
     """Of a group or of the whole: its size, and each column's values and then its categories."""
     yield {"count": n_rows}
     for name, column in columns.items():
-        found = msgspec.structs.asdict(column) | {"column": name}
+        found: dict[str, Any] = msgspec.structs.asdict(column) | {"column": name}
         share = None if column.missing_share is None else 1 - column.missing_share
         yield found | {"share": share} | {k: column.quantiles.get(q) for k, q in _QUANTILES.items()}
         for level, count in column.categories.items():

@@ -86,11 +86,10 @@ def _own_derivatives(cox: CoxSite, objective: JointObjective, point: Floats) -> 
     scale, life = cox.life_table()
     if cox.exact:
         weights = _time_weights(life, scale.positions(cox.exact.times))
-        (_, *level), (_, *slope), (_, *square) = (
-            cox.exact.weighted(weights**power).at(point, True) for power in range(3)
-        )
-        a, b, c = (hessian[1:, 1:] for _, hessian in (level, slope, square))
-        return Derivatives(0.0, np.append(level[0][1:], slope[0][1:]), np.block([[a, b], [b, c]]))
+        parts = [cox.exact.weighted(weights**power).at(point, True) for power in range(3)]
+        a, b, c = (np.asarray(part.hessian)[1:, 1:] for part in parts)
+        gradient = np.append(parts[0].gradient[1:], parts[1].gradient[1:])
+        return Derivatives(0.0, gradient, np.block([[a, b], [b, c]]))
 
     assert cox.spline
     matrix, sets = cox.own.matrix, cox.spline.risk_sets

@@ -22,11 +22,12 @@ def _row(title, estimates, truths):
         float,
     ).transpose(2, 0, 1)
     covers = (low < truths) & (truths < high)
+    biases = (middle - truths).mean(axis=0) / errors.mean(axis=0)
     return {
         "Analysis": title,
         "Intervals": f"{covers.size:,}",
         "Cover": f"{covers.mean():.1%}",
-        "Largest bias, in errors": f"{np.abs((middle - truths).mean(0) / errors.mean(0)).max():.2f}",
+        "Largest bias, in errors": f"{np.abs(biases).max():.2f}",
     }
 
 

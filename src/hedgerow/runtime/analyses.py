@@ -34,8 +34,8 @@ def with_analysis(job: Job, given: Mapping[str, Any], aliases: Mapping[str, str]
         return job
     options = checked(Analysis, {k: v for k, v in given.items() if k != "propensity"}, aliases)
     blanks = options.blanks or ("complete" if getattr(job, "formula", None) else "mean")
-    if "imputations" in given and blanks != "impute":
-        raise SettingError(f"{names['imputations']} needs {names['blanks']} to be 'impute'.")
+    if (odd := [n for n in ("imputations", "auxiliary") if n in given]) and blanks != "impute":
+        raise SettingError(f"{names[odd[0]]} needs {names['blanks']} to be 'impute'.")
     weighting = None
     if "propensity" in given:
         weighting = weighting_of(given["propensity"], options.estimand, options.stabilised)
@@ -44,7 +44,11 @@ def with_analysis(job: Job, given: Mapping[str, Any], aliases: Mapping[str, str]
     if blanks == "mean" and not weighting:
         return job
     return AnalysisJob(
-        **asdict(job), blanks=blanks, imputations=options.imputations, weighting=weighting
+        **asdict(job),
+        blanks=blanks,
+        imputations=options.imputations,
+        auxiliary=tuple(given.get("auxiliary", ())),
+        weighting=weighting,
     )
 
 

@@ -17,7 +17,7 @@ from hedgerow.data.table import Column, Table
 from hedgerow.disclosure.basis import assist, conclude
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.job import Hooks, Vault
+from hedgerow.federation.job import Demands, Hooks, Vault
 from hedgerow.federation.messages import Message
 from hedgerow.models.blas import one_blas_thread
 from hedgerow.models.glm.cases import Blanks, Cases, Imputed
@@ -42,6 +42,7 @@ _WEIGHT = "(propensity weight)"
 class AnalysisJob(WeightedJob, LinearJob, kw_only=True):
     blanks: Blanks = "mean"
     imputations: Annotated[int, Meta(ge=2, le=200)] = 20
+    auxiliary: tuple[str, ...] = ()  # columns for the imputation models alone
     weighting: Weighting | None = None
     standing: Standing = "near"  # each site sets it, as it admits the job
 
@@ -52,6 +53,10 @@ class AnalysisJob(WeightedJob, LinearJob, kw_only=True):
                 "Multiple imputation does not go with rows that are held back, whose blanks the "
                 "model could not fill. To validate a model, use the mean or complete cases."
             )
+        if self.auxiliary and self.blanks != "impute":
+            raise SettingError("Auxiliary columns are for multiple imputation.")
+        if without(self.auxiliary, [*self.roles.special, *self.roles.drop]) != [*self.auxiliary]:
+            raise SettingError("An auxiliary column cannot be dropped, or have another role.")
         if not self.weighting:
             return
         self.weighting.require_apart_from([self.roles.label, self.roles.event or ""])
@@ -64,6 +69,16 @@ class AnalysisJob(WeightedJob, LinearJob, kw_only=True):
                 "Propensity weights do not go with multiple imputation, which would need a "
                 "propensity model for each imputation. Use complete cases."
             )
+        self.ordinary()  # which refuses what does not go with weights
+
+    @property
+    def named_features(self) -> Sequence[str]:
+        return [*super().named_features, *self.auxiliary]
+
+    def demands(self, columns: Sequence[str]) -> Demands:
+        own = super().demands(columns)
+        more = without(self.auxiliary, own.columns)
+        return dataclasses.replace(own, columns=[*own.columns, *more])
 
     def complete_columns(self, columns: Sequence[str]) -> list[str]:
         """Those in which a blank excludes a row. An outcome is not imputed: that would add noise,
@@ -115,7 +130,8 @@ def coordinate(job: AnalysisJob, sites: CoordinatorChannel, hooks: Hooks) -> Cla
 @one_blas_thread()
 def serve(job: AnalysisJob, table: Table, coordinator: SiteChannel, vault: Vault) -> ClassicalModel:
     ordinary, imputes = job.ordinary(), job.blanks == "impute"
-    kinds = share_columns(coordinator, job.used_part(table), job.roles.drop) if imputes else {}
+    used = job.used_part(table).with_columns({name: table[name] for name in job.auxiliary})
+    kinds = share_columns(coordinator, used, job.roles.drop) if imputes else {}
     names = job.complete_columns(table.names)
     table, cases = complete_cases(table, names, job.blanks, job.standing, coordinator)
     if job.weighting:
@@ -124,7 +140,7 @@ def serve(job: AnalysisJob, table: Table, coordinator: SiteChannel, vault: Vault
         weighted = job.weighting.weigh(table, coordinator)
         table = table.with_column(_WEIGHT, Column("number", weighted.weights))
         cases = replace(cases, weights=weighted.description)
-    imputer = Imputer(ordinary, table, kinds, coordinator) if imputes else None
+    imputer = Imputer(ordinary, table, kinds, job.auxiliary, coordinator) if imputes else None
     if not (imputer and imputer.incomplete):
         coordinator.conclude(Chosen(cases))
         return replace(regression.serve(ordinary, table, coordinator, vault), cases=cases)

@@ -45,20 +45,28 @@ class Imputer:
     """One site's incomplete columns. Making it takes hidden totals, which find them."""
 
     def __init__(
-        self, job: LinearJob, table: Table, kinds: Mapping[str, Kind], coordinator: SiteChannel
+        self,
+        job: LinearJob,
+        table: Table,
+        kinds: Mapping[str, Kind],
+        auxiliary: Sequence[str],
+        coordinator: SiteChannel,
     ) -> None:
         self._job, self._coordinator = job, coordinator
-        self._names = job.roles.features(list(kinds))
+        features = job.roles.features(list(kinds))
         self._kinds = {fold(name): kind for name, kind in kinds.items()}
-        self._formula = job.formula.over(self._names) if job.formula else None
-        self._names = self._formula.columns if self._formula else self._names
+        self._formula = job.formula.over(features) if job.formula else None
+        self._features = self._formula.columns if self._formula else features
+        others = without(list(kinds), self._features)
+        self._names = [*self._features, *(name for name in others if is_named(name, auxiliary))]
         self._table = table.take(job.roles.weights(table) > 0) if job.roles.weight else table
         self._blanks = self._find_blanks()
         self._fills: dict[str, tuple[Feature, Floats]] = {}
 
     @property
     def incomplete(self) -> tuple[str, ...]:
-        return tuple(self._blanks)
+        """Those of the model."""
+        return tuple(name for name in self._features if name in self._blanks)
 
     def _find_blanks(self) -> dict[str, np.ndarray]:
         """Imputations differ only where there are blanks, so a few would show in their fits. The

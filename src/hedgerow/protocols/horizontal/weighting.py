@@ -13,7 +13,7 @@ from hedgerow.data.encoding import Feature
 from hedgerow.data.roles import Named, without
 from hedgerow.data.table import Table, is_named
 from hedgerow.disclosure.floor import RowCounts, effective_rows, require_rows
-from hedgerow.errors import SettingError
+from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Demands, Job
 from hedgerow.federation.query import HiddenAggregator, Sum
@@ -105,7 +105,7 @@ class Weighting(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         is_treated = self.treatment.labels(table) == 1
         chances = np.clip(self.model.predict(table)[:, 1], _LEAST, 1 - _LEAST, dtype=float)
         if np.isnan(chances).any():
-            raise SettingError(
+            raise DataError(
                 "The propensity model cannot score some rows, such as those of a category that it "
                 "has not met. Fit it to the rows that it is to weight."
             )

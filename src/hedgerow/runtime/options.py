@@ -63,6 +63,10 @@ class Analysis(Struct, forbid_unknown_fields=True):
         ),
     ] = None
     imputations: Annotated[int, about("For multiple imputation: how many.", ge=2, le=200)] = 20
+    auxiliary: Annotated[
+        tuple[str, ...] | None,
+        about("For multiple imputation: columns outside the formula that help to predict blanks."),
+    ] = None
     propensity: Annotated[
         PathLike[str] | None,
         about("A fitted model of the treatment, from which each site weights its rows."),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import UNSET, Meta
+from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -52,6 +52,10 @@ _SEPARATION_NOTES: dict[Separation, str] = {
         "and there are no standard errors."
     ),
 }
+_CLUSTERED_NOTE = (
+    "There are no standard errors, since some people have several rows, and a vertical fit cannot "
+    "cluster them. For errors, fit one row for each person."
+)
 _FEW_BITS = 2  # of entropy in a partner's rows, which two flags can have
 
 
@@ -228,6 +232,7 @@ class LabelStats(Message):
     offset_unit: Magnitude  # the same for any offsets under a link
     start: Finite  # the intercept to start from
     subsets: Annotated[list[Subset], Meta(min_length=1, max_length=2)]  # training, validation
+    is_clustered: bool | UnsetType = UNSET  # whether a person has several training rows
 
     @property
     def score_unit(self) -> float:
@@ -308,6 +313,7 @@ class Conclude(Message):
     separation: Separation | None
     has_errors: bool
     degrees_of_freedom: Annotated[int, Meta(ge=1)] | None
+    is_clustered: bool | UnsetType = UNSET  # if so, errors would be too small, and are withheld
 
     @property
     def has_undetermined(self) -> bool:
@@ -317,7 +323,8 @@ class Conclude(Message):
     @property
     def notes(self) -> list[str]:
         separated = [_SEPARATION_NOTES[self.separation]] if self.separation else []
-        return [_COLLINEAR_NOTE] * self.is_collinear + separated
+        clustered = [_CLUSTERED_NOTE] if self.is_clustered else []
+        return [_COLLINEAR_NOTE] * self.is_collinear + separated + clustered
 
 
 class Solution(Message):

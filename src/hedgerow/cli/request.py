@@ -125,9 +125,12 @@ class Request:
             self = replace(self, columns=replace(self.columns, **named))
         if study is None or self.model == "kmeans":
             return self
+        from hedgerow.data.table import is_named
+
         given, task = self.columns, self.wanted_task()
         columns = replace(given, label=given.label or study.only("label"))
-        if task == "survival" or (task is None and study.only("label")):
+        is_treatment = is_named(columns.label or "", study.treatment)
+        if task == "survival" or (task is None and study.only("label") and not is_treatment):
             columns = replace(columns, event=given.event or study.only("event"))
         if columns.event and self.model == "linear":
             columns = replace(columns, entry=given.entry or study.only("entry"))

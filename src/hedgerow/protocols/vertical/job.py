@@ -12,7 +12,7 @@ from hedgerow.data.roles import Fold, Named, Roles, named_roles, without
 from hedgerow.data.source import IdName
 from hedgerow.data.study import Study
 from hedgerow.data.table import Kind, Table, fold
-from hedgerow.errors import DataError, SettingError
+from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Token, require
 from hedgerow.models.scorecard import model_name
@@ -70,6 +70,7 @@ class VerticalJob(Job, kw_only=True):
     label_site: str | None = None  # needed only if several sites have a column of the label's name
     test_fold: Fold | msgspec.UnsetType = msgspec.UNSET  # left out, like the rows of `roles.test`
     own_names: OwnNames | msgspec.UnsetType = msgspec.UNSET  # each site fills it in
+    n_planned: int | msgspec.UnsetType = msgspec.UNSET  # jobs, from this one, that give one result
 
     def __post_init__(self) -> None:
         if len(set(map(fold, self.roles.special))) < len(self.roles.special):
@@ -78,6 +79,17 @@ class VerticalJob(Job, kw_only=True):
             raise SettingError("The label cannot also be the id.")
         if self.test_fold and self.test_fold.by_site:
             raise SettingError("Sites that are matched by an id have no folds by site.")
+
+    def at_site(self, vault: Vault) -> Self:
+        """Work that the quota would stop midway would use it up for nothing."""
+        if self.n_planned and (quotas := vault.releases.quotas):
+            needed = vault.releases.jobs()["vertical jobs"] + self.n_planned
+            if needed > quotas.max_vertical_jobs:
+                raise PolicyError(
+                    f"Its quota has no room for all {self.n_planned} vertical jobs, so none was "
+                    f"started. Ask for fewer; max_vertical_jobs = {needed} would permit them."
+                )
+        return self
 
     def column(self, name: str) -> str:
         """A name in the job's options, as this site's table has it."""
@@ -105,7 +117,7 @@ class VerticalJob(Job, kw_only=True):
 
     @property
     def named_features(self) -> Sequence[str]:
-        return [*self.roles.categorical, *map(self.column, self.constraints)]
+        return list(map(self.column, [*self.roles.categorical, *self.constraints]))
 
     @property
     def hides_rows(self) -> bool:
@@ -137,7 +149,7 @@ class VerticalJob(Job, kw_only=True):
         return [*self.id_columns, *without(columns, [*self.id_columns, *self.dropped])]
 
     def text_columns(self) -> Sequence[str]:
-        return [*map(IdName, self.id_columns), *self.roles.text_columns]
+        return [*map(IdName, self.id_columns), *map(self.column, self.roles.text_columns)]
 
 
 class Revocation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -214,7 +226,7 @@ class SealedJob(VerticalJob, kw_only=True):
     def at_site(self, vault: Vault) -> "SealedJob":
         if self.revocation is None:
             require(self.outline is None and self.part is None, "a new model has no earlier part")
-            return self
+            return super().at_site(vault)
         part = own_part(vault, self.revocation.model, Part)
         expected = SealedJob.revoking(part.outline, self.revocation.site)
         require(self == expected, "the job does not fit the model that it revokes a site from")

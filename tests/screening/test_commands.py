@@ -36,6 +36,7 @@ def test_overlap_and_screen_on_files(files, tmp_path):
     assert printed("overlap", *files, "--id", "id") == {
         "common": 560,
         "ids": {"bank": 700, "telco": 560},
+        "notes": [],
     }
     assert "560 ids in common" in hedgerow("overlap", *files, "--id", "id").out
     for _ in range(2):  # it replaces its own output

@@ -35,10 +35,10 @@ def overlap(
     with where.open(list(map(IdName, ids)), id_columns=ids) as sites:
         found = screening.overlap(sites, protocol=protocol)
     if as_json:
-        print_json({"common": found.common, "ids": found.ids})
+        print_json({"common": found.common, "ids": found.ids, "notes": found.notes})
         return
     print(f"The sites have {count(found.common, 'id')} in common.")
-    shares = ([site, n, f"{min(found.common / (n or 1), 1):.1%}"] for site, n in found.ids.items())
+    shares = ([site, n, f"{found.common / (n or 1):.1%}"] for site, n in found.ids.items())
     print_table(["site", "ids", "in common"], shares)
 
 

@@ -95,8 +95,10 @@ def overlap(sites: Federation, *, protocol: str | None = None) -> OverlapCount:
     True
     """
     fields = _vertical_fields(sites, protocol)
-    found: OverlapCount = sites.run(OverlapJob(roles=Roles(label=NO_LABEL), **fields)).result
-    return found
+    run = sites.run(OverlapJob(roles=Roles(label=NO_LABEL), **fields))
+    found: OverlapCount = run.result
+    common = min(found.common, *found.ids.values())  # an earlier answer may exceed a shorter list
+    return OverlapCount(common, found.ids, run.notes)
 
 
 def screen(
@@ -172,7 +174,7 @@ def screen(
         options: dict[str, Any] = {"id_columns": job.id_columns, "label_site": label_site}
         training = training_job("boosting", values, roles, "classification", **options)
         assert isinstance(training, VerticalJob)
-        return msgspec.structs.replace(training, test_fold=fold)
+        return msgspec.structs.replace(training, test_fold=fold, n_planned=2)
 
     trial()  # bad settings must not cost a job
     run = sites.run(job)

@@ -48,10 +48,13 @@ class OverlapCount(Message):
         The number of ids that every site has.
     ids : dict of str to int
         The number of distinct ids at each site.
+    notes : list of str
+        Such as that `common` is an earlier answer, and so may not be exact.
     """
 
     common: Count
     ids: dict[str, Count]
+    notes: list[str] = []  # noqa: RUF012
 
 
 def strategy_of(protocol: TwoParty | None) -> str:

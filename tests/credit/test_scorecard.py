@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import log_loss, roc_auc_score
 
 import hedgerow as hr
+from hedgerow.data.encoding import Feature
+from hedgerow.models.scorecard import _test
 from hedgerow.protocols.vertical.points import GapShares
 from tests.helpers import patients, scatter
 
@@ -145,3 +147,10 @@ def test_by_command(hedgerow):
 def test_what_a_scorecard_cannot_be_is_refused(loss, options, message):
     with pytest.raises(hr.HedgerowError, match=message):
         hr.ScorecardClassifier(**options).fit(patients(loss), "y")
+
+
+@pytest.mark.parametrize(
+    ("edge", "text"), [(5.3500004, "<= 5.35"), (6.6499996, "< 6.65"), (9_999_999, "< 9999999")]
+)
+def test_an_edge_is_printed_without_float32s_noise(edge, text):
+    assert _test(Feature("x", "number"), "<", float(np.float32(edge))) == text

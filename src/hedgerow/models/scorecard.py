@@ -171,6 +171,9 @@ def _named_ranges(feature: Feature, cells: list[float], points: NDArray[np.float
 
 
 def _test(feature: Feature, sign: str, edge: float) -> str:
-    if abs(edge) == _NEXT_TO_ZERO:
-        sign, edge = {">=": ">", "<": "<="}[sign] if edge > 0 else sign, 0.0
+    """An edge that is the next thing to a round number is put as a test on that number."""
+    near = 0.0 if abs(edge) == _NEXT_TO_ZERO else float(np.float32(f"{edge:.6g}"))
+    is_next = near == 0 or np.nextafter(np.float32(edge), np.float32(near)) == near
+    if is_next and edge % 1 and feature.kind != "date":
+        sign, edge = {">=": ">", "<": "<="}[sign] if near < edge else sign, near
     return f"{sign} {threshold_text(feature, edge)}"

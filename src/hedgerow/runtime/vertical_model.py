@@ -302,12 +302,8 @@ def load_any(path: PathLike) -> Any:
     try:
         return open_folder(path)
     except DataError as error:
-        here = [
-            file
-            for file in sorted(Path(path).glob("*.json"))
-            if format_of(file) == LinearPart.FORMAT
-        ]
-        hint = f" For one site's own coefficients, give its part: {here[0]}." if here else ""
+        here = [file for file in sorted(Path(path).glob("*.json")) if _has_table(file)]
+        hint = f" For one site's own table, give its part: {here[0]}." if here else ""
         raise DataError(f"{error}{hint}") from None
 
 
@@ -322,6 +318,12 @@ def load_overview(folder: PathLike) -> Any:
             "coordinator saved a vertical model in."
         )
     return read_any(Path(folder, OVERVIEW_FILE), *(kind.overview for kind in KINDS))
+
+
+def _has_table(path: Path) -> bool:
+    """Whether it is one site's part of a regression or a scorecard."""
+    part = load_part(path) if _is_part(path) else None
+    return isinstance(part, LinearPart) or bool(getattr(part, "gaps", None))
 
 
 def _is_part(path: PathLike) -> bool:

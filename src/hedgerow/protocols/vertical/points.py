@@ -5,6 +5,7 @@ the stump's owner, and the sum of all left leaves to the label holder. That is w
 a vertical regression: its own columns' coefficients.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from hedgerow.models.vertical.label_led import LabelLedOutline, LabelLedPart
 from hedgerow.models.vertical.sealed import Part, part_name
 from hedgerow.protocols.vertical.job import VerticalJob, own_part
 
+log = logging.getLogger(__name__)
 Side = Callable[..., Any]
 
 
@@ -43,6 +45,9 @@ def with_points(coordinate: Side, serve: Side) -> tuple[Side, Side]:
             kind = LabelLedPart if isinstance(outline, LabelLedOutline) else Part
             part = own_part(vault, outline.name, kind)
             vault.put(part_name(outline.name), replace(part, gaps=_open_gaps(part, channel)))
+            log.info(
+                "`hedgerow summary` prints this site's points from %s.", part_name(outline.name)
+            )
         return outline
 
     return coordinate_and_relay, serve_and_open

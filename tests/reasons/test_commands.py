@@ -65,19 +65,11 @@ def test_files_with_one_study_and_an_id_that_the_partner_repeats(tmp_path, monke
         "m",
     )
     pd.concat([telco, telco[telco.id == 1]]).to_csv("telco.csv", index=False)
+    bank.drop(columns="y").to_csv("bank.csv", index=False)  # as applicants come
+    options = "--study", "study.toml", "--reasons", 4, "--out", "p.csv"
     for _ in range(2):
-        run(
-            "predict",
-            "m",
-            "bank.csv",
-            "telco.csv",
-            "--study",
-            "study.toml",
-            "--reasons",
-            4,
-            "--out",
-            "p.csv",
-        )
+        with pytest.warns(UserWarning, match="'telco' has some ids more than once"):
+            run("predict", "m", "bank.csv", "telco.csv", *options)
     table = assert_explained("p.csv", PLAYERS)
     assert ((table.source == "own") == ((table.id % 5 == 0) | (table.id == 1))).all()
     (tmp_path / "m" / "telco.json").unlink()

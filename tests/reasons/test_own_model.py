@@ -74,6 +74,13 @@ def test_own_rows_have_reasons_from_the_own_model_even_with_no_common_id():
     assert (alone["source"][0], alone["reason_1"][0]) == ("own", columns.reason_1[0])
 
 
+def test_ids_that_are_written_differently_do_not_put_everyone_on_the_own_model():
+    model, telco = quick().fit(sites(FRAME), "y"), FRAME.drop(columns="y")
+    by_site = {"bank": FRAME[["id", *BANK]], "telco": telco.assign(id=telco.id.map("+{}".format))}
+    with pytest.raises(hr.DataError, match="write ids alike"):
+        model.predict(hr.simulate(by_site, id="id"))
+
+
 def test_an_earlier_model_keeps_its_empty_predictions():
     model = quick().fit(sites(FRAME), "y")
     model.model_.parts["bank"] = replace(model.model_.parts["bank"], own=UNSET)

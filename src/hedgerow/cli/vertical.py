@@ -4,17 +4,21 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from hedgerow.cli.display import count, note, progress_bar
 from hedgerow.cli.options import Read, Sites, check_output
 from hedgerow.data.read import read_table
+from hedgerow.data.study import Study
 from hedgerow.errors import SettingError
 from hedgerow.files import replacing
 from hedgerow.outputs import PREDICTIONS
 from hedgerow.protocols.scoring.joint import Evaluation, Form, TableForm
 from hedgerow.runtime.coordinator import Federation
+from hedgerow.runtime.policy import Policy
+from hedgerow.runtime.sources import LoadedTable
 from hedgerow.runtime.storage import FolderStorage
 from hedgerow.runtime.vertical_model import VerticalModel, check_model_folder
 
@@ -27,6 +31,8 @@ def predict(model: VerticalModel, where: Sites, out: Path | None, reasons: int |
         )
     if out:
         check_output(out, where.inputs, PREDICTIONS, ids=model.overview.outline.id_columns)
+    if where.study and where.files and not where.federation:
+        where = _for_applicants(where)
     name = out.name.lower() if out else ""
     endings = [form for form in get_args(TableForm) if name.endswith(f".{form}")]
     with _scored(model, where, endings[0] if endings else "csv", reasons) as result:
@@ -60,6 +66,14 @@ def revoke(model_folder: Path, site: str, where: Sites, out: Path) -> None:
     trees = count(len(outline.trees), "tree")
     print(f"Revoked {site!r}, and regrew what used its columns in {n_regrown:,} of {trees}.")
     print(f"Saved {out}.")
+
+
+def _for_applicants(where: Sites) -> Sites:
+    """With the part of the study that concerns the files, which need not have a label."""
+    policy = Policy.of(where.policy)
+    tables = (LoadedTable(where.read.of(file), policy)(()) for file in where.files or ())
+    study: Any = Study.of(where.study).within([name for table in tables for name in table.names])
+    return replace(where, study=study)
 
 
 @contextmanager

@@ -47,6 +47,7 @@ Indices = NDArray[np.int64]
 # From a site's part, its common rows and, at the label holder, their scores.
 Explain = Callable[[Any, Table, Any], Contributions | None]
 REASONS_WEIGHT = 2  # a score with reasons counts as so many
+_SURELY_SHARED = 100  # rows: if none of so many is common, the ids are written differently
 
 
 class NodeSizes(Message):
@@ -299,6 +300,9 @@ class SiteSession(ScoringSession[None]):
             # A partner cannot tell which row is meant, so it lacks that id, and no other.
             kept = np.flatnonzero(~np.isin(ids.firsts, ids.firsts[is_repeat]))
             log.warning("Rows whose id repeats count as absent: %d.", len(ids) - len(kept))
+            self._coordinator.notes.append(
+                f"Site {self._job.part.site!r} has some ids more than once. They count as absent."
+            )
             self._table = self._table.take(kept)
             ids = canonical_ids(self._table, self._job.id_columns)
         self._rows = self._find_rows(ids)
@@ -339,6 +343,8 @@ class SiteSession(ScoringSession[None]):
         own, is_rest = self._job.part.own, np.ones(self._table.n_rows, bool)
         is_rest[self._rows] = False
         self._own_rows = np.flatnonzero(is_rest & bool(own))
+        if len(self._own_rows) >= _SURELY_SHARED and not len(self._rows):
+            raise DataError(f"The sites have 0 ids in common. {SPELLING}")
         if len(self._own_rows):
             self._rest = self._table.take(self._own_rows)
             with privately():

@@ -277,6 +277,7 @@ def test_the_reference_is_current():
 # Users are given these, and never make one.
 RESULTS = {
     "Audit", "ColumnSummary", "Comparison", "CrossTable", "Federation", "Guarantee",
+    "ChiSquared", "Correlations", "CumulativeIncidence", "TableOne",
     "LedgerStatement", "PrivateScores", "RegressionSummary", "SurvivalCurve",
     "Screening", "Service", "TableSummary", "TreeChain",
 }  # fmt: skip

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import UNSET
 from numpy.typing import NDArray
 
 from hedgerow.data.roles import numbers
@@ -73,7 +74,11 @@ class Labels:
             constant = float(self.weights[-1] @ label_terms) * weight_unit / 2**bits
             n_rows = int(np.count_nonzero(weights))
             subsets.append(Subset(n_rows, float(weights.sum()), weight_unit, constant))
-        self.stats = LabelStats(target.task, unit, offset_unit, start, subsets)
+        people = table.units[self.is_training]
+        is_clustered = bool(roles.person) and len(np.unique(people)) < len(people)
+        self.stats = LabelStats(
+            target.task, unit, offset_unit, start, subsets, is_clustered or UNSET
+        )
 
     def floor_weights(self, floor: Floor) -> Floats:
         """What each row counts for in a category, relative to the heaviest."""

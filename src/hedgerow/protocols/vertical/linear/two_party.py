@@ -103,7 +103,7 @@ def serve(
     # 4.
     with quota.limit_variants(own.job, plan, link.holder, tokens, len(rows), vault):
         fit, separation = _fit(engine, link, own.job, plan, own, own.labels)
-    end = engine.publish(Conclude, partial(_conclude, fit, plan, separation))
+    end = engine.publish(Conclude, partial(_conclude, fit, plan, separation, own.labels))
     require(
         (end.is_collinear, end.separation) == (fit.is_collinear, separation)
         and not (end.has_errors and fit.is_penalised),
@@ -207,7 +207,11 @@ def _fit(
     return fit, "cut short" if fit.is_cut_short else None
 
 
-def _conclude(fit: SharedFit, plan: Plan, separation: Separation | None) -> Conclude:
-    degrees = fit.degrees_of_freedom
+def _conclude(
+    fit: SharedFit, plan: Plan, separation: Separation | None, labels: Labels | None
+) -> Conclude:
+    assert labels
+    degrees, is_clustered = fit.degrees_of_freedom, labels.stats.is_clustered
     has_errors = not fit.is_penalised and (plan.task != "regression" or degrees is not None)
-    return Conclude(secrets.token_hex(8), fit.is_collinear, separation, has_errors, degrees)
+    name, has_errors = secrets.token_hex(8), has_errors and not is_clustered
+    return Conclude(name, fit.is_collinear, separation, has_errors, degrees, is_clustered)

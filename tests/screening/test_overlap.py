@@ -78,6 +78,20 @@ def test_one_more_id_does_not_change_the_answer(protocol, tmp_path):
             assert counted(range(171), **rules).common == 70
 
 
+def test_an_earlier_answer_is_marked_and_exceeds_no_list(tmp_path):
+    rules = {"policy": hr.Policy(), "folder": tmp_path}
+    assert counted(range(100, 150), **rules).notes == []
+    again = counted(range(100, 140), **rules)
+    assert again.common == 40 and "earlier answer" in again.notes[0]
+
+
+def test_a_partner_with_no_models_gives_the_count_and_not_the_ids():
+    federation = sites(customers(200), policy={"telco": hr.Policy(models=())})
+    assert hr.overlap(federation).common == 160
+    with pytest.raises(hr.PolicyError, match="which ids are common"):
+        hr.screen(federation, "bad", lift=False)
+
+
 def test_what_does_not_apply_is_refused():
     frame = customers(50)
     with pytest.raises(hr.SettingError, match="matched by an id"):

@@ -13,9 +13,10 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from hedgerow.crypto.rlwe import Public
+from hedgerow.data.fingerprint import mix_each, salt
 from hedgerow.data.table import Table
 from hedgerow.disclosure.bins import merging_notes, own_bins
-from hedgerow.errors import DataError
+from hedgerow.errors import DataError, PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Vault
 from hedgerow.federation.messages import Message, require
@@ -47,7 +48,8 @@ class ScreeningJob(VerticalJob, kw_only=True):
     bins: Annotated[int, Meta(ge=2, lt=_SLOTS)] = 10  # of a column of numbers, besides its blanks
 
     def demands(self, columns: Sequence[str]) -> Demands:
-        return Demands("train", self.used_columns(columns), strategy=strategy_of(self.protocol))
+        used, strategy = self.used_columns(columns), strategy_of(self.protocol)
+        return Demands("train", used, strategy=strategy, shows_ids=True)
 
 
 class ColumnValue(Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,6 +60,12 @@ class ColumnValue(Struct, frozen=True, forbid_unknown_fields=True):
 
 class ShownNames(Message):
     names: list[Annotated[str, Meta(max_length=1000)]]
+
+
+class LabelsDigest(Message):
+    """Under the label holder's secret, so it shows only whether the labels are an earlier job's."""
+
+    digest: Annotated[int, Meta(ge=0)]
 
 
 class Screened(Message):
@@ -87,6 +95,7 @@ def serve(job: ScreeningJob, table: Table, coordinator: SiteChannel, vault: Vaul
     counted = counted_rows(job, table, floor)
     names, binned = _binned(job, table, counted, coordinator)
     if not link.is_holder:
+        _require_same_labels(link.receive(link.holder, LabelsDigest).digest, table, vault)
         link.send(link.holder, ShownNames(names))
         _shared_values(link.engine(), len(names), binned, np.zeros(len(rows), bool))
         return
@@ -97,6 +106,7 @@ def serve(job: ScreeningJob, table: Table, coordinator: SiteChannel, vault: Vaul
     is_positive = target.labels(table) == 1
     if floor.binds:
         require_variety(floor, target, is_positive.astype(float), counted.astype(float))
+    link.broadcast(LabelsDigest(_digest(table, is_positive) if floor.protects_rows else 0))
     own = information_values(np.stack([_sizes(binned[:, is_positive == k]) for k in (0, 1)]))
     values = {site: (names, own)}
     for partner in link.partners:
@@ -111,6 +121,22 @@ def serve(job: ScreeningJob, table: Table, coordinator: SiteChannel, vault: Vaul
     ]
     n_ids = len(rows) - int(ids.is_repeat[rows].sum())
     coordinator.send(Screened(site, len(rows), n_ids, floor.rows, columns))
+
+
+def _digest(table: Table, flags: NDArray[np.bool_] | bool) -> int:
+    return int(mix_each(mix_each(table.units ^ salt("screened")) ^ flags).sum() >> np.uint64(1))
+
+
+def _require_same_labels(labels: int, common: Table, vault: Vault) -> None:
+    """Two labels that differ in one person give that person's weight of evidence in every column.
+    A partner cannot tell how near two labels are, so it serves one on each set of rows."""
+    rows = f"labels screened on {_digest(common, False)}"
+    if vault.releases.parameters_left(rows, (rows, labels), 0) < 0:
+        raise PolicyError(
+            "Its policy refuses the job. It has screened these rows against other labels, and the "
+            "two could show one person's values; min_rows_per_parameter = 0 would permit it."
+        )
+    vault.releases.count_parameters(rows, (rows, labels), 1, common.n_rows)
 
 
 def _binned(

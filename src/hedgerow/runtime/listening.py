@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hedgerow.data.study import Study
-from hedgerow.errors import ConnectionLostError, SettingError
+from hedgerow.errors import ConnectionLostError, MissingStudyColumnError, SettingError
 from hedgerow.federation.wire import Pipe
 from hedgerow.files import PathLike
 from hedgerow.protocols.scoring.linked import without_dealer
-from hedgerow.runtime.agent import SiteSetup, open_under
+from hedgerow.runtime.agent import SiteSetup, open_under, score_from
 from hedgerow.runtime.audit import AuditLog
 from hedgerow.runtime.checkpoint import Checkpoint
 from hedgerow.runtime.coordinator import Federation, Run
@@ -124,7 +124,10 @@ def own_site(
             f"A coordinator with a table of its own must also be a site: add {identity.name!r} "
             "under [sites] in every copy of the roster."
         )
-    site.read.checked()  # a bad file should not keep partners waiting
+    try:
+        site.read.checked()  # a bad file should not keep partners waiting
+    except MissingStudyColumnError:  # new applicants have no label; training still refuses them
+        score_from(site, table, setup)
     if policy is None:
         site.policy = None
     if not site.has_rules:

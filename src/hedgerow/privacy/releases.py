@@ -284,10 +284,11 @@ class Releases(Database):
                 counts = scored.searchsorted(asked, "right") - scored.searchsorted(asked)
                 most = max(most, int(counts.max()))
                 database.execute("REPLACE INTO scores VALUES (?, ?)", (page, entries.tobytes()))
-            if most > self.quotas.max_scores_per_person:
+            if most > self.quotas.max_scores_per_person:  # the count may be of others' enquiries
                 raise PolicyError(
-                    f"{_REFUSAL} Somebody would be scored too often in {SCORING_DAYS} days; "
-                    f"max_scores_per_person = {most} would permit it."
+                    f"{_REFUSAL} Somebody would be scored too often in {SCORING_DAYS} days. Leave "
+                    "them out, or ask for a higher max_scores_per_person.",
+                    private=f"max_scores_per_person = {most} would permit it.",
                 )
             if model is None:
                 return
@@ -299,9 +300,11 @@ class Releases(Database):
             most = max((_add_model(database, *page, key) for page in by_page), default=0)
             if most > self.quotas.max_models_per_person:
                 raise PolicyError(
-                    f"{_REFUSAL} Somebody would be scored by {most} different models in "
-                    f"{SCORING_DAYS} days, which can show the label holder this site's values. Use "
-                    f"the earlier model, or wait; max_models_per_person = {most} would permit it."
+                    f"{_REFUSAL} Somebody would be scored by too many models in {SCORING_DAYS} "
+                    "days, which can show the label holder this site's values. Use the earlier "
+                    "model, wait, or ask for a higher max_models_per_person.",
+                    private=f"They are {most} different models; max_models_per_person = {most} "
+                    "would permit it.",
                 )
 
     def overlaps(self, sites: Sequence[str], new: int | None = None) -> list[int]:

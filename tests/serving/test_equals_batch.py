@@ -43,9 +43,11 @@ def test_scores_and_reasons_alone_together_and_from_many_threads(case):
 
 
 @pytest.mark.slow
-def test_a_request_of_the_most_rows_goes_in_pieces(monkeypatch):
+@pytest.mark.parametrize("protocol", ["buckets", "sealed"])
+def test_a_request_of_the_most_rows_goes_in_pieces(protocol, monkeypatch):
+    monkeypatch.setattr("hedgerow.protocols.scoring.sealed._BATCH_WORDS", 20_000)
     monkeypatch.setattr("hedgerow.protocols.scoring.online_circuits._BATCH_WORDS", 20_000)
-    model, by_site = trained("sealed", "classes", 3, "trees")
+    model, by_site = trained(protocol, "classes", 3, "trees")
     with hr.serve(model, partners(by_site)) as service:
         assert service.score(requests(by_site) * 2) == in_batch(model, by_site) * 2
 
@@ -78,12 +80,12 @@ def test_a_repeated_or_blank_id_affects_itself_alone_and_an_old_model_gives_no_s
     telco, rows = by_site["telco"], requests(by_site)[1:4]
     expected = in_batch(model, by_site)[1:4]
     twice = {"telco": pd.concat([telco, telco[telco.id == 2]])}
-    with hr.serve(model, twice) as service:
+    with hr.serve(model, twice) as service, pytest.warns(match="'telco' has the id of row 2 more"):
         answers = service.score([*rows, rows[0] | {"id": None}, rows[0] | {"id": " 1.0"}])
     assert [answer["source"] for answer in answers] == ["joint", "own", "joint", "own", "joint"]
     assert answers[:3] == in_batch(model, by_site | twice)[1:4] and answers[2] == expected[2]
     parts = {site: replace(part, own=UNSET) for site, part in model.parts.items()}
-    with hr.serve(VerticalModel(model.overview, parts), twice) as service:
+    with hr.serve(VerticalModel(model.overview, parts), twice) as service, pytest.warns():
         assert set(service.score([rows[1]])[0].values()) == {"2", None}
 
 

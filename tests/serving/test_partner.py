@@ -38,18 +38,39 @@ def test_a_refusal_stops_the_service_at_its_start(options, remedy):
         start(**options)
 
 
-def test_every_row_counts_and_a_refused_request_costs_nothing():
-    service, rows = start(2, allow_reasons=True, max_scored_rows=7)
+def test_every_row_counts_and_a_refused_request_costs_nobodys_scores():
+    service, rows = start(2, allow_reasons=True)
     with service:
-        with pytest.raises(hr.PolicyError, match=r"'telco'.*max_scores_per_person = 6"):
+        with pytest.raises(hr.PolicyError, match=r"'telco'.*max_scores_per_person") as first:
             service.score([rows[2], *[rows[1]] * 6], 0)
         service.score([rows[1]] * 2, 2)  # reasons count twice
         service.score([rows[1], rows[0]], 0)  # the partner lacks the second
-        with pytest.raises(hr.PolicyError, match="max_scores_per_person = 6"):
-            service.score([rows[1]], 0)
-        with pytest.raises(hr.PolicyError, match="max_scored_rows = 8"):
-            service.score([rows[2]] * 5, 0)
-        assert len(service.score([rows[2]] * 4, 0)) == 4
+        for n_rows in (1, 6):
+            with pytest.raises(hr.PolicyError) as later:
+                service.score([rows[1]] * n_rows, 0)
+            assert str(later.value) == str(first.value)  # so it does not give the count
+        assert len(service.score([rows[2]] * 5, 0)) == 5
+
+
+def test_the_cap_on_rows_also_bounds_asking_whom_the_partner_has():
+    service, rows = start(max_scored_rows=8)
+    with service:
+        assert service.score([rows[0]] * 2)[0]["source"] == "own"
+        with pytest.raises(hr.PolicyError, match="max_scores_per_person"):
+            service.score([rows[1]] * 6)
+        for row in rows[:2]:  # which it lacks and has
+            with pytest.raises(hr.PolicyError, match="max_scored_rows = 9"):
+                service.score([row])
+
+
+def test_ids_that_are_read_differently_stop_the_service_at_its_start(monkeypatch):
+    model, by_site = trained("buckets")
+    study = hr.Study(id="id", ids={"ID": "code"})
+    with hr.serve(model, partners(by_site), study=study, policy=hr.Policy(**RULES)) as service:
+        assert service.score([requests(by_site)[1] | {"id": "001"}])[0]["source"] == "joint"
+    monkeypatch.setattr(hr.Study, "within", lambda *_: hr.Study(id="id"))  # the partner's
+    with pytest.raises(hr.DataError, match="'telco' reads ids as plain text, and the label holder"):
+        hr.serve(model, partners(by_site), study=study, policy=hr.Policy(**RULES))
 
 
 def test_one_requests_refusal_is_not_anothers_in_the_same_batch():
@@ -97,6 +118,7 @@ def test_a_good_file_is_reloaded_and_a_bad_or_half_written_one_is_not(tmp_path):
         for bad in [
             text[:-3],
             "".join(text.splitlines(keepends=True)[:100]),
+            "".join(text.splitlines(keepends=True)[:-2]),
             "",
             telco.assign(calls=telco.calls * 1e6).to_csv(index=False),
             telco.drop(columns="spend").to_csv(index=False),
@@ -106,7 +128,7 @@ def test_a_good_file_is_reloaded_and_a_bad_or_half_written_one_is_not(tmp_path):
             assert service.score(rows[495:]) == in_batch(model, by_site)[495:]
             file.write_text(text)
             eventually(lambda: "warnings" not in service.health())
-        telco.replace({"id": {1: 0}}).to_csv(file, index=False)
+        telco.replace({"id": {1: 0}}).query("id != 7").to_csv(file, index=False)
         eventually(lambda: sources_of(0, 1, 499) == ["joint", "own", "joint"])
         telco[:100].to_csv(tmp_path / "new", index=False)
         (tmp_path / "new").replace(file)
@@ -126,3 +148,12 @@ def test_a_job_says_that_it_used_the_last_good_table_and_rule_3_outlasts_a_reloa
     frame[1:].to_csv(file, index=False)
     with pytest.raises(hr.PolicyError, match="nearly, but not quite"):
         hr.stats(sites)
+
+
+@pytest.mark.slow
+def test_a_models_test_reads_the_training_table_and_not_the_scoring_one():
+    by_site = trained("buckets")[1]
+    sites = hr.simulate(by_site | {"bank": by_site["bank"].eval("recent = id > 300")}, id="id")
+    sites.sites["telco"].scoring = sources.LoadedTable(by_site["telco"].query("id < 99"), None)
+    model = hr.BoostingClassifier(2, max_depth=1).fit(sites, "y", test="recent")
+    assert model.test_metrics_["rows"] == by_site["telco"].id.between(301, 499).sum()

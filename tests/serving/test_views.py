@@ -14,6 +14,7 @@ from hedgerow.crypto.keystream import Keystream
 from hedgerow.data.read import read_table
 from hedgerow.federation.channel import View
 from hedgerow.mpc.rings import unpack
+from hedgerow.protocols.scoring import online_circuits
 from hedgerow.protocols.scoring.bilinear import InnerProducts, Transfers
 from hedgerow.protocols.scoring.online_circuits import circuit_for
 from hedgerow.protocols.scoring.routing import Routing
@@ -77,6 +78,27 @@ def test_the_partner_learns_the_ids_and_nothing_of_the_rows(protocol, is_masked,
     assert np.mean(corrections == words) == (not is_masked)
     assert looks_uniform(corrections) == is_masked
     assert all(looks_uniform(message.flips[:-1]) for message in sent if len(message.flips) > 99)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_dealer", [True, False])
+def test_with_a_third_party_no_two_sites_hold_a_sealed_models_leaves(has_dealer, monkeypatch):
+    """Without one, the label holder and the main partner have all the shares between them."""
+    model, by_site = trained("sealed", "classes", 3, "trees")
+    leaves, routing = {}, online_circuits.Routing
+    flat = lambda part: np.array([x for tree in part.leaf_shares for x in tree], np.uint64)  # noqa: E731
+    seen = lambda part: leaves.update({part.site: flat(part)}) or routing(part)  # noqa: E731
+    monkeypatch.setattr(online_circuits, "Routing", seen)
+    if not has_dealer:
+        monkeypatch.setattr(online_circuits, "_DealtTrees", online_circuits._Trees)
+    with hr.serve(model, partners(by_site)) as service:
+        service.holder.observer = view = View()
+        service.score(requests(by_site)[:9])
+    held = {site: flat(part) for site, part in model.parts.items()}
+    whole, held = sum(held.values()), held | leaves
+    are_read = any((held["bank"] + held[site] == whole).all() for site in partners(by_site))
+    has_bits = any(type(event.content).__name__ == "Forward" for event in view)
+    assert are_read == has_bits == (not has_dealer)
 
 
 def test_two_parties_need_two_round_trips():

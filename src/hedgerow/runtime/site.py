@@ -129,6 +129,7 @@ class Site:
         job = job.scoring if isinstance(job, ServingJob) else job
         if isinstance(source := self._source(job), ClusterTable):
             source.admit(job)
+        source.keys = job.id_columns if isinstance(job, JointScoringJob) else ()
         source.trained = [
             feature
             for feature in job.model_features
@@ -194,7 +195,8 @@ class Site:
         admitted = admit()
         assert isinstance(self.vault, MemoryStorage)
         with Tally(self.record, invitation.attempt) as tally:
-            partner = Partner(admitted, admit, source, self.vault, tally)
+            has_dealer = self.coordinating_site is None
+            partner = Partner(admitted, admit, source, self.vault, tally, has_dealer)
             self._set_up(admitted, invitation, channel)
             del admitted  # and with it the table, once its file has been replaced
             partner.serve(channel)

@@ -17,6 +17,8 @@ from hedgerow.data.batches import in_memory
 from hedgerow.data.checks import as_trained
 from hedgerow.data.deriving import check_derived, read_study, text_columns
 from hedgerow.data.encoding import Feature
+from hedgerow.data.ids import canonical_ids
+from hedgerow.data.index import ABSENT, IdIndex
 from hedgerow.data.parsing import Marks
 from hedgerow.data.preparation import Preparation
 from hedgerow.data.read import Rereadable, read_table
@@ -42,6 +44,11 @@ from hedgerow.runtime.policy import Policy
 
 log = logging.getLogger(__name__)
 _REST_SECONDS, _MOST_RESTS = 1.0, 30  # a changed file is read once it has stayed the same so long
+_LEAST_KEPT = 0.9  # of its rows, if a file is written over: with fewer, the writer may have died
+_CUT_SHORT = (
+    "The file was written over, and has lost its last id or over a tenth of its rows. If it is "
+    "whole, write it under another name, and then rename it."
+)
 
 
 class LoadedTable:
@@ -66,6 +73,7 @@ class LoadedTable:
         self._source, self._policy = declared(source, policy.read) if policy else source, policy
         self._preparation = policy.preparation if policy else Preparation()
         self.trained: Sequence[Feature] = ()  # a model's features, which say how to parse columns
+        self.keys: Sequence[str] = ()  # the ids of a job that scores
         if study:
             ids = dict.fromkeys(study.names("id", "person")) | dict(study.ids)
             self._preparation = replace(self._preparation, ids={fold(n): ids[n] for n in ids})
@@ -74,6 +82,7 @@ class LoadedTable:
         self._how: object = None  # the cached table was asked for
         self._refused: object = None  # the stamps of a bad file
         self._ends_line = False
+        self._inode_seen: int | None = None
         self._table: Table | None = None
 
     def __call__(self, as_text: Collection[str], marks: Marks | None = None) -> Table:
@@ -87,7 +96,7 @@ class LoadedTable:
                 self._load(as_text, marks)
                 self._how, self._refused = (asked, ids), None
             except (DataError, SettingError) as error:
-                if not (suits and self.keeps_last and self.inode):
+                if not (suits and self.keeps_last and self._inode):
                     raise
                 log.warning("The earlier table stays in use. %s", explained(error))
                 self._refused = stamps
@@ -113,7 +122,7 @@ class LoadedTable:
         return table
 
     @property
-    def inode(self) -> int | None:
+    def _inode(self) -> int | None:
         """It changes when another file is renamed into place, and not when this is written over."""
         return self._path.stat().st_ino if self._path and self._path.exists() else None
 
@@ -134,12 +143,15 @@ class LoadedTable:
             time.sleep(_REST_SECONDS)
             if stamps == (stamps := self.file_stamps()):
                 break
+        was_written_over, self._inode_seen = self._inode_seen == self._inode, self._inode
         ends_line, table = _ends_a_line(self._path), self._read(as_text, marks)
         if self._policy:
             self._policy.check_columns(table)
         if last is not None:
             if stamps != self.file_stamps() or (self._ends_line and not ends_line):
                 raise DataError("The file is still being written, or its last line is not ended.")
+            if ends_line and was_written_over and _looks_cut(last, table, self.keys):
+                raise DataError(_CUT_SHORT)
             is_alike = self._texts == set(as_text)
             for name in (name for name in last.names if is_alike and name in table):
                 was, now = last.stored(name), table.stored(name)
@@ -171,6 +183,17 @@ class LoadedTable:
         more = [name for name in set(as_text) - self._texts if name in table]
         are_text = all(getattr(table.stored(name), "kind", "") == "text" for name in more)
         return are_text and self._texts <= set(as_text)
+
+
+def _looks_cut(earlier: Table, table: Table, keys: Sequence[str]) -> bool:
+    """Text that is cut at the end of a line is still a table, whose lost people would be scored as
+    absent. An export that keeps its order then lacks its last id."""
+    if not keys or table.n_rows >= earlier.n_rows or not all(key in earlier for key in keys):
+        return False
+    if table.n_rows < _LEAST_KEPT * earlier.n_rows:
+        return True
+    last = canonical_ids(earlier.take(np.array([earlier.n_rows - 1])), keys).text()
+    return bool(IdIndex(canonical_ids(table, keys)).find(last)[0] == ABSENT)
 
 
 def _ends_a_line(path: Path | None) -> bool:

@@ -68,12 +68,6 @@ class MemoryStorage:
 
     def charge_scoring(self, model: str, n_rows: int) -> None:
         """Recorded before any row is scored, so a failed job is not refunded."""
-        with self.charging(model, n_rows):
-            pass
-
-    @contextmanager
-    def charging(self, model: str, n_rows: int) -> Iterator[None]:
-        """`charge_scoring`, unless the block refuses the rows too."""
         name = f"scored-{model}.json"
         with _CHARGING:
             total = (self.get(name, ScoringLedger) or ScoringLedger(0)).rows + n_rows
@@ -82,7 +76,6 @@ class MemoryStorage:
                     "Its policy refuses the job. This model would have scored more rows than the "
                     f"cap; max_scored_rows = {total} would permit it."
                 )
-            yield
             self.put(name, ScoringLedger(total))
 
 

@@ -9,12 +9,16 @@ The job is admitted as its model's batch scoring is, once. After that, for each 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple, Self
+from functools import partial
+from typing import Annotated, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.data.study import Study
+from hedgerow.data.table import fold
+from hedgerow.errors import DataError
 from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.job import Hooks, Job
 from hedgerow.federation.messages import Message, require
@@ -22,7 +26,13 @@ from hedgerow.federation.wire import printable
 from hedgerow.mpc.engine import DealerEngine
 from hedgerow.protocols.scoring.joint import NodeSizes
 from hedgerow.protocols.scoring.label_led import LabelLedScoringJob
-from hedgerow.protocols.scoring.online_circuits import MAX_ROWS, Deal, OnlineCircuit, Prepared
+from hedgerow.protocols.scoring.online_circuits import (
+    MAX_ROWS,
+    Deal,
+    DealtScores,
+    OnlineCircuit,
+    Prepared,
+)
 from hedgerow.protocols.scoring.regression import LinearScoringJob
 from hedgerow.protocols.scoring.sealed import SealedReasons, SealedScoringJob
 from hedgerow.protocols.vertical.label_led.link import Link, relay
@@ -39,6 +49,26 @@ class ServingJob(Job, kw_only=True):
         return msgspec.structs.replace(self, scoring=self.scoring.for_sites())
 
 
+class IdKinds(Message):
+    """What a site's study says that each id column holds."""
+
+    kinds: list[Literal["phone", "email", "code", "plain text"]]
+
+    @classmethod
+    def of(cls, study: Study | None, columns: Sequence[str]) -> Self:
+        declared = {fold(name): own.kind for name, own in study.ids.items()} if study else {}
+        return cls([declared.get(fold(name), "plain text") for name in columns])
+
+    def require_at_partners(self, link: Link) -> None:
+        for site in link.partners:
+            if (theirs := link.receive(site, IdKinds)) != self:
+                raise DataError(
+                    f"Site {site!r} reads ids as {', '.join(theirs.kinds)}, and the label holder "
+                    f"as {', '.join(self.kinds)}, so its customers would pass for absent. Give "
+                    "both a --study with the same [ids]."
+                )
+
+
 class Ask(Message):
     """With no requests, it only shows that the link is alive."""
 
@@ -52,6 +82,7 @@ class Found(Message):
     rows: list[bool]
     refusals: list[str]
     is_stale: bool = False  # the table's file has changed, and cannot be used
+    repeated: Sequence[int] = ()  # the rows whose id the site has more than once
 
 
 class Stop(Message):
@@ -63,22 +94,30 @@ class Answers(NamedTuple):
     totals: Prepared  # of the rows that were found, as the circuit gives them
     refusals: list[str]
     stale_sites: list[str]
+    repeated: list[tuple[str, int]]  # sites and rows
 
 
 def coordinate(job: ServingJob, sites: CoordinatorChannel, hooks: Hooks) -> None:
-    """It relays, and deals only for a sealed model's reasons."""
+    """It relays, and deals for sealed trees: their reasons, and several partners' scores."""
     scoring, outline = job.scoring, job.scoring.outline
     scoring.check_sites(sites.names)
     assert outline is not None
-    if isinstance(scoring, SealedScoringJob) and scoring.outline and scoring.reasons:
-        engine = DealerEngine(sites, outline.sites)
-        reasons = SealedReasons(engine, scoring.outline, sizes=scoring.sizes or [])
-        while isinstance(order := relay(sites, outline.label_site, hooks, Stop, Deal), Deal):
-            reasons.totals([], order.n_rows)
+    if not (isinstance(scoring, SealedScoringJob) and scoring.outline):
+        if scoring.sizes:
+            sites.tell(outline.label_site, NodeSizes(scoring.sizes))
+        relay(sites, outline.label_site, hooks, Stop)
         return
-    if scoring.sizes:
-        sites.tell(outline.label_site, NodeSizes(scoring.sizes))
-    relay(sites, outline.label_site, hooks, Stop)
+    engine, reasons, scores = partial(DealerEngine, sites, outline.sites), None, None
+    if scoring.reasons:
+        reasons = SealedReasons(engine(), scoring.outline, sizes=scoring.sizes or [])
+    while isinstance(order := relay(sites, outline.label_site, hooks, Stop, Deal), Deal):
+        if order.is_for_reasons:
+            require(reasons, "reasons were not agreed to")
+            assert reasons
+            reasons.totals([], order.n_rows)
+        else:
+            scores = scores or DealtScores(engine(), scoring.outline)
+            scores.totals([], order.n_rows)
 
 
 def serve(
@@ -107,7 +146,9 @@ def ask(circuit: OnlineCircuit, link: Link, asked: Ask, prepared: Prepared) -> A
     totals = circuit.evaluate(prepared[:, rows], asked.with_reasons) if rows.any() else np.empty(0)
     by_request = zip(*(reply.refusals for reply in replies.values()), strict=True)
     refusals = [_attributed(link.partners, reasons) for reasons in by_request]
-    return Answers(rows, totals, refusals, [site for site in replies if replies[site].is_stale])
+    stale = [site for site, reply in replies.items() if reply.is_stale]
+    repeated = [(site, row) for site, reply in replies.items() for row in reply.repeated]
+    return Answers(rows, totals, refusals, stale, repeated)
 
 
 def stop(link: Link) -> None:

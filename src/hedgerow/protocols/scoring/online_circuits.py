@@ -5,7 +5,9 @@ splits, the *receiver*. Any other partner, a *helper*, hands those two its share
 once, under a mask. For each row it gives them XOR shares of its bits, and each term has a variant
 for every combination of those, as in `label_led`.
 
-Only a sealed model's reasons need the coordinator as a dealer, and use the batch's own circuit.
+Those two together could read the helper's bits, as they cannot in a sealed batch. So where a third
+party can deal, sealed trees with several partners use the batch's own circuit. Sealed reasons
+always do.
 """
 
 from collections.abc import Sequence
@@ -26,14 +28,17 @@ from hedgerow.models.contributions import Contributions
 from hedgerow.models.vertical.label_led import LabelLedPart
 from hedgerow.models.vertical.linear import LinearPart, score_step
 from hedgerow.models.vertical.reasons import Declared, Grouping, ReasonTerms, linear_contributions
-from hedgerow.mpc.engine import SiteEngine
+from hedgerow.models.vertical.sealed import EnsembleStructure, Part
+from hedgerow.mpc import gates
+from hedgerow.mpc.engine import Engine, SiteEngine
 from hedgerow.mpc.rings import Words, batches, pack, words
 from hedgerow.protocols.scoring.bilinear import InnerProducts
 from hedgerow.protocols.scoring.joint import Groupings, NodeSizes
 from hedgerow.protocols.scoring.label_led import Forward, Masked
 from hedgerow.protocols.scoring.regression import GroupTerms, MaskedTerms, masked_terms
 from hedgerow.protocols.scoring.routing import Routing
-from hedgerow.protocols.scoring.sealed import RESULT_BITS, SealedReasons
+from hedgerow.protocols.scoring.sealed import RESULT_BITS, SealedCircuit, SealedReasons
+from hedgerow.protocols.vertical.columns import OwnColumns
 from hedgerow.protocols.vertical.label_led.link import Link, expect_bits
 
 Flags = NDArray[np.bool_]
@@ -47,9 +52,10 @@ Side = tuple[NDArray[Any], NDArray[Any], Words]
 
 
 class Deal(Message):
-    """To the coordinator: these many rows need a sealed model's reasons."""
+    """To the coordinator: these many rows need a sealed model's scores, or its reasons."""
 
     n_rows: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
+    is_for_reasons: bool
 
 
 class LeafShares(Message):
@@ -82,8 +88,13 @@ class OnlineCircuit:
         raise NotImplementedError
 
 
-def circuit_for(part: Any, has_reasons: bool, groups: Declared) -> OnlineCircuit:
-    return (_Terms if isinstance(part, LinearPart) else _Trees)(part, has_reasons, groups)
+def circuit_for(
+    part: Any, has_reasons: bool, groups: Declared, has_dealer: bool = False
+) -> OnlineCircuit:
+    if isinstance(part, LinearPart):
+        return _Terms(part, has_reasons, groups)
+    is_dealt = has_dealer and len(part.outline.sites) > 2 and not isinstance(part, LabelLedPart)
+    return (_DealtTrees if is_dealt else _Trees)(part, has_reasons, groups)
 
 
 class _Terms(OnlineCircuit):
@@ -144,6 +155,10 @@ class _Trees(OnlineCircuit):
             self._reasons = self._dealt.terms
         elif self.has_reasons:
             self._reasons = self._agree_on_terms()
+        self._open_scores()
+
+    def _open_scores(self) -> None:
+        part, outline, link = self.part, self.part.outline, self._link
         owners = np.concatenate(outline.trees)
         splits = {site: np.sum(owners == outline.sites.index(site)) for site in link.partners}
         self._receiver, *others = sorted(splits, key=lambda site: (-splits[site], site))
@@ -169,21 +184,24 @@ class _Trees(OnlineCircuit):
             self._products = InnerProducts(link, self._receiver if link.is_holder else link.holder)
 
     def evaluate(self, prepared: Prepared, with_reasons: bool) -> Prepared:
-        n_rows, n_words = prepared.shape[1], len(self._routing.owners)
-        if are_terms := with_reasons and not self._is_shared:
-            n_words += self._reasons.n_terms * self._reasons.n_lanes
-        by_batch = []
-        for rows in batches(n_rows, max(1, _BATCH_WORDS // (n_words << len(self._helpers)))):
-            sides = self._score_factors(prepared[:, rows])
-            sides += self._reason_factors(prepared[:, rows]) if are_terms else []
-            by_batch.append(self._totals(sides))
-        totals = np.vstack(by_batch).T
-        if not with_reasons or are_terms:
+        totals = self._score_totals(prepared, with_reasons and not self._is_shared)
+        if not (with_reasons and self._is_shared):
             return totals
         if self._link.is_holder:
-            self._link.coordinator.send(Deal(n_rows))
-        values = self._dealt.totals(list(np.ascontiguousarray(prepared)), n_rows)
+            self._link.coordinator.send(Deal(prepared.shape[1], is_for_reasons=True))
+        values = self._dealt.totals(list(np.ascontiguousarray(prepared)), prepared.shape[1])
         return np.vstack([totals, *values.transpose(0, 2, 1)]) if self._link.is_holder else totals
+
+    def _score_totals(self, prepared: Prepared, with_terms: bool) -> Prepared:
+        n_words = len(self._routing.owners)
+        if with_terms:
+            n_words += self._reasons.n_terms * self._reasons.n_lanes
+        by_batch, batch_rows = [], max(1, _BATCH_WORDS // (n_words << len(self._helpers)))
+        for rows in batches(prepared.shape[1], batch_rows):
+            sides = self._score_factors(prepared[:, rows])
+            sides += self._reason_factors(prepared[:, rows]) if with_terms else []
+            by_batch.append(self._totals(sides))
+        return np.vstack(by_batch).T
 
     def scores(self, totals: Prepared) -> Floats:
         label, outline = self.part.label, self.part.outline
@@ -275,6 +293,38 @@ class _Trees(OnlineCircuit):
             return self._products.totals(backward, forward, constants, self._dropped_bits)
         self._products.contribute(forward, backward, constants, self._dropped_bits)
         return nothing
+
+
+class _DealtTrees(_Trees):
+    def _open_scores(self) -> None:
+        self._scores: DealtScores | None = None  # the dealer makes its own at the first request
+
+    def _score_totals(self, prepared: Prepared, with_terms: bool) -> Prepared:
+        channel, outline, n_rows = self._link.coordinator, self.part.outline, prepared.shape[1]
+        if self._link.is_holder:
+            channel.send(Deal(n_rows, is_for_reasons=False))
+        if self._scores is None:
+            self._scores = DealtScores(SiteEngine(channel, outline.sites), outline, self.part)
+        return self._scores.totals(list(np.ascontiguousarray(prepared)), n_rows)
+
+
+class DealtScores:
+    """The batch's circuit of sealed trees, for any number of requests, at a site or the dealer."""
+
+    def __init__(
+        self, engine: Engine, outline: EnsembleStructure, part: Part | None = None
+    ) -> None:
+        self._engine, self._outline, self._columns = engine, outline, OwnColumns([], Table({}, 0))
+        self._circuit = SealedCircuit(engine, outline, part, self._columns if part else None)
+
+    def totals(self, encoded: list[NDArray[Any]], n_rows: int) -> NDArray[np.int64]:
+        """(outputs, rows). Only the label holder's mean anything."""
+        engine, outline, circuit = self._engine, self._outline, self._circuit
+        self._columns.encoded, self._columns.n_rows = encoded, n_rows
+        shares = np.hstack([circuit.evaluate(rows) for rows in batches(n_rows, circuit.batch_rows)])
+        rounded = gates.round_to_nearest(engine, shares.ravel(), outline.score_bits - RESULT_BITS)
+        totals = engine.reveal(rounded.reshape(shares.shape), outline.label_holder, "scores")
+        return totals.view(np.int64)
 
 
 def _variants(factors: NDArray[Any], bits: Flags) -> NDArray[Any]:

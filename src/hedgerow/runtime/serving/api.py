@@ -20,7 +20,7 @@ from hedgerow.models.fitted import AnyModel
 from hedgerow.models.vertical.linear import LinearPart
 from hedgerow.models.vertical.sealed import part_name
 from hedgerow.protocols.scoring.linked import NEEDS_DEALER
-from hedgerow.protocols.scoring.online import ServingJob
+from hedgerow.protocols.scoring.online import IdKinds, ServingJob
 from hedgerow.protocols.scoring.online_circuits import circuit_for
 from hedgerow.protocols.scoring.sealed import SealedScoringJob
 from hedgerow.runtime import api
@@ -142,17 +142,19 @@ def serve(
         part = _holders_part(model)
         if policy and federation and policy.randomise:
             raise SettingError("A request's values are not randomised. Leave out [randomise].")
-        circuit = circuit_for(part, bool(reasons), {})
+        has_dealer = federation is None or Roster.load(federation).coordinating_site is None
+        circuit = circuit_for(part, bool(reasons), {}, has_dealer)
+        holder_of = partial(Holder, circuit, IdKinds.of(study, part.outline.id_columns))
         job, stack = _job(getattr(model, "overview", part), reasons), ExitStack()
         if federation is None:
             _refuse("a federation", key=key, listen=listen)
             sites = _rehearsal(model, partners, policy, study)
             own = sites.sites[part.site]
-            holder = sites.sites[part.site] = Holder(circuit, own.key, own.roster)
+            holder = sites.sites[part.site] = holder_of(own.key, own.roster)
             run: Callable[[], object] = partial(sites.run, job)
         else:
             _refuse("a rehearsal, and not with a federation", partners=partners)
-            holder, run = _meet(stack, circuit, job, federation, key, listen)
+            holder, run = _meet(stack, holder_of, part, job, federation, key, listen)
         own_reader = reader(part, part.outline.id_columns)
         service = JointService(circuit, holder, own_reader, reasons, timeout)
         service.closing.enter_context(stack)
@@ -257,7 +259,8 @@ def _rehearsal(model: Any, partners: Any, policy: Policy | None, study: Study | 
 
 def _meet(
     stack: ExitStack,
-    circuit: Any,
+    holder_of: Callable[..., Holder],
+    part: Any,
     job: ServingJob,
     federation: PathLike,
     key: PathLike | None,
@@ -268,10 +271,10 @@ def _meet(
         raise SettingError("--federation needs --key, the label holder's key.")
     roster, identity = Roster.load(federation), Identity.load(key)
     job.scoring.check_sites(roster.names)
-    if identity.name != circuit.part.site:
-        raise SettingError(f"Only the label holder, {circuit.part.site!r}, serves this model.")
+    if identity.name != part.site:
+        raise SettingError(f"Only the label holder, {part.site!r}, serves this model.")
     audit_log = AuditLog(api.usual_audit_log(key), identity)
-    holder = Holder(circuit, identity.key, roster.keys, audit_log.append)
+    holder = holder_of(identity.key, roster.keys, audit_log.append)
 
     dialled = stack.enter_context(ExitStack())  # so that closing ends a wait for the relay's job
 
@@ -287,7 +290,7 @@ def _meet(
         return holder, dial_relay
     if job.scoring.reasons and isinstance(job.scoring, SealedScoringJob):
         raise SettingError(NEEDS_DEALER)
-    if job.scoring.reasons and not (job.scoring.sizes or isinstance(circuit.part, LinearPart)):
+    if job.scoring.reasons and not (job.scoring.sizes or isinstance(part, LinearPart)):
         raise SettingError("Reasons need the nodes' sizes. Give the model's folder, not one part.")
     listener = stack.enter_context(Listener(roster, identity, listen=listen))
     sites = RemoteSites(listener, roster.names, audit_log, _ATTEMPT_SECONDS, own=holder)

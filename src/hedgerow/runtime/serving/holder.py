@@ -27,7 +27,7 @@ from hedgerow.federation.job import Job
 from hedgerow.federation.messages import require
 from hedgerow.federation.wire import public_reason
 from hedgerow.protocols.scoring import online
-from hedgerow.protocols.scoring.online import Ask, Flags, ServingJob
+from hedgerow.protocols.scoring.online import Ask, Flags, IdKinds, ServingJob
 from hedgerow.protocols.scoring.online_circuits import MAX_ROWS, OnlineCircuit, Prepared
 from hedgerow.protocols.vertical.label_led.link import Link
 from hedgerow.runtime.messages import Invitation
@@ -50,7 +50,7 @@ class Request:
     ids: list[str]
     prepared: Prepared
     with_reasons: bool
-    finish: Callable[[Flags, Prepared], Any]  # takes which rows were found, and their totals
+    finish: Callable[[Flags, Prepared, list[str]], Any]  # the rows found, their totals, warnings
     future: Future[Any] = field(default_factory=Future)
 
 
@@ -60,6 +60,7 @@ class Holder(Site):
     def __init__(
         self,
         circuit: OnlineCircuit,
+        id_kinds: IdKinds,
         key: SigningKey,
         roster: Mapping[str, VerifyingKey],
         record: Callable[..., None] = ignore,
@@ -69,7 +70,7 @@ class Holder(Site):
         self.stale_sites: list[str] = []
         self.busy_since: float | None = None
         self.is_closing = False
-        self._circuit, self._waiting = circuit, deque[Request]()
+        self._circuit, self._id_kinds, self._waiting = circuit, id_kinds, deque[Request]()
         self._changed = threading.Condition()
         self._has_opened = self._has_failed = False
 
@@ -137,6 +138,7 @@ class Holder(Site):
         link = Link(channel, self.name)
         link.partners.sort(key=part.outline.sites.index)
         self._circuit.open(link)
+        self._id_kinds.require_at_partners(link)
         batch: list[Request] | None = []
         try:
             with Tally(self.record, invitation.attempt) as tally:
@@ -176,17 +178,24 @@ class Holder(Site):
         asked = Ask([request.ids for request in batch], any(r.with_reasons for r in batch))
         prepared = np.hstack([request.prepared for request in batch] or [np.empty((0, 0))])
         self.busy_since = time.monotonic()
-        found, totals, refusals, self.stale_sites = online.ask(self._circuit, link, asked, prepared)
+        answers = online.ask(self._circuit, link, asked, prepared)
+        found, totals, refusals, self.stale_sites, repeated = answers
         self.busy_since, n_refused = None, sum(map(bool, refusals))
         if batch:
             tally.add(requests=len(batch), refused=n_refused, ids=len(found), rows=int(found.sum()))
         for request, refusal in zip(batch, refusals, strict=True):
             own, found = np.split(found, [len(request.ids)])
             own_totals, totals = np.split(totals, [own.sum()], axis=-1)
+            warnings = [
+                f"Site {site!r} has the id of row {row + 1} more than once, so it counts as absent."
+                for site, row in repeated
+                if 0 <= row < len(own)
+            ]
+            repeated = [(site, row - len(own)) for site, row in repeated]
             try:
                 if refusal:
                     raise RemotePolicyError(refusal)
-                request.future.set_result(request.finish(own, own_totals))
+                request.future.set_result(request.finish(own, own_totals, warnings))
             except Exception as error:  # which is this request's alone
                 request.future.set_exception(error)
 

@@ -159,10 +159,11 @@ class Service:
             check_reasons(n_reasons)
         table, doubts = self.reader(rows)
 
-        def answer(columns: Columns) -> Answer:
+        def answer(columns: Columns, more: Sequence[str] = ()) -> Answer:
             cells = ([None if x != x else x for x in own.tolist()] for own in columns.values())
             rows = [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
-            return Answer(predictions=rows, warnings=doubts) if doubts else Answer(predictions=rows)
+            said = [*doubts, *more]
+            return Answer(predictions=rows, warnings=said) if said else Answer(predictions=rows)
 
         return self._submit(table, n_reasons, answer)
 
@@ -254,9 +255,11 @@ class JointService(Service):
             raise DataError(f"An id may have {MAX_ID_LETTERS:,} characters at most.")
         label = self._circuit.part.label  # a bad offset must stop it before a partner counts it
         offsets = label.offsets(table) if isinstance(label, Label) else np.zeros(table.n_rows)
-        finish = partial(self._columns, table, offsets, n_reasons)
-        prepared = self._circuit.prepare(table)
-        request = Request(ids, prepared, bool(n_reasons), lambda *heard: answer(finish(*heard)))
+
+        def finish(found: Flags, totals: Prepared, warnings: list[str]) -> Answer:
+            return answer(self._columns(table, offsets, n_reasons, found, totals), warnings)
+
+        request = Request(ids, self._circuit.prepare(table), bool(n_reasons), finish)
         self.holder.submit(request)
         return request.future
 

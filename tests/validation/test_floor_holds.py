@@ -127,6 +127,7 @@ def test_sites_are_named_only_with_every_sites_consent():
 
 
 @pytest.mark.parametrize("is_control", [True, False], ids=["control", "protected"])
+@pytest.mark.slow
 def test_the_total_less_the_sites_shows_no_small_site(is_control, monkeypatch):
     if is_control:
         monkeypatch.setattr(validation, "_withheld", lambda counts, n: counts.min(axis=1) < n)
@@ -173,3 +174,14 @@ def test_a_sites_totals_do_not_name_the_labels_of_a_small_set(min_leaf):
     best = candidates[(((sums(candidates) - found) / noise) ** 2).sum(axis=1).argmin()]
     right = np.mean(best == truth)
     assert right == 1 if min_leaf == 1 else right < 0.85
+
+
+def test_sites_are_groups_only_with_consent_and_small_ones_are_merged():
+    parts = {"p": cohort(400), "q": cohort(200, 1), "r": cohort(100, 2, -3)}
+    found = MODEL.evaluate(hr.simulate(parts, policy=POLICY, models=MODEL), by="site")
+    assert {name: each["rows"] for name, each in found.items()} == {"p": 400, "q or r": 300}
+    usual = hr.Policy(actions=("evaluate",))
+    with pytest.raises(hr.PolicyError, match="allow_site_folds"):
+        MODEL.evaluate(hr.simulate(parts, policy=usual, models=MODEL), by="site")
+    with pytest.raises(hr.PolicyError, match="does not declare 'site'"):
+        MODEL.evaluate(hospitals(cohort(300).assign(site="lung"), MODEL), by="site")

@@ -150,7 +150,7 @@ def test_a_formula_with_blanks_and_a_scorecard():
     model = hr.LogisticRegression(formula="y ~ a * b").fit(cohort(800))
     found = model.recalibrate(rows).evaluate(scatter(rows))
     assert (found["rows"], found["calibration_slope"]) == pytest.approx((800, 1), 1e-4)
-    card = fitted(hr.Scorecard(20)).recalibrate(OWN)
+    card = fitted(hr.ScorecardClassifier(20)).recalibrate(OWN)
     assert card.evaluate(OWN)["calibration_slope"] == pytest.approx(1, 1e-4)
 
 

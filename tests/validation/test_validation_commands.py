@@ -24,6 +24,7 @@ def run(hedgerow):  # noqa: F811
     return hedgerow
 
 
+@pytest.mark.slow
 def test_evaluate_by_group_with_curves_and_tables(run):
     plain = json.loads(run(f"evaluate m.json {FILES} --json").out)
     assert {"brier", "calibration_slope", "calibration_intercept", "auc_low"} < plain.keys()
@@ -38,6 +39,7 @@ def test_evaluate_by_group_with_curves_and_tables(run):
     assert "only with --out" in run("evaluate m.json p.csv --table gaps", False).err
 
 
+@pytest.mark.slow
 def test_leave_site_out(run):
     line = f"leave-site-out {FILES} --model linear --label y"
     found = json.loads(run(f"{line} --json --out t.csv").out)

@@ -53,6 +53,7 @@ def evaluate(
     if table == "gaps" and by is None:
         raise SettingError("--table gaps applies only with --by.")
     curves = curves or table in ("calibration", "decision")
+    by = "site" if by and by == where.site_column else by
     given = {"subset": subset, "by": by, "curves": curves, "person": person, "entry": entry}
     if model_file.is_dir():
         from hedgerow.cli import vertical

@@ -79,6 +79,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
 
     model_: Ordinary | VerticalModel
     privacy_: Guarantee | None
+    recalibration_: dict[str, Any]
     _model: ClassVar[str]  # whose options document the parameters
     _aliases: ClassVar[Mapping[str, str]] = {}  # settings that scikit-learn calls by other names
 
@@ -250,9 +251,8 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         found = recalibrate(_under_roles(model, roles), table, slope, roles.entry or None)
         changed = copy.copy(self)
         vars(changed).pop("_own_copies", None)
-        changed._adopt(
-            replace(found.model, target=model.target), hasattr(self, "feature_names_in_")
-        )  # type: ignore[arg-type]
+        renamed = cast(Ordinary, replace(found.model, target=model.target))
+        changed._adopt(renamed, hasattr(self, "feature_names_in_"))
         changed.recalibration_ = {"intercept": found.intercept, "slope": found.slope}
         if hasattr(self, "classes_"):
             changed.classes_ = self.classes_

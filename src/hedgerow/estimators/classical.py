@@ -104,7 +104,7 @@ class _KMeans(ClustererMixin, ClassicalEstimator[KMeansPredictor]):
         """
         return self._head().distances(self._ordinary().design, self._table(X))
 
-    def evaluate(
+    def evaluate(  # type: ignore[override]
         self, X: Any, y: Any = None, *, event: Any = None, subset: str | None = None
     ) -> Metrics:
         """The inertia of all the rows of a federation or a table, and its mean.

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hedgerow.models.validation_tables import Z
+
 
 class Pooled(NamedTuple):
     estimate: float
@@ -18,8 +20,8 @@ class Pooled(NamedTuple):
 
 
 def pool(estimates: Any, errors: Any) -> Pooled:
-    """Of two or more. The variance between them is by REML, and the 95% intervals are Hartung and
-    Knapp's, as in metafor's `rma(test="knha")` and `predict(pi.type="Riley")`."""
+    """Of two or more, with the variance between them by REML. Each 95% interval is the wider of
+    Hartung and Knapp's and the ordinary one, since theirs vanishes if a few agree by chance."""
     from scipy.optimize import minimize_scalar  # slow to import
     from scipy.special import chdtrc, stdtrit
 
@@ -43,10 +45,10 @@ def pool(estimates: Any, errors: Any) -> Pooled:
     tau = float(minimize_scalar(deviance, bounds=bounds, options=options).x) if best else 0.0
 
     (weights, mean, squares), (fixed, _, cochran) = fit(tau), fit(0)
-    error = float(np.sqrt(squares / degrees / weights.sum()))
-    margin = error * float(stdtrit(degrees, 0.975))
-    reach = float(np.hypot(error, tau) * stdtrit(degrees - 1, 0.975))
-    prediction = (mean - reach, mean + reach) if degrees > 1 else (None, None)
+    usual, scale = float(weights.sum() ** -0.5), (squares / degrees) ** 0.5
+    margin = usual * max(scale * float(stdtrit(degrees, 0.975)), Z)
+    reach = float(np.hypot(usual * max(scale, 1), tau) * stdtrit(degrees - 1, 0.975))
+    new_low, new_high = (mean - reach, mean + reach) if degrees > 1 else (None, None)
     typical = float(degrees * fixed.sum() / (fixed.sum() ** 2 - fixed @ fixed))
     heterogeneity = tau, tau**2 / (tau**2 + typical), float(chdtrc(degrees, cochran))
-    return Pooled(mean, mean - margin, mean + margin, *prediction, *heterogeneity)
+    return Pooled(mean, mean - margin, mean + margin, new_low, new_high, *heterogeneity)

@@ -51,7 +51,7 @@ def recalibrate(
             "Recalibrate the intercept only."
         )
     if isinstance(model, ClassicalModel):
-        model, table = with_own_figures(model), model.scorable(table, notes := list[str]())
+        table, model = model.scorable(table, notes := list[str]()), with_own_figures(model)
         for note in notes:
             warnings.warn(note, stacklevel=3)
     rows = Scored.of(model, table, entry=entry)
@@ -71,8 +71,8 @@ def recalibrate(
             else "These rows give no finite intercept. Bring rows with some events."
         )
     intercepts, slope = fit
-    changed = _trees if isinstance(model, Model) else _classical
-    updated = replace(changed(model, intercepts, slope), record=None)  # type: ignore[operator]
+    changed: Any = _trees if isinstance(model, Model) else _classical
+    updated = replace(changed(model, intercepts, slope), record=None)
     return Recalibration(updated, table.n_rows, intercepts.tolist(), slope)
 
 
@@ -128,7 +128,7 @@ def _trees(model: Model, intercepts: Floats, slope: float) -> Model:
         if tree.vectors:
             return replace(tree, vectors=_single(np.array(tree.vectors) * scales))
         factors = np.where(np.array(tree.feature) < 0, scales[number % len(scales)], 1)
-        values = zip(tree.feature, _single(tree.value * factors), tree.value, strict=True)
+        values = zip(tree.feature, _single(factors * tree.value), tree.value, strict=True)
         return replace(tree, value=[new if feature < 0 else old for feature, new, old in values])
 
     trees = tuple(scaled(number, tree) for number, tree in enumerate(model.trees))

@@ -5,7 +5,7 @@ the rows, and horizontal sites, which put hidden totals in its place. Variances 
 of the rows' influences, which a person's rows add up first.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Pool:
     def sums(self, *terms: NDArray[Any]) -> Floats:
         return self.total([self.blurred(each).sum() for each in terms])
 
-    def variances(self, influences: Iterator[Floats] | list[Floats]) -> Floats:
+    def variances(self, influences: Iterable[NDArray[Any]]) -> Floats:
         if self.people is not None:
             influences = (np.bincount(self.people, each) for each in influences)
         return self.total([self.blurred(each * each, by_person=True).sum() for each in influences])
@@ -413,10 +413,9 @@ def curves(
     points = []
     for size, reach, *values in zip(rows, reaches, predicted, observed, middles, strict=True):
         mean, seen, middle = (Figure.of("", v, reach**2, pool.is_coarse).estimate for v in values)
-        ends = (significant(middle + sign * significant(reach, 3), 12) for sign in (-1, 1))
-        interval = dict(zip(("low", "high"), ends, strict=True))
+        low, high = (significant(middle + sign * significant(reach, 3), 12) for sign in (-1, 1))
         if np.isfinite([mean, seen, reach]).all():
-            points.append(Bin(rows=int(size), predicted=mean, observed=seen, **interval))
+            points.append(Bin(rows=int(size), predicted=mean, observed=seen, low=low, high=high))
     return points, benefits
 
 

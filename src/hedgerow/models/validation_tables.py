@@ -117,8 +117,9 @@ class Validation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for (outcome, metric), entries in alike.items():
             for (against, base, base_error), (group, value, error) in combinations(entries, 2):
                 figure = Figure.of("gap", value - base, hypot(error, base_error) ** 2)
-                place = {"group": group, "against": against, "outcome": outcome, "metric": metric}
-                gaps.append(Gap(**msgspec.structs.asdict(figure) | place))
+                fields = msgspec.structs.asdict(figure)
+                fields.update(group=group, against=against, outcome=outcome, metric=metric)
+                gaps.append(Gap(**fields))
         return gaps
 
     def metrics(self, group: str | None = None, outcome: Any = None) -> dict[str, float]:

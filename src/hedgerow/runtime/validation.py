@@ -141,7 +141,7 @@ def _pooled(figures: list[Figure]) -> Iterator[PooledFigure]:
                 continue
             found = pool(values[is_usable], errors[is_usable])
             ends: list[Any] = [None if x is None else float(inverse(x)) for x in found[:5]]
-        yield PooledFigure(metric, n_sites, scale, *ends, *found[5:])
+        yield PooledFigure(metric, n_sites, scale, *ends + list(found[5:]))
 
 
 def own_rows(

@@ -63,7 +63,8 @@ class EvaluationJob(Job, kw_only=True):
 
     @property
     def by(self) -> str | None:
-        return self.detail.by if self.detail else None
+        """The column of groups."""
+        return self.detail.by if self.detail and not self.detail.by_site else None
 
     @property
     def roles(self) -> Roles:
@@ -80,16 +81,18 @@ class EvaluationJob(Job, kw_only=True):
     def columns(self) -> list[str]:
         return [*(name for _, name in self.named), *self.feature_names, *self.other_columns]
 
-    def under(self, study: Study) -> Self:
-        """With what a site's own study says, whatever the coordinator has sent."""
+    def under(self, study: Study | None, columns: Sequence[str] = ("site",)) -> Self:
+        """With what a site's own study and columns say, whatever the coordinator has sent."""
         if not (detail := self.detail):
             return self
+        study = study or Study.declaring(self.named)
         is_cox = isinstance(self.model.loss, metrics.ProportionalHazards)
         detail = replace(
             detail,
             entry=detail.entry or (study.only("entry") if is_cox else None),
             declared_groups=tuple(sorted(study.names("groups"), key=fold)),
             has_people=bool(study.person),
+            by_site=fold(detail.by or "") == "site" and "site" not in map(fold, columns),
         )
         return replace(self, detail=detail)
 
@@ -109,7 +112,7 @@ class EvaluationJob(Job, kw_only=True):
         return Demands(
             "evaluate",
             self.columns,
-            singles_out_a_site=bool(self.test_fold and self.test_fold.by_site),
+            singles_out_a_site=any(part and part.by_site for part in (self.test_fold, self.detail)),
         )
 
     def text_columns(self) -> Sequence[str]:

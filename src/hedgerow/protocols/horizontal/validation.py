@@ -19,13 +19,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hedgerow.data.fingerprint import mix_each, salt, uniform
-from hedgerow.data.roles import Fold
+from hedgerow.data.roles import Fold, without
 from hedgerow.data.table import Table
 from hedgerow.disclosure.cells import KEY_BITS, counted_values, counter, search, varies
 from hedgerow.disclosure.floor import RowCounts, merge_neighbours, require_rows
 from hedgerow.disclosure.groups import require_apart
 from hedgerow.disclosure.perturbation import blurred_terms, blurs_metrics, noise_deviations
-from hedgerow.disclosure.tables import find_levels, too_few_levels
+from hedgerow.disclosure.tables import Levels, find_levels, too_few_levels
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import Message
@@ -51,9 +51,10 @@ class Detail(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     by: str | None = None
     curves: bool = False  # and, of many classes, the figures of each
     entry: str | None = None
-    # Each site fills these in from its study.
+    # Each site fills these in from its study and its table.
     declared_groups: tuple[str, ...] = ()
     has_people: bool = False
+    by_site: bool = False  # if `by` is "site", and there is no such column
 
 
 class Shown(Message):
@@ -115,7 +116,12 @@ class Groups(NamedTuple):
         floor, labels = coordinator.floor, target.labels(table)
         if (by := detail.by) is None:
             return cls((), np.zeros(table.n_rows, np.int64))
-        if not (levels := find_levels(coordinator, table, {by: table[by].kind}).get(by)):
+        if detail.by_site:
+            own = np.full(table.n_rows, coordinator.names.index(coordinator.name))
+            levels = Levels(by, list(coordinator.names), own, [], [])
+        elif found := find_levels(coordinator, table, {by: table[by].kind}):
+            levels = found[by]
+        else:
             raise too_few_levels(by, floor, "give groups")
         if (n_levels := len(names := levels.labels)) > MOST_GROUPS:
             raise DataError(f"{by!r} has more than {MOST_GROUPS} groups. Derive broader ones.")
@@ -229,7 +235,8 @@ class Sets:
         self._sizes = hidden_sum(coordinator, np.append(len(units), own)).tolist()
         self._fewest = 0 if _is_own(coordinator) else coordinator.floor.rows
         # Another job, on more rows or on another grouping, may have curves with the same edges.
-        are_rivalled = [is_part, *[is_part or len(detail.declared_groups) > 1] * len(own)]
+        has_others = bool(without(detail.declared_groups, [detail.by or ""]))
+        are_rivalled = [is_part, *[is_part or has_others] * len(own)]
         self._are_rough = [coordinator.floor.protects_rows and each for each in are_rivalled]
         if detail.curves and any(self._are_rough):
             coordinator.notes.append(
@@ -325,7 +332,7 @@ class Sets:
         below = validation.running(counts.sum(axis=2).T).T[:, :, None]
         # The accuracy is a count at a risk of one half, so no edge may be a few rows from there.
         gaps = np.abs(_with_rest(below - counts[:, :, 1].sum(axis=1)[:, None, None]))
-        is_near = ((gaps > 0) & (gaps < self._fewest)).any(axis=2) & has_accuracy
+        is_near: Any = ((gaps > 0) & (gaps < self._fewest)).any(axis=2) & has_accuracy
         allowed = [np.flatnonzero(~near) for near in is_near]
         return validation.running(sizes.T).T, _nested(below, max(self._fewest, 1), allowed)
 

@@ -33,5 +33,5 @@ cat(jsonlite::toJSON(digits = 9, auto_unbox = TRUE, na = "null", list(
   figures("poisson", "visits ~ relevel(stage, ref='II') * treated + offset(log(years))"),
   figures("poisson", "visits ~ 0 + sex + log2(bmi) + offset(log(years))"),
   figures("cox", "Surv(time, died) ~ ns(age, df=3) + sex * treated",
-          "Surv(time, died) ~ ns(age, knots=c(55, 65), Boundary.knots=c(40, 80)) + sex * treated"),
+          "Surv(time, died) ~ ns(age, knots=c(55, 65), Boundary.knots=c(33, 85)) + sex * treated"),
   figures("cox", "Surv(entry, time, died) ~ log(age) + stage + sex:treated"))), "\n")

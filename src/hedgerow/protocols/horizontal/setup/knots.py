@@ -8,6 +8,7 @@ apart.
 
 from decimal import Decimal
 from fractions import Fraction
+from itertools import pairwise
 from math import ceil, floor, inf, log10, sqrt
 from typing import Any, NamedTuple
 
@@ -34,11 +35,11 @@ def reach(knot: float) -> float:
 
 
 class _Quantile(NamedTuple):
-    """The cell from `place` to the next, in units of a power of ten, that holds a quantile."""
+    """The cell of the grid that holds a quantile, and the value that interpolation gives it."""
 
-    place: int
     rows: int
     low: float
+    high: float
     value: float
 
 
@@ -47,24 +48,21 @@ def with_knots(pooled: PooledRows, spline: Variable, values: Floats, moments: Mo
     if spline.is_settled:
         return spline
     shares = np.arange(1, spline.n_knots + 1) / (spline.n_knots + 1)
-    tail = min(max(_TAIL, pooled.floor.rows / pooled.rows.n_trained), 0.25)
+    tail = min(max(_TAIL, pooled.floor.rows / pooled.rows.n_effective), 0.25)
     (first, *inner, last), permitted = _search(pooled, values, moments, [tail, *shares, 1 - tail])
 
-    def nearest(value: float, low: float, high: float) -> float:
-        between = (point for point in permitted if low < point < high)
-        if (point := min(between, key=lambda point: abs(point - value), default=None)) is None:
-            raise DataError(
-                f"There are too few rows or distinct values to place the knots of {spline.name}, "
-                f"with {pooled.floor.rows} rows on either side of each. Use a smaller df."
-            )
-        permitted.remove(point)
-        return point
-
-    ends = spline.boundary or (-inf, inf)
-    if spline.kind == "ns" and not spline.boundary:  # it bends at its boundary too
-        low = nearest(first.value, -inf, min(spline.knots, default=inf))
-        ends = low, nearest(last.value, max(spline.knots, default=low), inf)
-    knots = spline.knots or sorted(nearest(quantile.value, *ends) for quantile in inner)
+    # A natural spline bends at its boundary too, so the floor's rows must lie beyond that.
+    ends = spline.boundary or ((first.high, last.low) if spline.kind == "ns" else (-inf, inf))
+    knots = list(spline.knots)
+    for quantile in inner:
+        free = (point for point in permitted if ends[0] < point < ends[1] and point not in knots)
+        knots.append(min(free, key=lambda point: abs(point - quantile.value), default=inf))
+    knots.sort()
+    if any(a >= b for a, b in pairwise([ends[0], *knots, ends[1]])):
+        raise DataError(
+            f"There are too few rows or distinct values for the knots of {spline.name}, which need "
+            f"{pooled.floor.rows} rows on either side. Use a smaller df, or more central knots."
+        )
     if ends[1] == inf:  # a B-spline's boundary changes its coefficients, but not the fit
         margin = 10.0 ** floor(log10(moments.deviation))
         low = first.low if first.low < min(knots, default=inf) else knots[0] - margin
@@ -102,7 +100,7 @@ def _search(
             rows, (low, high) = int(below[at + 1] - below[at]), points[at : at + 2].tolist()
             is_one_value = number in found and rows == found[number].rows
             within = float(np.clip((rank - below[at]) / max(rows, 1), 0, 1))
-            found[number] = _Quantile(grid[at], rows, low, low + within * (high - low))
+            found[number] = _Quantile(rows, low, high, low + within * (high - low))
             is_enough = pooled.floor.binds and digit >= _BINDING_DIGITS
             most = max(2 * fewest, n_rows * (_COARSE if is_enough else _FINE))
             if rows >= most and not is_one_value and abs(grid[at]) < 1e13:

@@ -145,8 +145,8 @@ class Admission:
     @classmethod
     def of(cls, job: Job, whole: Table, site: str, own_study: Study | None) -> "Admission":
         """Looks at names alone."""
-        if isinstance(job, EvaluationJob) and own_study:
-            job = job.under(own_study)
+        if isinstance(job, EvaluationJob):
+            job = job.under(own_study, whole.names)
         named = job.named
         names = without(whole.names, subset_columns(whole))
         if isinstance(job, VerticalJob):

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.design import Design, Floats
 from hedgerow.models.glm.cases import Imputed
 from hedgerow.models.glm.contrasts import coefficient_names, contrast_text, place_of
@@ -96,6 +97,12 @@ def pool(
     ]
     if tests:
         figures["wald_tests"] = tuple((_rounded(f * k, 4), k) for f, _, k in tests)
+    if each[0].hazards:
+        found = [inference.hazards or {} for inference in each]
+        terms = [term for term in found[0] if all(term in one for one in found)]
+        figures["hazards"] = {
+            term: _pooled_chi_squared([one[term] for one in found]) for term in terms
+        }
     figures["theta_error"] = UNSET
     if thetas and all(theta_errors := [inference.theta_error for inference in each]):
         error = rubin(np.array(thetas), np.array(theta_errors), complete).errors
@@ -112,6 +119,15 @@ def pool(
         missing_information=by_name(pooled.missing_information.round(3)),
         test_degrees=tuple(_rounded(degrees, 3) for _, degrees, _ in tests),
     )
+
+
+def _pooled_chi_squared(tests: Sequence[ChiSquared]) -> ChiSquared:
+    """By `pooled_test`, as the chi-squared statistic that has its p-value."""
+    from scipy.special import chdtri, fdtrc  # slow to import
+
+    k = tests[0].degrees_of_freedom
+    statistic, degrees = pooled_test(np.array([test.statistic for test in tests]), k)
+    return ChiSquared.of(chdtri(k, max(fdtrc(k, degrees, statistic), 1e-300)), k)
 
 
 def _mean_baseline(baselines: Sequence[Any]) -> Baseline:

@@ -27,7 +27,7 @@ from hedgerow.disclosure.floor import RowCounts, require_rows, require_training,
 from hedgerow.errors import PolicyError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.floor import Floor
-from hedgerow.federation.query import HiddenAggregator
+from hedgerow.federation.query import AnySite, HiddenAggregator, in_lockstep
 
 Condition = tuple[str, str, bool]  # a subset, a role or "complete"; names; whether it holds
 Rows = tuple[Condition, ...]  # those that meet all of them
@@ -155,14 +155,25 @@ class Comparisons(NamedTuple):
         """At this site, or over all of them while a `coordinator` awaits a conclusion."""
         if not self.floor.binds:
             return
-        if self.declared:
-            (whole,), (kept,) = self._gram_matrices(venn, venn.sizes[None], coordinator)
-            if sets := self._too_near(whole, kept):
-                raise self._refusal(sets, is_crowded=not kept.any())
+        counts = [len(v) - np.unique_counts(v).counts.max(initial=0) for v in venn.adjustments]
+
+        def compare(lane: SiteChannel | None) -> None:
+            if self.declared:
+                (whole,), (kept,) = self._gram_matrices(venn, venn.sizes[None], lane)
+                if sets := self._too_near(whole, kept):
+                    raise self._refusal(sets, is_crowded=not kept.any())
+
+        def count(lane: SiteChannel) -> list[int]:
+            """One site's own rows mostly settle it, which saves the search's round trips."""
+            are_enough = [n >= self.floor.rows and not lane.coordinates for n in counts]
+            if HiddenAggregator(lane).ask(AnySite(are_enough)).all():
+                return [self.floor.rows] * len(counts)
+            return n_unusual(lane, venn.adjustments)
+
         if coordinator and self.adjustments:
-            counts = n_unusual(coordinator, venn.adjustments)
+            _, counts = in_lockstep(coordinator, compare, count)
         else:
-            counts = [len(v) - np.unique_counts(v).counts.max(initial=0) for v in venn.adjustments]
+            compare(coordinator)
         for (role, name, _), count in zip(self.adjustments, counts, strict=True):
             if 0 < count < self.floor.rows:
                 raise PolicyError(

@@ -52,14 +52,11 @@ TABLES = {
     "inference-agreement": inference.agreement,
     "inference-coverage": inference.coverage,
     "inference-speed": inference.speed,
-<<<<<<< Updated upstream
     "formulas": formulas.speed,
-=======
     "imputation-coverage": blanks.imputation_coverage,
     "blanks-speed": blanks.blanks_speed,
     "weighting-coverage": blanks.weighting_coverage,
     "weighting-speed": blanks.weighting_speed,
->>>>>>> Stashed changes
     "cox-agreement": survival.agreement,
     "cox-trials": survival.trials,
     "kaplan-meier": survival.curves,

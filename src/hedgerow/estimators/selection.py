@@ -35,6 +35,7 @@ from hedgerow.runtime.screening import run_test
 from hedgerow.runtime.validation import SiteValidation
 
 By = Literal["row", "person", "site"]
+_SEARCH = "_search"  # how a search says what it has yet to fit: its candidates, and any refit
 _SCIKIT_LEARN_NAMES = {
     "roc_auc": "auc",
     "neg_log_loss": "log_loss",
@@ -90,6 +91,7 @@ def cross_validate(
             "splits names rows, and no party can list the rows of a federation. For groups, give "
             "person= or by='site'. On one table, scikit-learn's own tools take any splitter."
         )
+    n_candidates, n_refits = fit_params.pop(_SEARCH, (1, 0))
     sites, job = _job_of(estimator, X, y, fit_params)
     if isinstance(job, PrivateJob):
         raise SettingError("With an epsilon, use validation rows: folds' scores are not private.")
@@ -109,7 +111,14 @@ def cross_validate(
     folds = []
     for index in range(first.count):
         fold = msgspec.structs.replace(first, index=index, by_site=by == "site")
-        trained = sites.run(msgspec.structs.replace(job, test_fold=fold))
+        turn = msgspec.structs.replace(job, test_fold=fold)
+        if isinstance(turn, VerticalJob) and not index:
+            tests = job.task == "classification"  # other tests count as scores, not as jobs
+            n_jobs = n_candidates * count * (1 + tests) + n_refits * (
+                1 + tests * bool(job.roles.test)
+            )
+            turn = msgspec.structs.replace(turn, n_planned=n_jobs)
+        trained = sites.run(turn)
         if isinstance(job, VerticalJob):
             metrics = run_test(trained.result, sites, fold).metrics()
         else:
@@ -215,7 +224,11 @@ class _Search(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         if not (candidates := list(self._candidates())):
             raise SettingError("There are no parameters to try.")
         options = {"cv": self.cv, "by": self.by, "scoring": self.scoring, **fit_params}
-        scores = np.array([cross_val_score(self._with(c), X, y, **options) for c in candidates])
+        rows = []
+        for done, candidate in enumerate(candidates):
+            options[_SEARCH] = len(candidates) - done, int(self.refit)
+            rows.append(cross_val_score(self._with(candidate), X, y, **options))
+        scores = np.array(rows)
         means = scores.mean(axis=1)
         self.cv_results_ = {
             "params": candidates,

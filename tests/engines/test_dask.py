@@ -21,6 +21,7 @@ from hedgerow.federation.channel import CoordinatorChannel
 from hedgerow.federation.secure_sum import as_floats
 from hedgerow.runtime.cluster import connection, worker
 from hedgerow.runtime.cluster.connection import divide
+from tests.classical.registers import STUDY, register
 from tests.deployment.consortium import PATIENCE, Consortium, eventually, hedgerow, patients
 from tests.engines.guard import loopback_only
 from tests.stats import test_elsewhere as elsewhere
@@ -190,6 +191,23 @@ def test_a_step_that_overflows_in_one_shard_hides_them_all(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Clipped")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_blanks_and_propensity_weights(system):
+    rows = register()
+    rows.loc[:2, "age"], rows.loc[::5, "marker"] = np.nan, np.nan
+    found = []
+    for large in (spread(rows[200:], 3), rows[200:]):
+        sites = hr.simulate({"small": rows[:200], "large": large}, study=STUDY)
+        model = hr.LogisticRegression(formula="treated ~ age + ward").fit(sites)
+        weighted = hr.LinearRegression(formula="amount ~ treated", propensity=model).fit(sites)
+        curve = hr.kaplan_meier(sites, "days", "died", propensity=model)["1"]
+        balance = hr.balance(sites, model).long_form()["difference_after"]
+        imputed = hr.LinearRegression(formula="amount ~ marker", blanks="impute", imputations=3)
+        found.append(([*weighted.coef_, *curve.low, *balance], imputed.fit(sites).coef_))
+    assert found[0][0] == pytest.approx(found[1][0], abs=2e-4)
+    assert found[0][1] == pytest.approx(found[1][1], abs=0.06)  # each shard draws for itself
+
+
 def test_k_means_and_statistics(sites):
     on_dask, in_memory = fit_both(hr.KMeans(2, n_init=1, max_iter=3), sites)
     np.testing.assert_allclose(on_dask.cluster_centers_, in_memory.cluster_centers_, rtol=1e-8)

@@ -190,7 +190,6 @@ def test_a_step_that_overflows_in_one_shard_hides_them_all(monkeypatch):
     assert flag == 1 and not any(sums)
 
 
-@pytest.mark.filterwarnings("ignore:Clipped")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_blanks_and_propensity_weights(system):
     rows = register()
@@ -208,6 +207,7 @@ def test_blanks_and_propensity_weights(system):
     assert found[0][1] == pytest.approx(found[1][1], abs=0.06)  # each shard draws for itself
 
 
+@pytest.mark.filterwarnings("ignore:Clipped")
 def test_k_means_and_statistics(sites):
     on_dask, in_memory = fit_both(hr.KMeans(2, n_init=1, max_iter=3), sites)
     np.testing.assert_allclose(on_dask.cluster_centers_, in_memory.cluster_centers_, rtol=1e-8)

@@ -81,7 +81,7 @@ class EvaluationJob(Job, kw_only=True):
     def columns(self) -> list[str]:
         return [*(name for _, name in self.named), *self.feature_names, *self.other_columns]
 
-    def under(self, study: Study | None, columns: Sequence[str] = ("site",)) -> Self:
+    def under(self, study: Study | None, columns: Sequence[str]) -> Self:
         """With what a site's own study and columns say, whatever the coordinator has sent."""
         if not (detail := self.detail):
             return self

@@ -129,12 +129,18 @@ class Sketch:
         """The columns that both have, and read alike."""
         return (self.columns.keys() & earlier.columns.keys()) - (self.texts ^ earlier.texts)
 
-    def distance(self, earlier: "Sketch", floor: int) -> int:
-        """A lower bound on the rows gained, lost or edited, which is close while they are few."""
+    def distance(self, earlier: "Sketch", floor: int, has_ids: bool = False) -> int:
+        """A lower bound on the rows gained, lost or edited, which is close while they are few.
+
+        A flag differs little between any two sets of about one size, such as folds. So where ids
+        tell the rows apart, only columns of many values can outvote them.
+        """
         shared, both = self.shared(earlier), self.columns.keys() & earlier.columns.keys()
         by_column = {name: _distance(self.columns[name], earlier.columns[name]) for name in both}
         net = abs(self.n_rows - earlier.n_rows)
-        if net and 2 * [*by_column.values()].count(net) > len(both):
+        least = COLUMN_BUCKETS // 4 * has_ids
+        votes = [by_column[n] for n in both if np.count_nonzero(self.columns[n][:, 0]) >= least]
+        if net and 2 * votes.count(net) > len(votes):
             return net  # the other columns may have been rewritten, as a date of export is
         if len(shared) == len(earlier.columns):
             return _distance(self.rows[earlier.names], earlier.rows[earlier.names])
@@ -380,6 +386,7 @@ class Releases(Database):
         *,
         sketcher: Sketcher | None = None,
         is_dry_run: bool = False,
+        has_ids: bool = False,
     ) -> str:
         """Remember the rows that a job is about to use, with all their columns, or refuse them.
 
@@ -398,7 +405,7 @@ class Releases(Database):
                     continue
                 if any(old.digest() == new.digest() for old in earlier):
                     return new.digest()
-                differs_by = _too_near(new, earlier, self.quotas.min_leaf)
+                differs_by = _too_near(new, earlier, self.quotas.min_leaf, has_ids)
                 entry = RowSet(now(), subset, new.n_rows, differs_by, bool(differs_by))
                 if differs_by or not is_dry_run:
                     database.execute(
@@ -514,10 +521,10 @@ def _recent(page: bytes, kind: np.dtype = _SCORE) -> np.ndarray:
     return entries[entries["second"] > time.time() - SCORING_DAYS * 86_400]
 
 
-def _too_near(new: Sketch, earlier: Sequence[Sketch], floor: int) -> int:
+def _too_near(new: Sketch, earlier: Sequence[Sketch], floor: int, has_ids: bool) -> int:
     """The few rows by which `new` differs from an earlier set, or 0. A difference that the owner
     has accepted is not put again merely because the table has other columns."""
-    distances = [(new.distance(old, floor), new.shared(old)) for old in earlier]
+    distances = [(new.distance(old, floor, has_ids), new.shared(old)) for old in earlier]
     accepted = [columns for distance, columns in distances if not distance]
     few = (
         distance

@@ -27,6 +27,7 @@ from hedgerow.federation.wire import Pipe, public_reason
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.pipeline import ClassicalModel
 from hedgerow.privacy.releases import JobKind, Names, Reading, Sketch, sketch_rows
+from hedgerow.protocols.horizontal.analysis import Chosen
 from hedgerow.protocols.horizontal.job import Counted
 from hedgerow.protocols.horizontal.regression import own_copy_name
 from hedgerow.protocols.horizontal.setup.columns import Columns
@@ -77,7 +78,7 @@ class _Meter:
     """Counts a job just before the site first sends more than the set-up in which jobs are
     refused. It is the channel's observer, and passes events on to any other."""
 
-    FREE = (Columns, Offer, HiddenSum, Counted)
+    FREE = (Columns, Offer, HiddenSum, Counted, Chosen)
 
     def __init__(self, site: "Site") -> None:
         self._site = site  # whose observer may change during a service's long job

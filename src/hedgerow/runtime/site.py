@@ -304,6 +304,9 @@ class Site:
         require(self.name in invited and len(set(invited)) == len(invited), "a bad list of sites")
         spec_of(job).require_loss(job)
         admitted = Admission.of(job, self.read_for(job), self.name, self.read.study)
+        if isinstance(job, VerticalJob) and admitted.job.text_columns() != job.text_columns():
+            # What `SITE.NAME` means is known only once the table has been read.
+            admitted = Admission.of(job, self.read_for(admitted.job), self.name, self.read.study)
         job, demands = admitted.job, admitted.demands
         if is_service:
             self._require_lookups(admitted)

@@ -17,7 +17,7 @@ from hedgerow.errors import (
 from hedgerow.federation.messages import Abort, Message, decode, encode
 from hedgerow.native import keep_freed_memory
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_MESSAGE_BYTES = 1 << 30
 USUAL_LIMIT = 1 << 26  # for messages whose size the receiver cannot work out beforehand
 Traffic = dict[str, dict[str, int]]  # kind of message -> {"messages": ..., "bytes": ...}

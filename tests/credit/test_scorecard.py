@@ -127,6 +127,40 @@ def test_an_edge_next_to_zero_is_printed_as_zero():
     assert [line.bin for line in card.bins[1:]] == ["<= 0", "> 0", "(blank)"]
 
 
+@pytest.mark.parametrize("arrange", [scatter, pytest.param(two_companies, marks=pytest.mark.slow)])
+def test_good_customers_never_get_the_fewest_points_for_their_place_in_the_alphabet(arrange):
+    frame = patients(n=600)
+    is_bad = (frame.y == "yes") & (frame.index % 2 == 0)
+    worded = frame.assign(y=np.where(is_bad, "bad", "good"))
+    with pytest.raises(hr.SettingError, match="bad outcome"):
+        hr.ScorecardClassifier(3).fit(arrange(worded), "y")
+    named = hr.ScorecardClassifier(3).fit(arrange(worded), "y", positive="bad")
+    rarer = hr.ScorecardClassifier(3).fit(arrange(worded.replace({"bad": "late"})), "y")
+    assert (named.classes_[1], rarer.classes_[1]) == ("bad", "late")
+
+
+def test_a_private_scorecards_bad_outcome_is_the_schemas_second():
+    frame = patients(n=600)[list(SCHEMA)].replace({"yes": "bad", "no": "good"})
+    schema = {"columns": SCHEMA | {"y": {"categories": ["good", "bad"]}}}
+    card = hr.ScorecardClassifier(3, epsilon=5, schema=schema).fit(scatter(frame), "y")
+    assert card.classes_[1] == "bad"
+
+
+@pytest.mark.parametrize("arrange", [scatter, pytest.param(two_companies, marks=pytest.mark.slow)])
+def test_a_policy_tells_a_scorecard_from_other_boosting(arrange):
+    def train(model):
+        frame, policy = patients(n=900), hr.Policy(models=(model,))
+        if arrange is scatter:
+            sites = hr.simulate([frame[at::3] for at in range(3)], policy=policy)
+        else:
+            sites = arrange(frame, policy=policy)
+        hr.ScorecardClassifier(3).fit(sites, "y")
+
+    train("scorecard")
+    with pytest.raises(hr.PolicyError, match='adding "scorecard"'):
+        train("boosting")
+
+
 def test_by_command(hedgerow):
     patients().to_csv("loans.csv", index=False)
     hedgerow("train loans.csv --label y --model scorecard --points-to-double 40 --out card.json")

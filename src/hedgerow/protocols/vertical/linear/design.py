@@ -191,7 +191,7 @@ def _without_small_sets(
 def _require_named(job: VerticalLinearJob, design: Design, minimum: int) -> None:
     used = [feature.name for feature, _ in design.columns]
     unused = without([feature.name for feature in design.features], used)
-    if lost := without(job.roles.categorical, without(job.roles.categorical, unused)):
+    if lost := without(job.named_features, without(job.named_features, unused)):
         raise DataError(
             f"The job names {lost[0]!r} as categorical, but it follows from other columns, or no "
             f"two of its categories have {minimum} training rows each. Drop it, or lower "

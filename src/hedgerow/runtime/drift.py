@@ -97,7 +97,8 @@ def _at_site(model: Any, site: str | None) -> Any:
 
 def _read_scores(source: Any) -> Scores:
     table = read_table(source)
-    columns = {name: table[name].values for name in table.names if table[name].kind == "number"}
+    names = [name for name in table.names if name.startswith(("probability_", "prediction"))]
+    columns = {name: table[name].values for name in names if table[name].kind == "number"}
     if not (scores := _scores(columns)):
         raise DataError("A table of scores needs the columns that `predict` writes.")
     return scores

@@ -87,7 +87,6 @@ ALL_ROWS = (
     "The validation loss is that of a fit without the rows held back, but the model is fitted to "
     "all rows: coefficients with and without a block of rows could show one person's values."
 )
-_UNCLUSTERED = "Standard errors take the rows of one id as independent, so they may be too small."
 _SETTLED = 1e-7  # the square of a step that leaves the Hessian right to four digits
 
 
@@ -124,8 +123,10 @@ def coordinate(job: VerticalLinearJob, sites: CoordinatorChannel, hooks: Hooks) 
     fit = _Fit(job, sites, hooks, loss, stats)
     hooks.progress(fit.steps, fit.steps)
     covariance, is_collinear = fit.covariance, fit.ridge.null_space.size > 0
-    name, has_errors = secrets.token_hex(8), covariance is not None
-    end = Conclude(name, is_collinear, fit.separation, has_errors, fit.degrees_of_freedom)
+    name, has_errors = secrets.token_hex(8), covariance is not None and not stats.is_clustered
+    end = Conclude(
+        name, is_collinear, fit.separation, has_errors, fit.degrees_of_freedom, stats.is_clustered
+    )
     sites.broadcast(end)
     # 5.
     record, validated = Record(stats.subsets[0].rows, 0, [], {}), fit
@@ -227,7 +228,6 @@ class OwnSide:
         require(table.n_rows, "there are no common rows")
         check_size(table.n_rows, 0)
         is_holder = coordinator.names[roles.label_holder] == coordinator.name
-        coordinator.notes += [_UNCLUSTERED] * (is_holder and asked.repeats_ids)
         self.labels = self.split = Labels(self.job, table, coordinator) if is_holder else None
 
     def encode(self, group_weights: design.GroupWeights, has_dealer: bool) -> None:

@@ -21,11 +21,13 @@ def _row(title, estimates, truths):
         [[(e.low, e.coefficient, e.high, e.standard_error) for e in each] for each in estimates],
         float,
     ).transpose(2, 0, 1)
-    covers = (low < truths) & (truths < high)
-    biases = (middle - truths).mean(axis=0) / errors.mean(axis=0)
+    is_given = ~np.isnan(errors)
+    covers = ((low < truths) & (truths < high))[is_given]
+    biases = (middle - truths).mean(axis=0) / np.nanmean(errors, axis=0)
     return {
         "Analysis": title,
         "Intervals": f"{covers.size:,}",
+        "Withheld": f"{(~is_given).sum():,}",
         "Cover": f"{covers.mean():.1%}",
         "Largest bias, in errors": f"{np.abs(biases).max():.2f}",
     }
@@ -49,7 +51,7 @@ def imputation_coverage(setting, tables=100, rows=600):
     return found
 
 
-def weighting_coverage(setting, tables=300, rows=1000):
+def weighting_coverage(setting, tables=250, rows=1000):
     """The effect on the amount is the same in everyone, and so under every estimand."""
     analyses = {
         (f"{estimand}, {title}", estimand, terms): []

@@ -88,7 +88,7 @@ def _draw(kind, n, rng):
     )
 
 
-def coverage(_setting, n_trials=2000, n_federated=800):
+def coverage(_setting, n_trials=2000, n_federated=600):
     rng, held = np.random.default_rng(0), defaultdict(lambda: defaultdict(list))
 
     def record(design, figures, truth):

@@ -32,7 +32,7 @@ def predict(model: VerticalModel, where: Sites, out: Path | None, reasons: int |
     if out:
         check_output(out, where.inputs, PREDICTIONS, ids=model.overview.outline.id_columns)
     if where.study and where.files and not where.federation:
-        where = _for_applicants(where)
+        where = _for_applicants(where, Study.of(where.study))
     name = out.name.lower() if out else ""
     endings = [form for form in get_args(TableForm) if name.endswith(f".{form}")]
     with _scored(model, where, endings[0] if endings else "csv", reasons) as result:
@@ -68,11 +68,11 @@ def revoke(model_folder: Path, site: str, where: Sites, out: Path) -> None:
     print(f"Saved {out}.")
 
 
-def _for_applicants(where: Sites) -> Sites:
+def _for_applicants(where: Sites, whole: Study) -> Sites:
     """With the part of the study that concerns the files, which need not have a label."""
     policy = Policy.of(where.policy)
     tables = (LoadedTable(where.read.of(file), policy)(()) for file in where.files or ())
-    study: Any = Study.of(where.study).within([name for table in tables for name in table.names])
+    study: Any = whole.within([name for table in tables for name in table.names])
     return replace(where, study=study)
 
 

@@ -57,10 +57,9 @@ def of_features(features: Sequence[Feature], new: Table, training: Table) -> lis
     for feature in features:
         is_text = feature.kind == "text"
         each = Feature(feature.name, "text", feature.categories, True) if is_text else feature
-        values = (finite(each.encode(table[feature.name])) for table in (new, training))
-        indices.append(
-            stability(feature.name, *values, np.arange(each.n_codes) if is_text else None)
-        )
+        now, then = (finite(each.encode(table[feature.name])) for table in (new, training))
+        edges = np.arange(each.n_codes) if is_text else None
+        indices.append(stability(feature.name, now, then, edges))
     return indices
 
 

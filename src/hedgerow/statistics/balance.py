@@ -38,7 +38,7 @@ class Band(msgspec.Struct, frozen=True):
     treated: int
 
 
-class Balance(Message, frozen=True):
+class Balance(Message):
     """The result of `hedgerow.balance`. It prints as a table.
 
     Attributes

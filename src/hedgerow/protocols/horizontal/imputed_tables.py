@@ -116,7 +116,7 @@ class Imputer:
                 continue
             if feature.name in flags:
                 values = flags[feature.name][values.astype(np.intp)]
-            elif feature.kind != "text":
+            elif term.scale:
                 values = values * term.scale + term.centre
             self._fills[feature.name] = feature, values
 

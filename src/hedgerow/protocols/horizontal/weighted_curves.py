@@ -60,7 +60,7 @@ def serve(job: WeightedCurvesJob, table: Table, coordinator: SiteChannel, vault:
     weighted = weighting.weigh(table, coordinator)
     fields = {name: getattr(job, name) for name in KaplanMeierJob.__struct_fields__}
     arms = table.with_column(by, table[by].as_text())
-    plain = find_curves(KaplanMeierJob(**fields | {"by": by}), arms, coordinator)
+    plain = find_curves(replace(KaplanMeierJob(**fields), by=by), arms, coordinator)
     labels = Target(job.time, "survival", event=job.event).labels(table)
     rows, is_at_risk = follow_up(labels, table, job.entry)
     codes = look_up(table[by], list(plain), -1)
@@ -142,7 +142,7 @@ def _weighted(plain: Curve, rows: FollowUp, weights: Floats, coordinator: SiteCh
 
 def _ends(running: Floats, fewest: int) -> list[int]:
     """The steps that end runs with so many effective events, from running sums of w and w**2."""
-    ends, before = [], np.zeros(2)
+    ends, before = list[int](), np.zeros(2)
     for step, until in enumerate(running.T[:-1]):
         if min(effective_rows(*until - before), effective_rows(*running[:, -1] - until)) >= fewest:
             ends, before = [*ends, step], until

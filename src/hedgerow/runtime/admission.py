@@ -334,7 +334,9 @@ class Admission:
         if incomplete:
             if complete != self._complete_columns():  # a column has just been left out
                 incomplete = coordinator.hidden_total(*self._incomplete_rows(coordinator))
-            standing = self._standing(*map(int, incomplete), sets or (), coordinator)
+            standing = self._standing(
+                int(incomplete[0]), int(incomplete[1]), sets or (), coordinator
+            )
             self.job = msgspec.structs.replace(self.job, standing=standing)
         coordinator.conclude(Settled())
 

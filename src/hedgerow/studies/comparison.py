@@ -47,6 +47,9 @@ def run_comparison(
     is_vertical = bool(sample.id_columns)
     variants = plan.variants_of(request, sample)
     request.check(variants, sample, request.task)
+    job = request.job(_POOLED, sample, request.task, {})
+    if getattr(job, "formula", None):  # whose model gives no score to a row with a blank
+        sample = sample.with_complete_test(job.roles.features(sample.test.names))
     n_steps = 1 + len(sample.test_rows) + len(variants)
     steps = iter(range(1, n_steps + 1))
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hedgerow.data.batches import in_memory
 from hedgerow.data.fingerprint import hash_texts
 from hedgerow.data.ids import canonical_ids
-from hedgerow.data.roles import Roles, require_complete, without
+from hedgerow.data.roles import Roles, is_complete, require_complete, without
 from hedgerow.data.table import Column, Kind, Table, fold
 from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError, SettingError
@@ -145,6 +145,13 @@ class Sample:
     test: Table
     test_rows: dict[str, Indices]  # of `test`, for each site that has labels
     id_columns: tuple[str, ...] = ()
+
+    def with_complete_test(self, names: Sequence[str]) -> "Sample":
+        """Without the test rows that have a blank in these columns."""
+        kept = is_complete(self.test, names)
+        places = np.cumsum(kept) - 1
+        by_site = {site: places[rows[kept[rows]]] for site, rows in self.test_rows.items()}
+        return dataclasses.replace(self, test=self.test.take(kept), test_rows=by_site)
 
     @property
     def label_holder(self) -> str | None:

@@ -46,7 +46,7 @@ class Drift(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """`columns` as a pandas frame."""
-        import pandas as pd
+        import pandas as pd  # type: ignore[import-untyped]
 
         return pd.DataFrame(self.columns())
 

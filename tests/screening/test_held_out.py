@@ -4,11 +4,15 @@ from msgspec.structs import replace
 from sklearn.metrics import roc_auc_score
 
 import hedgerow as hr
-from hedgerow.data.roles import Fold
+from hedgerow.data.read import read_table
+from hedgerow.data.roles import Fold, Roles
 from hedgerow.federation.floor import Floor
 from hedgerow.models.losses import Logistic
 from hedgerow.models.validation import auc_gain, validate
 from hedgerow.protocols.scoring.held_out import BandedTest
+from hedgerow.protocols.vertical.alignment import remember_rows
+from hedgerow.protocols.vertical.job import VerticalJob
+from hedgerow.runtime.storage import MemoryStorage
 from tests.mpc.pair import run_pair, shared
 from tests.screening.lenders import common, customers, own, revealed, sites, tables
 
@@ -145,6 +149,23 @@ def test_folds_divide_the_common_rows_and_a_search_finds_the_better_penalty():
     search.fit(hr.simulate(DATED, id="id"), "bad", test="recent")
     assert search.best_params_ == {"C": 1}
     assert search.best_estimator_.test_metrics_["rows"] == len(TEST)
+
+
+def test_a_search_that_the_quota_would_stop_uses_none_of_it():
+    federation, model = sites(FRAME, policy={"telco": hr.Policy()}), hr.BoostingClassifier(1)
+    with pytest.raises(hr.PolicyError, match=r"telco.*max_vertical_jobs = 21"):
+        hr.GridSearchCV(model, {"max_depth": [1, 2]}).fit(federation, "bad")
+    assert federation.vaults["telco"].releases.jobs()["vertical jobs"] == 0
+
+
+def test_folds_of_a_table_of_flags_are_not_taken_for_nearly_the_same_rows():
+    rng, vault = np.random.default_rng(0), MemoryStorage(hr.Policy())
+    table = read_table({"id": np.arange(1000), "a": np.ones(1000), "b": rng.random(1000) < 0.001})
+    job = VerticalJob(id_columns=("id",), roles=Roles(label="bad"), settings=None)
+    remember_rows(job, table.take(np.arange(800)), vault)
+    remember_rows(job, table.take(np.arange(195, 1000)), vault)
+    with pytest.raises(hr.PolicyError, match="nearly, but not quite"):
+        remember_rows(job, table.take(np.arange(801)), vault)
 
 
 @slow

@@ -104,6 +104,30 @@ def test_values_on_shares_hold_at_the_extremes():
     assert not found[1].any()
 
 
+@pytest.mark.slow
+def test_one_changed_label_does_not_give_that_persons_weight_of_evidence(tmp_path):
+    """The bank has no rules, as if its owner agreed to anything."""
+    extremes = common(FRAME)[lambda rows: rows.bad == 0].calls.agg(["idxmin", "idxmax"])
+
+    def calls(changed, policy, **options):
+        frame = FRAME.assign(bad=FRAME.bad | (FRAME.index == changed))
+        federation = sites(frame, policy={"telco": policy}, folder=tmp_path)
+        return values(hr.screen(federation, "bad", lift=False, **options))["telco", "calls"]
+
+    before = calls(None, hr.Policy())
+    assert calls(None, hr.Policy(), drop=["age", "spend"]) == before
+    with pytest.raises(hr.PolicyError, match="other labels"):
+        calls(extremes["idxmin"], hr.Policy())
+    low, high = (calls(row, hr.Policy(min_rows_per_parameter=0)) for row in extremes)
+    assert low < before < high, "the control tells who has few calls, and who has many"
+
+
+def test_codes_are_read_as_categories_by_site():
+    frame = FRAME.assign(plan=(FRAME.id // 5 % 15 * 2 + FRAME.bad))  # odd codes are all bad
+    found = hr.screen(sites(frame), "bad", lift=False, bins=2, categorical="telco.plan")
+    assert values(found)["telco", "plan"] > 1
+
+
 def test_a_partner_shows_only_the_names_that_its_study_lists():
     study = {
         "bank": hr.Study(id="id", label="bad"),

@@ -27,6 +27,13 @@ def test_training_and_prediction_are_those_of_the_joined_table(protocol):
     assert model.n_rows_ == len(JOINED) and not view.messages(RowsPerId)
     found = model.predict_proba(federation)[JOINED.index]
     assert found == pytest.approx(pooled.predict_proba(columns), abs=5e-3)
+    for site, part in model.model_.parts.items():  # which would be too small
+        assert part.head.inference is None and "cannot cluster" in str(model.summary(site=site))
+
+
+def test_a_person_with_one_row_each_keeps_the_standard_errors():
+    model = hr.LinearRegression().fit(sites(LOANS.drop_duplicates("id")), "age", person="id")
+    assert model.model_.parts["telco"].head.inference
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

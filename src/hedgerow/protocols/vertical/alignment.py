@@ -234,7 +234,7 @@ def require_common(floor: Floor, n_ids: int) -> None:
     """Of a list of ids, or of the common ones. Without it, one id would be a test of membership."""
     if floor.binds and n_ids < floor.rows:
         raise PolicyError(
-            f"Training needs at least {floor.rows} ids that every site has. {SPELLING} Bring "
+            f"The job needs at least {floor.rows} ids that every site has. {SPELLING} Bring "
             "more rows, or ask the sites for a lower min_leaf."
         )
 
@@ -353,6 +353,6 @@ def find_common_rows(coordinator: SiteChannel, ids: Ids, floor: Floor = NO_FLOOR
 def remember_rows(job: VerticalJob, common: Table, vault: Vault) -> None:
     """Before training. Jobs on nearly the same people need the consent of the site's owner."""
     if job.repeats_ids:  # one customer may have more rows than the floor
-        vault.releases.check_rows(common, "with repeated ids")
+        vault.releases.check_rows(common, "with repeated ids", has_ids=True)
         common = common.take(np.unique(common.units, return_index=True)[1])
-    vault.releases.check_rows(common)
+    vault.releases.check_rows(common, has_ids=True)

@@ -191,7 +191,9 @@ def load(text):
 
 
 @pytest.mark.usefixtures("small_jobs", "simulated_listening")
-@pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```" in text])
+@pytest.mark.parametrize(  # tests/serving/test_tutorial.py runs lending.md, on real sites
+    "page", [name for name, (_, text) in PAGES.items() if "```" in text and name != "lending.md"]
+)
 @pytest.mark.slow
 def test_a_pages_code_runs_from_top_to_bottom(page, examples, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "work"))

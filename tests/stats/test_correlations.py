@@ -89,6 +89,7 @@ def test_refusals(options, error, words):
 
 
 @pytest.mark.parametrize("method", ["pearson", "spearman"])
+@pytest.mark.slow
 def test_constant_and_empty_columns_have_none(method):
     frame = ROWS[["age"]].assign(one=0.1, none=np.nan)
     for sites in (frame, sites_of(frame)):

@@ -82,6 +82,7 @@ def test_cumulative_incidence_is_r_s(name):
             assert curve.at(curve.time) == pytest.approx(curve.incidence)
 
 
+@pytest.mark.slow
 def test_a_word_for_censoring_must_be_named_and_causes_are_in_the_study_s_order():
     frame = cohort("days")
     words = frame.assign(cause=np.array(["alive", "relapse", "death"])[frame.cause])
@@ -106,6 +107,7 @@ def yearly(counts):
 @pytest.mark.parametrize(
     "counts", [[[25, 4], [25, 30], [25, 30]], [[25, 25, 6], [25, 25, 0]]], ids=["step", "cause"]
 )
+@pytest.mark.slow
 def test_all_causes_less_one_show_no_few_events(counts, is_protected, monkeypatch):
     if not is_protected:
         monkeypatch.setattr(incidence._CauseSteps, "_are_whole", lambda _, c: c[:, 0] >= 0)

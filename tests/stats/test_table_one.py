@@ -97,6 +97,7 @@ def test_a_few_values_do_not_follow_from_the_whole_less_the_other_groups(is_prot
 
 
 @CONTROL
+@pytest.mark.slow
 def test_a_few_blanks_do_not_follow_from_the_means(is_protected, monkeypatch):
     if not is_protected:
         monkeypatch.setattr(tables, "rounded", lambda value, _: value)
@@ -125,6 +126,7 @@ def test_a_flag_s_means_do_not_give_a_small_cell(is_protected, monkeypatch):
 
 @CONTROL
 @pytest.mark.parametrize("other", ["group", "subset", "union"])
+@pytest.mark.slow
 def test_another_grouping_does_not_differ_by_a_row(other, is_protected, monkeypatch):
     if not is_protected:
         monkeypatch.setattr(

@@ -82,20 +82,19 @@ def _sites(frame, roles):
     return [rows[used] for _, rows in frame.groupby("site")]
 
 
-def coverage(_setting, n_fits=60, n_rows=4000, width=30):
+def coverage(_setting, n_fits=30, n_rows=4000, width=30, titles=ANALYSES):
     rows, rng = [], np.random.default_rng(0)
     names = [f"x{k}" for k in range(width)]
     contrasts = [{a: 1, b: -1} for a, b in zip(names[::2], names[1::2], strict=True)]
-    for title, (estimator, label, roles) in ANALYSES.items():
-        slopes, differences = [], []
+    for title in titles:
+        (estimator, label, roles), held = ANALYSES[title], []
         for _ in range(n_fits):
             sites = hr.simulate(_sites(_table(rng, n_rows, width, label, "person" in roles), roles))
             with warnings.catch_warnings(action="ignore"):
                 summary = estimator(contrasts=contrasts).fit(sites, "y", **roles).summary()
-            slopes += [summary[name].low < 0.1 < summary[name].high for name in names]
-            differences += [each.low < 0 < each.high for each in summary.contrasts]
-        shares = {"Coefficients": slopes, "Contrasts": differences}
-        rows.append({"Analysis": title} | {key: f"{np.mean(x):.1%}" for key, x in shares.items()})
+            held += [summary[name].low < 0.1 < summary[name].high for name in names]
+            held += [each.low < 0 < each.high for each in summary.contrasts]
+        rows.append({"Analysis": title, "Coverage": f"{np.mean(held):.1%}"})
     return rows
 
 

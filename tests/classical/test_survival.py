@@ -163,7 +163,8 @@ def test_few_events():
 
 def test_weights_count_as_so_many_rows():
     frame = trial("exact").assign(w=np.random.default_rng(0).integers(1, 4, 900))
-    assert_near(cox(frame, sample_weight="w"), lifelines_fit(frame, weights_col="w"))
+    model = cox(frame, None, {"errors": "model"}, sample_weight="w")
+    assert_near(model, lifelines_fit(frame, weights_col="w"))
 
 
 def test_a_penalty_spares_the_baseline():

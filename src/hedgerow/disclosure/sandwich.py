@@ -84,8 +84,8 @@ class Support(NamedTuple):
             RowCounts(np.count_nonzero(people[:, 1:], axis=0)),
             RowCounts(bands),
         )
-        *others, largest = [0, *(bands * 4.0**_BANDS)[bands > 0]]
-        has_dominant = largest > _DOMINANCE * sum(others) and bands[bands > 0][-1] == 1
+        fourths = np.append(0, (bands * 4.0**_BANDS)[bands > 0])
+        has_dominant = fourths[-1] > _DOMINANCE * fourths[:-1].sum() and bands[bands > 0][-1] == 1
         is_thin = np.zeros(1 + width, bool)
         if units is not None and floor.protects_rows:
             few = counts < np.where(levels.are_categories, floor.rows, floor.rows / 4)

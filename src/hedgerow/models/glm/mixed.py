@@ -33,8 +33,9 @@ class MarginalLikelihood:
         return self._mode
 
     def _least_squares(self, point: Floats) -> Derivatives:
-        assert self._at_zero and self._at_zero.hessian is not None
+        assert self._at_zero
         loss, first, gram = self._at_zero
+        assert gram is not None
         gradient = first + gram @ point
         variance = self.ratio / (1 + self.ratio * gram[0, 0])  # of the intercept, given the rows
         self._mode = float(-variance * gradient[0])

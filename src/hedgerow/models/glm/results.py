@@ -121,7 +121,7 @@ class Summary(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """`columns()` as a pandas data frame."""
-        import pandas as pd
+        import pandas as pd  # type: ignore[import-untyped]
 
         return pd.DataFrame(self.columns())
 

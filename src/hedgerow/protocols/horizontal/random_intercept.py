@@ -65,9 +65,7 @@ class RandomIntercept(MarginalLikelihood):
         degrees, constant = self._agreement.census.rows, 0.0
         if self.is_reml:  # as in the columns' own units
             degrees, objective.log_determinant = degrees - int(problem.is_free.sum()), 0.0
-            constant = (
-                2 * np.log(np.append(1, self._agreement.design.scales))[problem.is_free].sum()
-            )
+            constant = 2 * np.log(self._agreement.design.scales)[problem.is_free[1:]].sum()
         if not self._is_logistic:
             size = self._own.weights.sum() / self._site_size
             determinants = objective.total(np.log1p(np.expm1(grid) * size)) + constant
@@ -79,16 +77,13 @@ class RandomIntercept(MarginalLikelihood):
             for _ in range(_MOST_STEPS):
                 if not (step := objective.step(problem, [point])):
                     return 1e300
-                point = step.point + step.move
+                point, found = step.point + step.move, 2 * step.objective - step.decrement
                 if step.decrement < 1e-3 or problem.is_quadratic:
                     break
-            found = 2 * step.objective - step.decrement
             if not self._is_logistic:
                 variance = max(found, 1e-20) / degrees * self._agreement.label_units[1] ** 2
-                found = degrees * (1 + log(2 * pi * variance)) + np.interp(
-                    place, grid, determinants
-                )
-                found += objective.log_determinant or 0.0
+                found = degrees * (1 + log(2 * pi * variance)) + (objective.log_determinant or 0)
+                found += np.interp(place, grid, determinants)
             tried[place] = round(float(found), 5), point  # so that all sites take the same path
             return tried[place][0]
 

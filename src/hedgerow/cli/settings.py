@@ -110,6 +110,7 @@ def _monotone(spelling: str, sign: int, help: str) -> Flag:
 
 
 _SPECIAL: dict[str, Sequence[Flag]] = {
+    "auxiliary": [Flag("--auxiliary", list[str], "COLUMN")],
     "class_weight": [
         Flag(
             "--balance-classes",

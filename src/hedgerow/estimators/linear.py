@@ -43,6 +43,7 @@ class LinearEstimator(
     test_terms: Any = None
     blanks: str | None = None
     imputations: int | None = None
+    auxiliary: Any = None
     propensity: Any = None
     estimand: str | None = None
     stabilised: bool | None = None
@@ -110,7 +111,7 @@ class LinearEstimator(
 
     def _values(self, X: Table | Federation, roles: Roles) -> dict[str, Any]:
         values = super()._values(X, roles) | {"distribution": self._distribution}
-        for name in ("contrasts", "test_terms"):
+        for name in ("contrasts", "test_terms", "auxiliary"):
             if isinstance(values.get(name), str | dict):
                 values[name] = [values[name]]
         if isinstance(contrasts := values.get("contrasts"), list | tuple):

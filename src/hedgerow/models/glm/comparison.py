@@ -30,7 +30,7 @@ def likelihood_ratio_test(first: Any, second: Any) -> ChiSquared:
     --------
     >>> sites = hr.simulate(["leeds.csv", "york.csv", "hull.csv"])
     >>> small = hr.LogisticRegression(formula="disease ~ age").fit(sites)
-    >>> large = hr.LogisticRegression(formula="disease ~ age + sex").fit(sites)
+    >>> large = hr.LogisticRegression(formula="disease ~ age + treated").fit(sites)
     >>> p_value = hr.likelihood_ratio_test(small, large).p_value
     """
     fits = sorted(map(_Fitted, (first, second)), key=lambda fit: fit.n_parameters)

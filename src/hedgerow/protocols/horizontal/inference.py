@@ -227,7 +227,8 @@ class Errors:
             self._withhold(reason, "Bring more people")
         elif support.has_dominant:
             reason = f"Robust errors would show one {one}, whose residual outweighs all the others."
-            self._withhold(reason, "Transform the label or cap the weights in the study")
+            remedy = "Transform the label" + ", or use more even weights" * self.is_weighted
+            self._withhold(reason, remedy)
         elif self.has_person:
             self._n_clusters = support.n_people
             self._lacks[: self._size] |= np.resize(support.is_thin, self._size)
@@ -239,7 +240,7 @@ class Errors:
 
     def _withhold(self, reason: str, remedy: str) -> None:
         """Rule 6: errors that the job names are refused, and the default ones are left out."""
-        remedy = f"{remedy}, or ask for model-based errors (--errors model)."
+        remedy += "." if self.is_weighted else ", or ask for model-based errors (--errors model)."
         if self.settings.errors or self.hypotheses:
             kind = PolicyError if self.coordinator.floor.binds else DataError
             raise kind(f"{reason} {remedy}")

@@ -23,7 +23,11 @@ from hedgerow.runtime.identity import Identity, generate
 from hedgerow.runtime.roster import Roster
 
 N_COLUMNS, N_TRAINING, N_REQUESTS, N_CLIENTS = 10, 20_000, 800, 8
-POLICY = 'actions = ["serve"]\nstrategies = ["buckets"]\nallow_reasons = true\n'
+POLICY = """actions = ["serve"]
+strategies = ["buckets"]
+allow_reasons = true
+allow_few_columns = true  # which the reasons of buckets need
+"""
 
 
 def speed(setting, n_ids=10_000_000):
@@ -55,11 +59,21 @@ def speed(setting, n_ids=10_000_000):
         port, processes = _start(stack, folder)
         started = f"{time.perf_counter() - began:.0f}"
         cases = [(1, 0), (N_CLIENTS, 0), (1, 4)]
-        return [
+        measured = [
             _timed(port, processes, rows, expected, i * N_REQUESTS, n_clients, reasons)
             | {"Round trips": _round_trips(model, telco, rows[0], reasons), "Start, s": started}
             for i, (n_clients, reasons) in enumerate(cases)
         ]
+        first = len(cases) * N_REQUESTS
+        reloading = _timed(port, processes, rows, expected, first, 1, 0, _reload(folder))
+        return [*measured, measured[0] | reloading | {"Clients": "1, during a reload"}]
+
+
+def _reload(folder):
+    """Have the partner read its table again. Returns a test of whether it has finished."""
+    (folder / "telco.parquet").touch()
+    time.sleep(1.5)  # for it to notice, and for the file to rest
+    return lambda: "Reloaded" in (folder / "telco.log").read_text()
 
 
 def _free_port():
@@ -79,7 +93,8 @@ def _start(stack, folder):
     processes = []
     for name, arguments in commands.items():
         command = [*HEDGEROW, *arguments, "--federation", "roster", "--key", keys[name]]
-        processes.append(stack.enter_context(subprocess.Popen(command, cwd=folder)))
+        log = stack.enter_context((folder / f"{name}.log").open("w"))
+        processes.append(stack.enter_context(subprocess.Popen(command, cwd=folder, stderr=log)))
         stack.callback(processes[-1].kill)
     while all(process.poll() is None for process in processes):
         with suppress(OSError):
@@ -87,10 +102,10 @@ def _start(stack, folder):
             if connection.getresponse().status == 200:
                 return port, processes
         time.sleep(0.2)
-    raise RuntimeError("The service did not start.")
+    raise RuntimeError("".join(log.read_text() for log in folder.glob("*.log")))
 
 
-def _timed(port, processes, rows, expected, first, n_clients, reasons):
+def _timed(port, processes, rows, expected, first, n_clients, reasons, is_over=None):
     def client(places):
         connection, seconds = http.client.HTTPConnection("127.0.0.1", port), []
         for place in places:
@@ -100,6 +115,8 @@ def _timed(port, processes, rows, expected, first, n_clients, reasons):
             (answer,) = json.loads(connection.getresponse().read())["predictions"]
             seconds.append(time.perf_counter() - began)
             assert (answer["source"], answer["probability_True"]) == ("joint", expected[place])
+            if is_over and is_over():
+                break
         return seconds
 
     def cpu_seconds():
@@ -108,21 +125,24 @@ def _timed(port, processes, rows, expected, first, n_clients, reasons):
             "SC_CLK_TCK"
         )
 
-    shares = np.array_split(np.arange(first, first + N_REQUESTS), n_clients)
+    shares = np.array_split(
+        np.arange(first, N_TRAINING if is_over else first + N_REQUESTS), n_clients
+    )
     began, cpu, sent = time.perf_counter(), cpu_seconds(), loopback_bytes()
     with ThreadPoolExecutor(n_clients) as pool:
         seconds = np.concatenate(list(pool.map(client, shares)))
-    rate, cpu = N_REQUESTS / (time.perf_counter() - began), cpu_seconds() - cpu
+    rate, cpu = len(seconds) / (time.perf_counter() - began), cpu_seconds() - cpu
     return {
         "Clients": n_clients,
         "Reasons": reasons,
         "Median, ms": f"{np.median(seconds) * 1000:.1f}",
         "95%, ms": f"{np.quantile(seconds, 0.95) * 1000:.1f}",
+        "Longest, ms": f"{seconds.max() * 1000:.0f}",
         "Requests a second": f"{rate:.0f}",
         "CPU ms a request: holder + partner": " + ".join(
-            f"{s * 1000 / N_REQUESTS:.1f}" for s in cpu
+            f"{s * 1000 / len(seconds):.1f}" for s in cpu
         ),
-        "kB a request": f"{(loopback_bytes() - sent) / N_REQUESTS / 1000:.0f}",
+        "kB a request": f"{(loopback_bytes() - sent) / len(seconds) / 1000:.0f}",
     }
 
 

@@ -20,12 +20,14 @@ from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Job
 from hedgerow.federation.messages import Message, encode
 from hedgerow.federation.secure_sum import Form, Reals
+from hedgerow.privacy.releases import Releases
 from hedgerow.protocols.horizontal.setup.columns import Columns, agreed_kinds
 from hedgerow.runtime.cluster.connection import Cluster, ClusterError, Group, inputs
 from hedgerow.runtime.cluster.worker import (
     Anywhere,
     CommonKey,
     Conclude,
+    Consult,
     Contribution,
     Failure,
     Finished,
@@ -47,7 +49,12 @@ _MOST_TRIES = 5  # at one step; a shard that is too large would kill every worke
 
 
 def serve(
-    job: Job, shards: Sequence["RemoteShard"], coordinator: SiteChannel, scope: Scope, secret: bytes
+    job: Job,
+    shards: Sequence["RemoteShard"],
+    coordinator: SiteChannel,
+    scope: Scope,
+    secret: bytes,
+    releases: Releases | None = None,
 ) -> Any:
     """What the job's own `serve` would return for all the shards' rows."""
     token, encoded, sessions = secrets.token_hex(8), encode(job), []
@@ -72,7 +79,8 @@ def serve(
             if isinstance(requests[0], Finished):
                 coordinator.notes += requests[0].notes
                 return requests[0].result
-            for session, reply in zip(sessions, _replies(requests, coordinator), strict=True):
+            replies = _replies(requests, coordinator, releases or Releases())
+            for session, reply in zip(sessions, replies, strict=True):
                 session.reply(reply)
     finally:
         for session in sessions:
@@ -108,7 +116,9 @@ def _total(form: Form, by_shard: Sequence[Any]) -> Any:
     return total
 
 
-def _replies(requests: Sequence[Request], coordinator: SiteChannel) -> list[Any]:
+def _replies(
+    requests: Sequence[Request], coordinator: SiteChannel, releases: Releases
+) -> list[Any]:
     match requests[0]:
         case Receive((kind,), limit, True):
             return [encode(coordinator.receive_own(kind, limit))] * len(requests)
@@ -121,6 +131,8 @@ def _replies(requests: Sequence[Request], coordinator: SiteChannel) -> list[Any]
             return [coordinator.hidden_total(*parts)] * len(requests)
         case Conclude(message):
             coordinator.conclude(message)
+        case Consult(method, arguments):
+            return [getattr(releases, method)(*arguments)] * len(requests)
         case Anywhere():
             return [np.any([cast(Anywhere, r).flags for r in requests], axis=0)] * len(requests)
         case Together():  # the first shard gets all the rows, and the others none

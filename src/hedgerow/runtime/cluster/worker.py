@@ -38,6 +38,7 @@ from hedgerow.runtime.registry import AnyJob
 from hedgerow.runtime.storage import MemoryStorage
 
 _TURN_BYTES = 1 << 25  # a forest's level can have more sums than should be held at once
+_SITES_OWN = ("formula_terms", "parameters_left", "count_parameters")  # they outlast a job
 Contribution = list[tuple[Form, Any]]
 
 
@@ -74,6 +75,14 @@ class Together:
 
 
 @dataclass(frozen=True)
+class Consult:
+    """A call on the site's record of releases, which is made once for all the shards."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
 class Pause:
     pass
 
@@ -104,7 +113,9 @@ class Failure:
         return self.kind(self.public, private=f"{self.private} (Found in {where}.)".strip())
 
 
-Request = Receive | CommonKey | HiddenTotal | Conclude | Anywhere | Together | Pause | Finished
+Request = (
+    Receive | CommonKey | HiddenTotal | Conclude | Anywhere | Together | Consult | Pause | Finished
+)
 
 
 class Turn(NamedTuple):
@@ -176,6 +187,9 @@ class ShardChannel(SiteChannel):
 
     def common_key(self) -> bytes:
         return bytes(self._ask(CommonKey()))
+
+    def consult(self, method: str, *arguments: Any) -> Any:
+        return self._ask(Consult(method, arguments))
 
     def finish(self, result: Any) -> None:
         self.turns.put(Turn(self._said, Finished(result if self._is_first else None, self.notes)))
@@ -278,7 +292,10 @@ def _serve(shard_job: ShardJob, table: Table, channel: ShardChannel) -> None:
     try:
         job: Job = decode(shard_job.job, AnyJob)
         terms = shard_job.scope, shard_job.secret, shard_job.first_row
-        channel.finish(serve_rows(job, table, channel, MemoryStorage(), *terms))
+        vault = MemoryStorage()
+        for method in _SITES_OWN:
+            setattr(vault.releases, method, partial(channel.consult, method))
+        channel.finish(serve_rows(job, table, channel, vault, *terms))
     except Cancelled:
         pass
     except Exception as error:

@@ -164,13 +164,18 @@ def test_trees_and_their_metrics_are_the_in_memory_ones(sites, estimator, label,
 @pytest.mark.filterwarnings("ignore:Event times", "ignore:Clipped")
 @pytest.mark.parametrize(
     ("estimator", "label", "options"),
-    [(hr.LogisticRegression(), "ill", {}), (hr.CoxRegression(), "stay", {"event": "died"})],
+    [
+        (hr.LogisticRegression(), "ill", {}),
+        (hr.CoxRegression(), "stay", {"event": "died"}),
+        (hr.NegativeBinomialRegressor(test_terms="ward"), "stay", {"person": "person"}),
+    ],
 )
 def test_regressions_differ_only_by_rounding(sites, estimator, label, options):
     on_dask, in_memory = fit_both(estimator, sites, label, **options)
     assert on_dask.terms_ == in_memory.terms_
     assert sum(bool(term.clip) for term in on_dask.model_.design.terms) == 1  # `bill`
     np.testing.assert_allclose(on_dask.coef_, in_memory.coef_, rtol=1e-8)
+    assert on_dask.model_.head.inference == in_memory.model_.head.inference
 
 
 @pytest.mark.filterwarnings("ignore:The fit did not converge")
@@ -282,6 +287,7 @@ def test_a_column_whose_kind_differs_between_shards_is_refused(system, tmp_path)
         (hr.LinearSVC(), "ill", {}, "read the table without Dask"),
         (hr.ForestClassifier(strategy="local"), "ill", {}, "without Dask"),
         (hr.CoxRegression(stratify=True), "stay", {"event": "died"}, "stratified Cox"),
+        (hr.LinearRegression(random_intercept=True), "stay", {}, "random intercept"),
     ],
 )
 def test_jobs_that_are_not_sums_are_refused(sites, estimator, label, options, reason):

@@ -18,6 +18,7 @@ from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.job import Job
+from hedgerow.privacy.releases import Releases
 from hedgerow.protocols.horizontal.regression import LinearJob
 from hedgerow.runtime.cluster import driver
 from hedgerow.runtime.cluster.connection import (
@@ -72,8 +73,15 @@ class ShardedTable(Table):
         # `keep` may have emptied some. If it has emptied all, one still takes part.
         self._shards = [shard for shard, s in summaries.items() if s.n_rows] or [*summaries][:1]
 
-    def serve(self, job: Job, coordinator: SiteChannel, scope: Scope, secret: bytes) -> Any:
-        return driver.serve(job, self._shards, coordinator, scope, secret)
+    def serve(
+        self,
+        job: Job,
+        coordinator: SiteChannel,
+        scope: Scope,
+        secret: bytes,
+        releases: Releases | None = None,
+    ) -> Any:
+        return driver.serve(job, self._shards, coordinator, scope, secret, releases)
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return call_each(self._shards, function, arguments)

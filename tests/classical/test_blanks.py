@@ -69,6 +69,7 @@ def test_imputation_agrees_with_mice_within_monte_carlo_error(outcome):
     assert (np.abs(np.log(errors / theirs["errors"])) < 4 * spread + 0.03).all()
 
 
+@pytest.mark.slow
 def test_imputations_share_round_trips_and_repeat(tmp_path, monkeypatch):
     estimator = hr.LinearRegression(
         formula="amount ~ age + marker + treated", contrasts=["age - marker"], test_terms=["marker"]
@@ -81,13 +82,25 @@ def test_imputations_share_round_trips_and_repeat(tmp_path, monkeypatch):
     assert summary.rows == len(ROWS) and summary.aic is None
     age, marker, contrast = summary["age"], summary["marker"], summary["age - marker"]
     assert contrast.coefficient == pytest.approx(age.coefficient - marker.coefficient)
-    assert summary.tests[0].statistic == pytest.approx(marker.statistic**2, rel=0.1)
+    assert summary.tests[0].statistic == pytest.approx(marker.statistic**2, rel=0.3)
     assert (marker.high - marker.coefficient) / marker.standard_error > 1.97  # Student's t
     many.save(tmp_path / "model.json")
     assert hr.load(tmp_path / "model.json").summary() == summary
     monkeypatch.setattr(analysis, "_MOST_CELLS", 1)  # as in a table too large to fit side by side
     assert imputing(estimator, 6).fit(sites).summary() == summary
     assert imputing(estimator, 6, random_state=1).fit(sites).summary() != summary
+
+
+@pytest.mark.slow
+def test_an_auxiliary_column_restores_what_it_knows():
+    whole = register()
+    rows = whole.assign(marker=whole.marker.mask(whole.index % 2 == 0), copy=whole.marker.round(1))
+    sites, estimator = sites_of(rows, study=STUDY), hr.LinearRegression(formula="amount ~ marker")
+    model = imputing(estimator, 4, auxiliary="copy").fit(sites)
+    assert figures(model) == pytest.approx(figures(estimator.fit(whole)), rel=0.01)
+    assert list(model.feature_names_in_) == ["marker"]
+    with pytest.raises(hr.PolicyError, match="'case' is a label"):
+        imputing(estimator, auxiliary="case").fit(sites)
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def _row(title, estimates, truths):
     }
 
 
-def imputation_coverage(setting, tables=100, rows=600):
+def imputation_coverage(setting, tables=80, rows=600):
     """One table stands for the sites, since a regression does not depend on where its rows are."""
     estimators = {
         "amount": hr.LinearRegression(formula=f"amount ~ {TERMS}"),

@@ -273,8 +273,15 @@ def _outcomes(
     if target.classes:
         yield Variable("(label)", labels, len(target.classes))
     elif target.event:
+        coordinator.notes.append(
+            "Imputation for a Cox model is approximate, and draws the hazard ratios of incomplete "
+            "columns a little towards 1. Compare with complete cases."
+        )
         yield Variable("(event)", labels[:, 1], 2)
-        yield Variable("(hazard)", _cumulative_hazards(job, table, labels, coordinator))
+        yield Variable("(hazard)", hazards := _cumulative_hazards(job, table, labels, coordinator))
+        # Under strong effects, a column's mean is far from linear in the hazard.
+        yield Variable("(log hazard)", logs := np.log(hazards + 0.01) + 2)
+        yield Variable("(log hazard of events)", logs * labels[:, 1])
     else:
         yield Variable("(label)", (labels - mean) / (deviation or 1))
     if target.task == "poisson":

@@ -327,6 +327,21 @@ class Releases(Database):
             found = database.execute("SELECT count FROM overlaps WHERE sites = ?", [name])
             return [count for (count,) in found]
 
+    def formula_terms(self, outcome: str, sites: str, new: Sequence[bytes] = ()) -> list[bytes]:
+        """The terms of all the formulas fitted to an outcome by these sites, in order."""
+        if not self.quotas or not self.quotas.min_rows_per_parameter:
+            return []
+        with self._transaction() as database:
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS terms (fits TEXT, term BLOB, UNIQUE (fits, term))"
+            )
+            name = _hashed([outcome, sites])
+            database.executemany(
+                "INSERT OR IGNORE INTO terms VALUES (?, ?)", [(name, term) for term in new]
+            )
+            found = database.execute("SELECT term FROM terms WHERE fits = ? ORDER BY rowid", [name])
+            return [term for (term,) in found]
+
     def parameters_left(self, model: str, identity: object, n_rows: float) -> float:
         """How many random features a job may have on so many rows, after the others of that kind
         of `model`. Jobs with one `identity` have the same features."""

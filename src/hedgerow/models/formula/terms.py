@@ -136,12 +136,7 @@ class Formula(
         return remarks
 
     def values(self, features: Sequence[Feature], table: Table) -> list[Floats]:
-        """Each variable's values or codes. They are NaN for a blank, a level that training did not
-        have, or a value at which a function is undefined."""
-        return [
-            v.codes(source(table, v.of.name)) if v.levels else evaluated(v, features, table)
-            for v in self.variables
-        ]
+        return [values_of(variable, features, table) for variable in self.variables]
 
     def products(
         self, values: Sequence[Floats], chosen: Mapping[int, Any] | None = None
@@ -183,6 +178,14 @@ def source(table: Table, name: str) -> Column:
             f"The model has a term for the site. Give the rows a column {SITE!r} with its name."
         )
     return Column("text", np.zeros(table.n_rows, np.int32), (table.metadata.site,))
+
+
+def values_of(variable: Variable, features: Sequence[Feature], table: Table) -> Floats:
+    """Its values or codes. They are NaN for a blank, a level that training did not have, or a
+    value at which a function is undefined."""
+    if variable.levels:
+        return variable.codes(source(table, variable.of.name))
+    return evaluated(variable, features, table)
 
 
 def evaluated(variable: Variable, features: Sequence[Feature], table: Table) -> Floats:

@@ -42,7 +42,8 @@ from hedgerow.protocols.horizontal.setup.columns import (
     feature_kinds,
     kind_of,
 )
-from hedgerow.protocols.horizontal.setup.formula import FormulaFit, count_columns
+from hedgerow.protocols.horizontal.setup.formula import FormulaFit
+from hedgerow.protocols.horizontal.setup.history import History
 from hedgerow.protocols.horizontal.setup.screening import (
     MOST_ROUNDS,
     PooledDesign,
@@ -105,7 +106,7 @@ def agree_on_design(
 def share_design(
     job: ClassicalJob, table: Table, coordinator: SiteChannel, vault: Vault | None = None
 ) -> tuple[SiteRows, Agreement]:
-    """A site's side. A formula's columns are counted in its `vault`."""
+    """A site's side. A formula's terms are recorded in its `vault`."""
     coordinator.send(own := describe(job.used_part(table), job.roles.drop))
     table = with_contiguous_columns(table, job.roles.features(table.names))
     rows = SiteRows.agree(job, table, coordinator)
@@ -117,11 +118,12 @@ def share_design(
         return rows, replace(start.earlier, census=census)
     rows = _with_noisy_weights(job, rows, coordinator)
     pooled = PooledRows(coordinator, rows, _floor_for_columns(job, rows, coordinator.floor))
-    agreement = _agreement(job, kinds, census, pooled)
-    if formula := agreement.design.formula:
-        if vault and coordinator.floor.protects_rows:
-            outcome = [fold(job.roles.label), job.subset or ""]
-            count_columns(vault.releases, formula, outcome, rows.n_effective)
+    history = None
+    if job.formula and vault and coordinator.floor.protects_rows:
+        outcome = [fold(job.roles.label), job.subset or ""]
+        history = History(vault.releases, outcome, coordinator.names)
+    agreement = _agreement(job, kinds, census, pooled, history)
+    if job.formula:
         coordinator.conclude(agreement)
     else:
         basis.conclude(coordinator, agreement)
@@ -160,7 +162,11 @@ def _floor_for_columns(job: ClassicalJob, rows: SiteRows, floor: Floor) -> Floor
 
 
 def _agreement(
-    job: ClassicalJob, kinds: Mapping[str, Kind], census: Census, pooled: PooledRows
+    job: ClassicalJob,
+    kinds: Mapping[str, Kind],
+    census: Census,
+    pooled: PooledRows,
+    history: History | None,
 ) -> Agreement:
     rows, roles, settings, floor = pooled.rows, job.roles, job.settings, pooled.floor
     is_glm = isinstance(settings, LinearSettings)
@@ -187,7 +193,8 @@ def _agreement(
     if job.formula:
         assert isinstance(settings, LinearSettings)
         is_penalised = bool(settings.l2_regularization) or not settings.takes_newton(1)
-        fit = FormulaFit(pooled, job.formula, {n: kinds[n] for n in roles.features(list(kinds))})
+        features = {name: kinds[name] for name in roles.features(list(kinds))}
+        fit = FormulaFit(pooled, job.formula, features, history)
         (target, label), (design, matrix) = in_lockstep(
             pooled.coordinator, profile_label, partial(fit.design, is_penalised)
         )

@@ -2,7 +2,8 @@
 
 1. Each variable is settled: a factor's levels, a spline's knots, a polynomial's recurrence.
 2. Each term is held against the floor, and the columns are standardised.
-3. No mix of the columns may single out a row (`leverage.py`).
+3. No mix of the columns may single out a row (`leverage.py`), even with those of earlier fits
+   (`history.py`).
 
 The analyst has named every term, so nothing is dropped, merged or clipped: the job stops instead.
 """
@@ -24,19 +25,20 @@ from hedgerow.disclosure.categories import HashedValues, find_values, spell_out
 from hedgerow.disclosure.floor import effective_rows, step_sums
 from hedgerow.errors import DataError, MissingColumnError, PolicyError, SettingError
 from hedgerow.federation.channel import SiteChannel
-from hedgerow.federation.query import Sum, in_lockstep
+from hedgerow.federation.query import AnySite, Sum, in_lockstep
 from hedgerow.models.design import Design, Floats, Moments, Term, is_in_range
-from hedgerow.models.formula.terms import SITE, Formula, evaluated, source
+from hedgerow.models.formula.expression import Expression
+from hedgerow.models.formula.terms import MAX_WIDTH, SITE, Formula, evaluated, source
 from hedgerow.models.formula.variables import SPLINES, Variable
 from hedgerow.models.target import classes_from, in_declared_order
 from hedgerow.models.trees.binning import MAX_CODES
-from hedgerow.privacy.releases import Releases
 from hedgerow.protocols.horizontal.parametric import ExactSums
+from hedgerow.protocols.horizontal.setup.history import TOO_MANY, History, Product
 from hedgerow.protocols.horizontal.setup.knots import reach, with_knots, with_recurrence
 from hedgerow.protocols.horizontal.setup.leverage import refusal, require_low_leverage
 from hedgerow.protocols.horizontal.setup.screening import PooledRows
 
-_ALLOWANCE = 2  # times that of random features: 5 rows a column, as in a single model
+_LIGHT_TAILS = 0.1  # a bound on the sum of a column's squared leverages
 _MOST_CELLS = 1 << 14  # of one term
 _MERGE = "Merge rare levels under [derive] in the study, or leave the term out"
 _LOG = "A logarithm needs values above 0, which log(x + 1) gives to counts"
@@ -55,7 +57,14 @@ class Settled(NamedTuple):
 class FormulaFit:
     """The three steps, on one site's training rows."""
 
-    def __init__(self, pooled: PooledRows, formula: Formula, kinds: Mapping[str, Kind]) -> None:
+    def __init__(
+        self,
+        pooled: PooledRows,
+        formula: Formula,
+        kinds: Mapping[str, Kind],
+        history: History | None,
+    ) -> None:
+        self._history = history
         self._pooled, self._names = pooled, pooled.coordinator.names
         self._asked = formula.over(list(kinds))
         self._kinds = {fold(name): kind for name, kind in kinds.items()}
@@ -66,6 +75,9 @@ class FormulaFit:
         self._features = tuple(Feature(n, kind) for n, kind in kinds.items() if fold(n) in used)
         self._settled: dict[int, Settled] = {}
         self._flags: dict[str, Codes] = {}  # numeric columns with two values, by folded name
+        self._margins: dict[str, Product] = {}  # numeric columns without outliers, as they are
+        self._others: list[Product] = []  # terms that are screened beside the formula's
+        self._n_others = 0  # their columns, at the site that remembers most
 
     def design(self, is_penalised: bool, lane: SiteChannel) -> tuple[Design, Floats]:
         """Steps 1 and 2. Also this site's standardised (columns, rows). Only a penalty needs the
@@ -74,10 +86,12 @@ class FormulaFit:
         tasks = [partial(self._settle, at) for at in range(len(asked.variables))]
         numeric = [f.name for f in self._features if f.kind != "text"]
         tasks += [partial(self._find_flag, name) for name in numeric if pooled.floor.rows > 1]
+        tasks += [partial(self._history.identify, pooled)] if self._history else []
         _together(lane, tasks)
         settled = [self._settled[at] for at in range(len(asked.variables))]
         formula = replace(asked, variables=tuple(each.variable for each in settled))
         checks = [partial(self._require_floor, term) for term in formula.terms]
+        checks += [partial(self._recall, formula)] * bool(self._history and formula.terms)
         _together(lane, checks * (pooled.floor.rows > 1))
         matrix = formula.matrix([each.values for each in settled], pooled.table.n_rows)
         spreads = list(self._rough_spreads(formula))
@@ -135,8 +149,32 @@ class FormulaFit:
         ]
         if self._pooled.floor.rows > 1 and design.width:
             dummies = np.array(list(formula.products([], discrete)), bool)
-            require_low_leverage(self._pooled, design, matrix, flags, dummies)
+            table = self._pooled.table
+            others = [column for term in self._others for column in term.columns(table)]
+            others += [np.zeros(table.n_rows)] * (self._n_others - len(others))
+            require_low_leverage(self._pooled, matrix, others, flags, dummies)
+        if self._history:
+            terms = [*self._plain_terms(formula), *Product.all_of(design)]
+            self._history.add(formula, terms, self._pooled.rows.n_effective)
         return tuple(name for name, _ in flags)
+
+    def _plain_terms(self, formula: Formula) -> list[Product]:
+        factors = [v for v in formula.variables if v.levels]
+        dummies = [
+            Product(((v, False),), (), (Term(scale=1.0),) * len(v.levels[1:])) for v in factors
+        ]
+        return [term for _, term in sorted(self._margins.items())] + dummies
+
+    def _recall(self, formula: Formula, lane: SiteChannel) -> None:
+        assert self._history
+        parts = [tuple((formula.variables[at], full) for at, full in t) for t in formula.coding]
+        own = [Product(each, (), ()) for each in parts]
+        self._others = self._history.beside(own, self._plain_terms(formula))
+        width = sum(len(term.units) for term in self._others)
+        has_more = self._pooled.on(lane).ask(AnySite(np.arange(MAX_WIDTH + 1) < width))
+        if has_more.all():
+            raise PolicyError(TOO_MANY)
+        self._n_others = int(has_more.sum())
 
     # Step 1
 
@@ -213,14 +251,20 @@ class FormulaFit:
         return fold(variable.of.name) == SITE and SITE not in self._kinds
 
     def _find_flag(self, name: str, lane: SiteChannel) -> None:
-        """A number with two values divides the rows as a factor does."""
+        """A number with two values divides the rows as a factor does. One without outliers could
+        be fitted as it is, with no formula."""
         pooled, values = self._pooled.on(lane), self._pooled.table[name].values.astype(np.float64)
         if not is_in_range(values):  # which `_settle` refuses
             values = np.zeros_like(values)
         moments = _moments(pooled, name, values, np.ones(len(values)))
         gaps = (values - moments.mean) / (moments.deviation or 1)
-        above, excess = pooled.ask(Sum(np.array([(gaps > 0).sum(), gaps.clip(0).sum()], float)))
-        n_rows = float(moments.weight)
+        own = [np.count_nonzero(gaps > 0), gaps.clip(0).sum(), (squares := gaps * gaps) @ squares]
+        (above, excess, fourth), n_rows = pooled.ask(Sum(np.array(own))), float(moments.weight)
+        if 0 < fourth < _LIGHT_TAILS * n_rows * n_rows:
+            plain = Variable(name, "value", Expression("column", name=name))
+            features = tuple(f for f in self._features if f.name == name)
+            unit = Term(centre=moments.mean, scale=moments.deviation)
+            self._margins[name] = Product(((plain, False),), features, (unit,))
         if above and np.isclose(excess * excess, above * (n_rows - above), 1e-9):
             self._flags[fold(name)] = gaps > 0, 2
 
@@ -294,29 +338,6 @@ class FormulaFit:
             is_set = np.logical_and.reduce([pooled.table[n].values != 0 for n in amounts])
             what = f"The part of {name} that is not 0{', at each level,' * bool(cells)}"
             yield sizes(among=is_set), what, "Leave the term out"
-
-
-def count_columns(
-    releases: Releases, formula: Formula, outcome: Sequence[object], n_rows: float
-) -> None:
-    """Rule 5. Each new transform or product is one more exact equation in an outcome's values, and
-    formulas could make as many as there are rows. So a site counts them, over all its jobs."""
-    kind, allowance = f"formula {outcome}", _ALLOWANCE * n_rows
-    widths = {
-        (kind, *sorted(repr(replace(formula.variables[at], name="")) for at in term)): len(names)
-        for term, names in zip(formula.terms, formula.names, strict=True)
-        if len(term) > 1 or not formula.variables[term[0]].is_plain
-    }
-    left = releases.parameters_left(kind, (), allowance)
-    new = {t: n for t, n in widths.items() if releases.parameters_left(kind, t, allowance) == left}
-    if new and sum(new.values()) > left:
-        raise PolicyError(
-            "With those of earlier formulas, there would be so many transforms, splines and "
-            "products that they could be solved for the labels. Use terms that have been fitted "
-            "before, or ask the sites for a lower min_rows_per_parameter."
-        )
-    for term, width in new.items():
-        releases.count_parameters(kind, term, width, allowance)
 
 
 def _sides(pooled: PooledRows, numbers: Sequence[Settled]) -> Floats:

@@ -21,7 +21,7 @@ from hedgerow.federation.floor import Floor
 from hedgerow.federation.messages import Array, Message, expect, require
 from hedgerow.federation.query import AnySite, FixedPoint, Layout, Query, SecureAggregator, answer
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
-from hedgerow.models.design import Design, Floats
+from hedgerow.models.design import Floats
 from hedgerow.models.formula.terms import MAX_WIDTH
 from hedgerow.protocols.horizontal.setup.screening import PooledRows
 
@@ -40,7 +40,9 @@ class Regressed(Message):
 class Regress(Query[Sequence[Floats], Regressed]):
     """For each of some sets of columns X, a site adds M'X'XM and M'X'S, side by side."""
 
-    sizes: Annotated[tuple[Annotated[int, Meta(ge=1, le=MAX_WIDTH + 1)], ...], Meta(max_length=2)]
+    sizes: Annotated[
+        tuple[Annotated[int, Meta(ge=1, le=2 * MAX_WIDTH + 1)], ...], Meta(max_length=2)
+    ]
 
     def layout(self) -> Layout:
         return [FixedPoint((size, size + _PROBES)) for size in self.sizes]
@@ -68,14 +70,16 @@ def assist(sites: CoordinatorChannel, kind: type[M]) -> M:
 
 def require_low_leverage(
     pooled: PooledRows,
-    design: Design,
     matrix: Floats,
+    others: Sequence[Floats],
     flags: Sequence[tuple[str, int]],
     dummies: NDArray[np.bool_],
 ) -> None:
-    """`matrix` has this site's columns. `dummies` has those of factors and flags alone, as 0 and 1,
-    and `flags` their names, each with the number of variables in its term."""
+    """`matrix` has this site's columns, and `others` those of other fits. `dummies` has those of
+    factors and flags alone, as 0 and 1, and `flags` their names, each with the number of variables
+    in its term."""
     channel, counted = pooled.coordinator, pooled.counted
+    matrix = np.vstack([matrix, *others]) if others else matrix
     words = mix_each(
         (pooled.table.units + pooled.rows.hashes[pooled.rows.training]) ^ salt("signs")
     )
@@ -127,9 +131,10 @@ def require_low_leverage(
         raise refusal(pooled.floor, what, "Leave out one of the terms that nearly agree")
     if is_high:
         raise PolicyError(
-            "The formula's terms together single out a row, whose label the fit would show (its "
-            f"leverage is above {MAX_LEVERAGE}). Use fewer or gentler terms: ns in place of bs or "
-            "poly, or the logarithm of a skewed column. The study can also correct outliers under "
+            f"The formula's terms{', with other fits of the same columns,' * bool(others)} single "
+            f"out a row, whose label would show (its leverage is above {MAX_LEVERAGE}). Use fewer "
+            "or gentler terms: ns in place of bs or poly, the logarithm of a skewed column, or "
+            "terms that have been fitted before. The study can also correct outliers under "
             "[derive]."
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import factorial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,6 +14,7 @@ from hedgerow.data.encoding import look_up
 from hedgerow.data.table import Column
 from hedgerow.models.formula.expression import FUNCTIONS, MAX_POWER, Expression, Name, Number
 from hedgerow.models.trees.binning import MAX_CODES
+from hedgerow.native import kernel
 
 Floats = NDArray[np.float64]
 MAX_KNOTS = 20
@@ -86,7 +88,7 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
             for a, b, c in self.recurrence:
                 columns.append(((values - a) * columns[-1] - b * columns[-2]) / c)
             return columns[2:]
-        return [values] if self.kind == "value" else list(self._splines(values).T)
+        return [values] if self.kind == "value" else list(self._splines(values))
 
     def _splines(self, values: Floats) -> Floats:
         """Beyond the boundary, B-splines go on as their last piece, and natural ones as a line."""
@@ -96,11 +98,27 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
         (low, high), degree = self.boundary, self.degree if self.kind == "bs" else 3
         knots = np.array([*[low] * (degree + 1), *self.knots, *[high] * (degree + 1)])
         mix = np.eye(len(knots) - degree - 1)[:, 1:]
-        if self.kind == "bs":
-            return BSpline(knots, mix, degree)(values)
-        bends = BSpline(knots, mix, degree)([low, high], 2)
-        spline = BSpline(knots, mix @ np.linalg.qr(bends.T, "complete")[0][:, 2:], degree)
-        columns = spline(inside := values.clip(low, high))
-        beyond = np.flatnonzero(values != inside)
-        columns[beyond] += spline(inside[beyond], 1) * (values - inside)[beyond, None]
+        if self.kind == "ns":
+            bends = BSpline(knots, mix, degree)([low, high], 2)
+            mix = mix @ np.linalg.qr(bends.T, "complete")[0][:, 2:]
+        spline, starts = BSpline(knots, mix, degree), np.array([low, low, *self.knots, high])
+        taylor = np.stack([spline(starts, k) / factorial(k) for k in range(degree + 1)], axis=2)
+        taylor[[0, -1], :, 2:] *= self.kind == "bs"
+        _piecewise(starts, taylor, values, columns := np.empty((mix.shape[1], len(values))))
         return columns
+
+
+@kernel
+def _piecewise(starts: Floats, taylor: Floats, values: Floats, out: Floats) -> None:
+    """Polynomials about each piece's start, from (pieces, columns, powers). The first piece is for
+    the values before the second's start."""
+    for row, value in enumerate(values):
+        piece = 0
+        for start in starts[1:]:
+            piece += value >= start
+        gap = value - starts[piece]
+        for column in range(len(out)):
+            total = 0.0
+            for power in range(taylor.shape[2] - 1, -1, -1):
+                total = total * gap + taylor[piece, column, power]
+            out[column, row] = total

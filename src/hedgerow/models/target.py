@@ -29,6 +29,7 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     classes: Annotated[tuple[Class, ...], msgspec.Meta(max_length=MAX_CLASSES)] = ()
     event: str | None = None
     function: Function | None = None  # that a formula applies to the label
+    entry: str | None = None  # the column of times at which rows came under study
 
     def __post_init__(self) -> None:
         distinct = {fold(format_value(name)) for name in self.classes}

@@ -59,7 +59,7 @@ def agree_on_target(
     """Infer the task, unless it is `wanted`, and find the classes. `name` and `kind` are the
     label's, as agreed. Follow this with `require_floor`. `is_quick` takes fewer round trips."""
     if wanted in TASKS_WITHOUT_CLASSES:
-        return Target(name, wanted, event=roles.event)
+        return Target(name, wanted, event=roles.event, entry=roles.entry or None)
     label, declared = checked_label(table, name), table.declared_levels(name)
     wanted = wanted or ("classification" if declared else None)
     if kind == "number" and label.kind == "boolean":

@@ -265,7 +265,7 @@ class Site:
         channel.notes += admitted.notes
         self.vault.releases.complete_sets(admitted.complete_sets)
         if isinstance(table, ShardedTable):
-            result = table.serve(job, channel, scope, self.secret)
+            result = table.serve(job, channel, scope, self.secret, self.vault.releases)
         else:
             result = serve_rows(job, table, channel, self.vault, scope, self.secret)
         usual = inspection.settle(admitted, inspected, channel)

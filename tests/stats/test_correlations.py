@@ -94,3 +94,12 @@ def test_constant_and_empty_columns_have_none(method):
     frame = ROWS[["age"]].assign(one=0.1, none=np.nan)
     for sites in (frame, sites_of(frame)):
         assert [p.correlation for p in hr.correlations(sites, method=method).pairs] == [None] * 3
+
+
+def test_the_interval_and_the_test_allow_for_coarse_rounding():
+    """The exact correlation is 0.06, with p = 0.23. Taken as 0.1, it would be significant."""
+    cells = np.repeat(range(4), [106, 94, 94, 106])
+    sites = hr.simulate([{"a": cells // 2, "b": cells % 2}], study={"label": "a"})
+    (pair,) = hr.correlations(sites).pairs
+    assert pair.correlation == 0.1
+    assert pair.p_value >= 0.23 and pair.low < 0.06 - 0.097 and pair.high > 0.06 + 0.097

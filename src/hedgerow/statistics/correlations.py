@@ -6,7 +6,7 @@ if that sum would rest on a few rows, and rounded so that it gives no cell of a 
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from math import atanh, erfc, tanh
+from math import erfc, tanh
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -18,7 +18,7 @@ from hedgerow.data.table import Kind, Table, fold
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.cells import counter, search
 from hedgerow.disclosure.floor import RowCounts
-from hedgerow.disclosure.tables import rounded
+from hedgerow.disclosure.tables import round_unit, rounded
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
@@ -43,7 +43,8 @@ _Z = 1.959963984540054
 
 class Correlation(msgspec.Struct, frozen=True):
     """Of the columns `first` and `second`, in the `rows` that have both. `low` and `high` are
-    Fisher's 95% interval, and `p_value` its test of no correlation. None where it is withheld."""
+    Fisher's 95% interval, and `p_value` its test of no correlation; both allow for any coarse
+    rounding. None where it is withheld."""
 
     first: str
     second: str
@@ -155,16 +156,17 @@ class PairwiseCorrelations(Statistic, frozen=True):
             if not is_safe[i, j]:
                 pairs.append(Correlation(names[i], names[j]))
                 continue
-            r, rows = float(np.clip(found[i, j], -1, 1)), int(n[i, j])
+            r, rows, slack = float(np.clip(found[i, j], -1, 1)), int(n[i, j]), 0.0
             if floor.protects_rows:
                 step = steps[i] * steps[j]
                 if {fold(names[i]), fold(names[j])} & set(thin):
                     step = max(step, 1)
                 fine = _ROUNDING_ERRORS * (1 - r * r) / rows**0.5
                 r = rounded(r, max(fine, 1e-6, wide := step * _ROUNDING_ROWS * floor.rows / rows))
-                coarse += [names[i], names[j]] * bool(wide > fine)
+                if wide > fine:
+                    coarse, slack = [*coarse, names[i], names[j]], round_unit(wide) / 2
                 rows -= rows % floor.rows  # or the counts of blanks would show a small overlap
-            pairs.append(self._pair(names[i], names[j], rows, min(max(round(r, 12), -1), 1)))
+            pairs.append(self._pair(names[i], names[j], rows, min(max(round(r, 12), -1), 1), slack))
 
         notes = []
         if any(pair.correlation is None for pair in pairs):
@@ -177,17 +179,18 @@ class PairwiseCorrelations(Statistic, frozen=True):
         if coarse:
             notes.append(
                 f"Correlations among {listing(dict.fromkeys(coarse))} are rounded, so that they "
-                "give no count of a cross-tabulation."
+                "give no count of a cross-tabulation. Their intervals and p-values allow for that."
             )
         return Correlations(method=self.method, columns=names, pairs=pairs, notes=notes)
 
-    def _pair(self, first: str, second: str, rows: int, r: float) -> Correlation:
-        """For Spearman's, the variance of Fisher's z grows with the correlation."""
-        if abs(r) == 1:
-            return Correlation(first, second, rows, r, r, r, 0.0)
-        z, error = atanh(r), max(rows - 3, 1) ** -0.5
+    def _pair(self, first: str, second: str, rows: int, r: float, slack: float) -> Correlation:
+        """The exact correlation is within `slack` of `r`. For Spearman's, the variance of Fisher's
+        z grows with the correlation."""
+        with np.errstate(divide="ignore"):
+            least, most = np.arctanh(np.clip([r - slack, r + slack], -1, 1)).tolist()
+        z, error = max(least, -most, 0), max(rows - 3, 1) ** -0.5
         reach = _Z * error * (1 + r * r / 2 * (self.method == "spearman")) ** 0.5
-        figures = tanh(z - reach), tanh(z + reach), erfc(abs(z) / error / 2**0.5)
+        figures = tanh(least - reach), tanh(most + reach), erfc(z / error / 2**0.5)
         low, high, p_value = (float(f"{figure:.8g}") for figure in figures)
         return Correlation(first, second, rows, r, low, high, p_value)
 

@@ -9,6 +9,7 @@ from hedgerow.data.read import read_table
 from hedgerow.disclosure import basis
 from hedgerow.disclosure.basis import Divide, Request, Solved
 from hedgerow.federation.secure_sum import as_floats
+from hedgerow.protocols.horizontal import kaplan_meier
 from hedgerow.protocols.horizontal.parametric import Agreement
 from hedgerow.protocols.horizontal.regression import Fitted
 from tests.classical.cohorts import trial
@@ -208,18 +209,49 @@ def test_curves_take_the_studys_entry_time():
 
 
 def test_a_patient_with_no_group_is_in_the_same_curve_whatever_the_fewest_events():
+    times = np.random.default_rng(0).exponential(700, 400).round()
     stage = [None] + ["I"] * 259 + ["II"] * 110 + ["III"] * 30
+    frame = pd.DataFrame({"stage": stage, "y": times, "event": 1})
+    short, long = (
+        hr.kaplan_meier(guarded(frame), "y", "event", by="stage", min_events=n) for n in (20, 40)
+    )
+    assert (list(short), list(long)) == (["I", "II", "III or (other)"], ["I", "II"])
+    assert all(set(long[name].time) <= set(short[name].time) for name in long)
 
-    def ends(frame, fewest):
-        curves = hr.kaplan_meier(guarded(frame), "y", "event", by="stage", min_events=fewest)
-        assert ("III" in curves) == (fewest == 20)
-        return set(curves["I"].time)
 
-    shows_without_them = []
-    for seed in range(6):
-        times = np.random.default_rng(seed).exponential(700, 400).round()
-        frame = pd.DataFrame({"stage": stage, "y": times, "event": 1})
-        short = ends(frame, 20)
-        assert ends(frame, 40) <= short
-        shows_without_them.append(not ends(frame[1:], 40) <= short)
-    assert any(shows_without_them)
+@pytest.mark.parametrize("is_protected", [True, False], ids=["protected", "control"])
+def test_curves_and_table_1_do_not_differ_by_the_rows_with_no_group(is_protected, monkeypatch):
+    if not is_protected:
+        monkeypatch.setattr(kaplan_meier, "host_of_few", lambda _, sizes, *__: sizes.argmax())
+    frame = trial("exact", 200, end=50)[["y", "event"]].assign(event=True)
+    sites = guarded(frame.assign(arm=[None] * 3 + ["a"] * 120 + ["b"] * 77))
+    curves, table = hr.kaplan_meier(sites, "y", "event", by="arm"), hr.stats(sites, by="arm")
+    gaps = [
+        curve.at_risk[0] - group.rows
+        for curve, group in zip(curves.values(), table.groups.values(), strict=True)
+    ]
+    assert gaps == ([0, 0] if is_protected else [3, -3])
+
+
+@pytest.mark.parametrize("is_protected", [True, False], ids=["protected", "control"])
+@pytest.mark.parametrize(
+    "deaths",
+    [
+        [[40, 40, 40, 40], [4, 20, 7, 20]],
+        pytest.param([[40, 40, 40, 40], [25, 25, 25, 25], [3, 0, 0, 0]], marks=pytest.mark.slow),
+    ],
+    ids=["few in a year", "few in all"],
+)
+def test_the_whole_less_some_groups_shows_no_few_events_at_a_visit(
+    deaths, is_protected, monkeypatch
+):
+    if not is_protected:
+        monkeypatch.setattr(kaplan_meier, "_waiting", lambda c, _: c[:-1, :, 0].T < 0)
+    years = [np.repeat([1, 2, 3, 4, 9], [*counts, 200 - sum(counts)]) for counts in deaths]
+    frame = pd.DataFrame({"y": np.concatenate(years), "arm": np.arange(200 * len(deaths)) // 200})
+    sites = guarded(frame.assign(event=frame.y < 9))
+    whole, curves = (hr.kaplan_meier(sites, "y", "event", by=by) for by in (None, "arm"))
+    rest = len(frame) * (1 - whole.survival[0])
+    rest -= sum(200 * (1 - curve.survival[0]) for curve in curves.values() if curve.time[0] == 1)
+    assert (rest == pytest.approx(deaths[-1][0], abs=1.5)) != is_protected
+    assert len(curves["0"].time) >= 2

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from lifelines import AalenJohansenFitter
 from lifelines.statistics import multivariate_logrank_test
 
 import hedgerow as hr
@@ -55,6 +56,8 @@ def test_a_group_with_no_curve_is_not_in_the_test():
     frame = cohort("visits")
     frame.loc[:29, ["ward", "event"]] = "rare", False
     curves = hr.kaplan_meier(sites_of(frame), "y", "event", by="ward")
+    with pytest.warns(UserWarning, match="in no test.*'rare'"):
+        hr.log_rank(sites_of(frame), "y", "event", "ward")
     kept = frame[frame.ward != "rare"]
     expected = multivariate_logrank_test(kept.y, kept.ward, kept.event)
     assert curves["east"].log_rank.p_value == pytest.approx(expected.p_value, rel=1e-3)
@@ -66,7 +69,10 @@ def test_a_group_with_no_curve_is_not_in_the_test():
 @pytest.mark.parametrize("name", NAMES)
 def test_cumulative_incidence_is_r_s(name):
     frame, expected = COHORTS[name], R[name]["treated"]
-    for data, tolerance in [(sites_of(frame), 0.1), (frame, 1e-3)]:
+    for data, tolerance in [
+        (sites_of(frame), 0.21 if name in ("visits", "mixed") else 0.1),
+        (frame, 1e-3),
+    ]:
         curves = hr.cumulative_incidence(data, "y", "cause", by="treated", **entry_of(frame))
         assert list(curves["true"]) == ["1", "2"]
         for at, curve in enumerate(curves["true"].values()):
@@ -80,6 +86,14 @@ def test_cumulative_incidence_is_r_s(name):
             assert np.less_equal(curve.low, curve.incidence).all()
             assert np.less_equal(curve.incidence, curve.high).all()
             assert curve.at(curve.time) == pytest.approx(curve.incidence)
+
+
+@pytest.mark.slow
+def test_with_late_entry_the_errors_are_those_of_lifelines():
+    frame = COHORTS["entry"][:400]
+    curve = hr.cumulative_incidence(sites_of(frame), "y", "cause", entry="entry")["1"]
+    variances = AalenJohansenFitter().fit(frame.y, frame.cause, 1, entry=frame.entry).variance_
+    assert curve.standard_error == pytest.approx(variances.asof(curve.time) ** 0.5, rel=0.01)
 
 
 @pytest.mark.slow

@@ -180,6 +180,18 @@ def _canonical_order(value: str) -> tuple[float, str]:
     return float(value) if is_numeral(value) else np.inf, fold(value)
 
 
+def host_of_few(values: Sequence[str], sizes: Counts, judged: Counts, floor: Floor) -> int:
+    """The level that takes in those of too few rows, among the named `values` and then the others.
+
+    Left out, a few rows would be the difference from a margin. So they join a level whose own count
+    `stats` withholds: the other values, or else the smallest named one.
+    """
+    if judged[len(values)] >= floor.rows:
+        return len(values)
+    kept = np.flatnonzero(judged[: len(values)] >= floor.rows).tolist()
+    return int(max(kept, key=lambda at: (-sizes[at], fold(values[at]))))
+
+
 def _recoded(
     name: str,
     values: list[str],
@@ -189,17 +201,12 @@ def _recoded(
     floor: Floor,
     declared: Sequence[str],
 ) -> Levels | None:
-    """`codes` number the named `values`, then all other values, then blanks.
-
-    Left out, a few rows would be the difference from the other column's margin. So they join a
-    level whose own count `stats` withholds: the other values, or else the smallest named one.
-    """
+    """`codes` number the named `values`, then all other values, then blanks."""
     other, blank, labels = len(values), len(values) + 1, with_other_and_blank(values)
     is_kept = judged >= floor.rows
     if not is_kept[:other].any() or is_kept.sum() < 2:
         return None
-    smallest = max(np.flatnonzero(is_kept[:other]), key=lambda at: (-sizes[at], fold(values[at])))
-    host = other if is_kept[other] else smallest
+    host = host_of_few(values, sizes, judged, floor)
     places = np.cumsum(is_kept) - 1
     places[~is_kept] = places[host]
 

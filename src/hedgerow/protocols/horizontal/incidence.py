@@ -33,8 +33,9 @@ from hedgerow.protocols.horizontal.kaplan_meier import (
     Cohorts,
     KaplanMeierJob,
     Steps,
-    coarsened,
     interpolate,
+    roughness,
+    with_interval,
 )
 
 _MOST_STEPS = 1024
@@ -113,16 +114,18 @@ def serve(job: IncidenceJob, table: Table, coordinator: SiteChannel, vault: Vaul
     sizes = np.array([counts.sum(axis=1) for counts in counted])
     names, merges = _merged(names, sizes, found.floor, coordinator.notes)
 
+    barred = found.barred(coordinator, merges.argmax(axis=0)[codes], len(names))
+    rough = roughness(barred) * (found.floor > 1)
     steps = [
-        _CauseSteps(life, found.scale, found.floor, found.fewest, merges @ counts)
-        for life, counts in zip(found.tables, counted, strict=True)
+        _CauseSteps(life, found.scale, found.floor, found.fewest, times, merges @ counts)
+        for life, times, counts in zip(found.tables, barred, counted, strict=True)
     ]
     sums = map(Steps.own_sums, steps, found.rows, found.placed)
     residuals = hidden.ask_all(*(Sum(own[:-1]) for _, own in sums))
     notes = list(dict.fromkeys(coordinator.notes[n_own_notes:]))
     curves = {
         title: {
-            name: group.incidence(events, judged, group.times(residual), notes)
+            name: group.incidence(events, judged, group.times(residual), rough, notes)
             for name, events, judged in zip(names, merges @ counts, group.counted, strict=True)
         }
         for title, group, counts, residual in zip(
@@ -191,7 +194,7 @@ class _CauseSteps(Steps):
 
     @cached_property
     def lasts(self) -> Indices:
-        lasts, counts = np.flatnonzero(self.life.events), self.counted.cumsum(axis=1).T
+        lasts, counts = self._possible_lasts, self.counted.cumsum(axis=1).T
         for fewest in (max(self.floor, counts[-1].sum() / _MOST_STEPS), self.fewest):
             to_come, done, n_done, ends = counts[-1] - counts[lasts], 0, 0, []
             cells = lasts[self._are_whole(to_come) & (to_come.sum(axis=1) >= fewest)]
@@ -205,7 +208,9 @@ class _CauseSteps(Steps):
     def _are_whole(self, counts: Counts) -> Any:
         return ((counts == 0) | (counts >= self.floor)).all(axis=1)
 
-    def incidence(self, own: Counts, counted: Counts, times: Floats, notes: list[str]) -> Incidence:
+    def incidence(
+        self, own: Counts, counted: Counts, times: Floats, rough: float, notes: list[str]
+    ) -> Incidence:
         """Of the cause that has `own` events in each cell."""
         events, at_risk = self.life.events, self.life.at_risk
         before = np.append(1, np.cumprod(1 - events / at_risk)[:-1])
@@ -223,11 +228,7 @@ class _CauseSteps(Steps):
         level, errors = level[self.lasts].clip(0, 1), np.sqrt(np.maximum(variances, 0))[self.lasts]
         with np.errstate(all="ignore"):
             spread = NormalDist().inv_cdf(0.975) * errors / (level * -np.log(level))
-        spread = np.nan_to_num(spread).clip(0, 100)
-        level, low, high = (
-            coarsened(level ** np.exp(sign * spread), errors * (self.floor > 1))
-            for sign in (0, 1, -1)
-        )
+        level, low, high = with_interval(level, np.nan_to_num(spread).clip(0, 100), errors, rough)
         digits = 3 if self.floor > 1 else 8
         return Incidence(
             times.tolist(),

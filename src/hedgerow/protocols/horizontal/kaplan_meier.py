@@ -7,6 +7,7 @@ the rows within a cell no longer matters. The coordinator gets only the steps.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import prod
 from statistics import NormalDist
 from typing import Annotated, Any
 
@@ -20,13 +21,13 @@ from hedgerow.data.table import Table, fold
 from hedgerow.disclosure.categories import common_categories
 from hedgerow.disclosure.cells import counted_values
 from hedgerow.disclosure.floor import RowCounts, merge_neighbours
-from hedgerow.disclosure.groups import gaps_to_unions
-from hedgerow.disclosure.tables import round_unit
+from hedgerow.disclosure.groups import require_apart
+from hedgerow.disclosure.tables import host_of_few, round_unit
 from hedgerow.errors import DataError, PolicyError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message
-from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
+from hedgerow.federation.query import HiddenAggregator, Sum
 from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.design import Floats
 from hedgerow.models.glm.cox import FollowUp, Indices
@@ -49,6 +50,9 @@ _HALF = 0.5 + 1e-12  # with room for rounding
 # In standard errors, the most that survival may lose to the order within cells, and to rounding.
 _ORDER_ERROR, _ROUNDING_ERROR = 0.15, 0.08
 _MEDIAN_FALL = 0.2  # likewise, the most that it may fall in the median's cell
+# Where curves could be subtracted at tie times: how many times coarser their rounding is, and in
+# squared floors, the events from which its unit is then several events.
+_COARSER, _BLURRED_EVENTS = 2.5, 1 / 2
 
 
 class KaplanMeierJob(Job, kw_only=True):
@@ -165,6 +169,10 @@ class Cohorts:
     scale: TimeScale
     floor: int
     fewest: int  # events in a step
+    codes: Indices  # the group of each of this site's rows, with or without a curve
+    shown: Mask  # which codes have one
+    event_times: Floats  # each row's, as a position; NaN if it has none
+    tie_times: Floats  # of all groups together, if their curves must be kept apart from the whole's
 
     @classmethod
     def find(
@@ -174,16 +182,40 @@ class Cohorts:
         note_never_at_risk(coordinator, job.entry, is_at_risk)
         floor = coordinator.floor.rows if coordinator.floor.binds else job.min_events
         fewest = -(-job.min_events // floor) * floor  # or jobs could probe for the exact counts
-        members, left_out = _groups(job, table, rows, is_at_risk, fewest, coordinator)
+        members, left_out, codes, shown = _groups(job, table, rows, is_at_risk, fewest, coordinator)
         at_risk = {name: mask & is_at_risk for name, mask in members.items()}
         groups = list(map(rows.take, at_risk.values()))
         scale = TimeScale.agree(coordinator, rows)
         placed = list(map(scale.place, groups))
         needs_refining = partial(_needs_refining, floor=floor)
-        tables = find_life_tables(coordinator, scale, placed, floor, _MOST_STEPS, needs_refining)
-        if coordinator.floor.binds and (job.entry or job.by):
-            _require_apart(job, table, [*members.values()], is_at_risk, placed, tables, coordinator)
-        return cls(at_risk, left_out, groups, placed, tables, scale, floor, fewest)
+        whole, times, tie_times = [], np.zeros(0), np.zeros(0)
+        if coordinator.floor.protects_rows and (len(members) > 1 or left_out):
+            times = np.where(rows.failed & is_at_risk, scale.positions(rows.exits), np.nan)
+            failed = times[~np.isnan(times)]
+            whole = [FollowUp(failed, np.ones(len(failed), bool))]
+        tables = find_life_tables(
+            coordinator, scale, placed + whole, floor, _MOST_STEPS, needs_refining
+        )
+        if whole:
+            life = tables.pop()
+            tie_times = life.high[life.is_point & (life.counted >= floor)]
+        if coordinator.floor.binds and job.entry:
+            _require_entry_apart(job, [*members.values()], is_at_risk, placed, tables, coordinator)
+        if job.by:
+            require_apart(coordinator, table, job.by, job.declared_groups, [*members.values()])
+        found = at_risk, left_out, groups, placed, tables, scale, floor, fewest
+        return cls(*found, codes, shown, times, tie_times)
+
+    def barred(self, coordinator: SiteChannel, causes: Any = 0, n_causes: int = 1) -> list[Floats]:
+        """For each curve, the tie times at which no step may end, given each row's cause."""
+        if not len(self.tie_times):
+            return [self.tie_times] * len(self.tables)
+        shape = len(self.tie_times) + 1, len(self.shown), n_causes
+        places = np.searchsorted(self.tie_times, self.event_times)
+        cells = (places * shape[1] + self.codes) * n_causes + causes
+        own = np.bincount(cells[~np.isnan(self.event_times)], minlength=prod(shape)).reshape(shape)
+        waiting = _waiting(HiddenAggregator(coordinator).ask(RowCounts(own)).cumsum(0), self.floor)
+        return [self.tie_times[waits] for waits in waiting[self.shown]]
 
 
 def serve(job: KaplanMeierJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
@@ -195,7 +227,11 @@ def find_curves(job: KaplanMeierJob, table: Table, coordinator: SiteChannel) -> 
     n_own_notes = len(coordinator.notes)
     found = Cohorts.find(job, table, labels, coordinator)
     members, floor, left_out = found.members, found.floor, found.left_out
-    steps = [Steps(life, found.scale, floor, found.fewest) for life in found.tables]
+    barred = found.barred(coordinator)
+    steps = [
+        Steps(life, found.scale, floor, found.fewest, times)
+        for life, times in zip(found.tables, barred, strict=True)
+    ]
     own = map(Steps.own_sums, steps, found.rows, found.placed)
     counts, residuals = (np.hstack(parts) for parts in zip(*own, strict=True))
     hidden = HiddenAggregator(coordinator)
@@ -209,7 +245,7 @@ def find_curves(job: KaplanMeierJob, table: Table, coordinator: SiteChannel) -> 
         at_risk, events, is_rough = _released_counts(
             group.events, total, counted, floor, differ, left_out
         )
-        curves[name] = group.curve(at_risk, events, residual[:-1], is_rough)
+        curves[name] = group.curve(at_risk, events, residual[:-1], is_rough * roughness(barred))
         if is_rough:
             coordinator.notes.append(
                 f"So that no count under {floor} follows from the others, the numbers at risk and "
@@ -229,76 +265,99 @@ def _groups(
     is_at_risk: Mask,
     fewest: int,
     coordinator: SiteChannel,
-) -> tuple[dict[str, Mask], int]:
-    """A mask for each group that has enough events, and the number of rows in none of them."""
-    names, codes = ["all"], np.zeros(table.n_rows)
+) -> tuple[dict[str, Mask], int, Indices, Mask]:
+    """A mask for each group that has enough events, the number of rows in none of them, a code for
+    each row's group, and which codes have a mask."""
+    names, codes = ["all"], np.zeros(table.n_rows, np.intp)
     if job.by is not None:
         column = table[job.by].take(counted_values(coordinator, np.arange(table.n_rows)))
         names = [category.name for category in common_categories(coordinator, [column])[0][0]]
-        codes = look_up(table[job.by], names, -1)
-    groups, failed = [codes == code for code in range(len(names))], rows.failed & is_at_risk
-    hidden = HiddenAggregator(coordinator)
-    events = hidden.ask(RowCounts([*(failed[mask].sum() for mask in groups), 0]))
-    n_events = dict(zip(names, events, strict=False))
-    if not (shown := [name for name in names if n_events[name] >= fewest]):
-        refusal = PolicyError if coordinator.floor.binds else DataError
-        raise refusal(f"No curve would have {fewest} events, the fewest for one step.")
-    members = dict(zip(names, groups, strict=True))
-    if job.by is None:
-        return members, 0
-    # Who is in a curve must not depend on `fewest`, or two jobs would differ by those rows.
-    floor = coordinator.floor.rows if coordinator.floor.binds else fewest
-    large = [name for name in names if n_events[name] >= floor]
-    others = ~np.any([members[name] for name in large], axis=0)
-    own = [is_at_risk[mask].sum() for mask in (others, *(members[name] for name in large))]
-    (left_out, *sizes), is_any = hidden.ask_all(RowCounts(own), AnySite(own[:1]))
-    titles = {name: name for name in shown}
-    if is_merged := coordinator.floor.binds and 0 < left_out < floor:
-        # The whole's curve less the groups' would be these few rows'.
-        largest = large[int(np.argmax(sizes))]
-        members[largest] |= others
-        if largest in shown:
-            titles[largest] += " or (other)" * int(left_out > _NEGLIGIBLE * max(sizes))
+        codes = look_up(table[job.by], names, len(names))
+        codes = np.where(table[job.by].missing(), len(names) + 1, codes).astype(np.intp)
+    own = np.array(
+        [
+            np.bincount(codes[chosen], minlength=len(names) + 2)
+            for chosen in (slice(None), is_at_risk, rows.failed & is_at_risk)
+        ]
+    )
+    sizes, judged = HiddenAggregator(coordinator).ask_all(Sum(own[0]), RowCounts(own))
+    titles, floor = list(names), coordinator.floor
+    if floor.binds and job.by and names:
+        # Left out, a few rows would be the whole less the groups. They go where Table 1 has them,
+        # or the two would differ by those rows.
+        host, is_few = host_of_few(names, sizes, judged[0], floor), judged[0] < floor.rows
+        codes, n_merged = np.where(is_few[codes], host, codes), sizes[is_few].sum()
+        judged[:, host] += judged[:, is_few].sum(axis=1)
+        judged[:, is_few] = 0
+        if n_merged and host < len(names):
+            titles[host] += " or (other)" * int(n_merged > _NEGLIGIBLE * sizes[host])
             coordinator.notes.append(
-                f"A few rows have no group of {job.by!r}, or too small a one. They count in the "
-                f"curve {titles[largest]!r}, or the whole less the groups would show them."
+                f"A few rows have no group of {job.by!r}, or too small a one. They count in "
+                f"{titles[host]!r}, or the whole less the groups would show them."
             )
-    dropped = [size for name, size in zip(large, sizes, strict=True) if name not in shown]
-    if dropped or (is_any.any() and not is_merged):
-        known = ", ".join(repr(name) for name in names if name not in shown)
+    if not (shown := np.flatnonzero(judged[2, : len(names)] >= fewest).tolist()):
+        refusal = PolicyError if floor.binds else DataError
+        raise refusal(f"No curve would have {fewest} events, the fewest for one step.")
+    if left_out := int(judged[1].sum() - judged[1, shown].sum()):
+        known = ", ".join(repr(name) for at, name in enumerate(names) if at not in shown)
         coordinator.notes.append(
-            f"Rows with no group have no curve, and nor have groups of {job.by!r} with fewer than "
-            f"{fewest} events{known and f', such as {known}'}."
+            f"Rows with no group have no curve and are in no test, and nor are groups of "
+            f"{job.by!r} with fewer than {fewest} events{known and f', such as {known}'}."
         )
-    n_without = sum(dropped) + left_out * (not is_merged)
-    return {titles[name]: members[name] for name in shown}, int(n_without)
+    return (
+        {titles[at]: codes == at for at in shown},
+        left_out,
+        codes,
+        np.isin(range(len(sizes)), shown),
+    )
 
 
-def _require_apart(
+def _waiting(counts: Counts, floor: int) -> Mask:
+    """(groups, tie times): where a group's step may not end, given its events of each cause up to
+    each time and then in all, as (times, groups, causes).
+
+    The whole's curve has a step at every tie time. Less the groups that have one too, it gives the
+    others' events. So if those are few, the smallest group that could end its step waits as well,
+    unless its curve's rounding hides them.
+    """
+
+    def are_few(events: Counts) -> Any:
+        return ((events > 0) & (events < floor)).any(axis=-1)
+
+    totals, done = counts[-1], np.zeros_like(counts[-1])
+    order = np.argsort(totals.sum(axis=1), kind="stable")
+    found = np.zeros((len(counts) - 1, len(totals)), bool)
+    for waits, until, own in zip(found, counts, np.diff(counts, axis=0, prepend=0), strict=False):
+        spans = np.array([until - done, totals - until, own])
+        waits[:] = are_few(spans[:2]).any(axis=0)
+        if not (until[~waits] >= _BLURRED_EVENTS * floor**2).any(axis=0).all():
+            for group in order:
+                if not are_few(spans[:, waits].sum(axis=1)).any():
+                    break
+                waits[group] = True
+        done[~waits] = until[~waits]
+    return found.T
+
+
+def _require_entry_apart(
     job: KaplanMeierJob,
-    table: Table,
     members: Sequence[Mask],
     is_at_risk: Mask,
     placed: Sequence[FollowUp],
     tables: Sequence[LifeTable],
     coordinator: SiteChannel,
 ) -> None:
-    """Against differencing: each curve must differ by no rows, or by the floor, from the one with
-    no entry column and from the nearest union of each other declared column's groups."""
-    unions = gaps_to_unions(table, job.by, job.declared_groups, members)
-    gaps = np.column_stack([np.zeros(len(members), np.int64), unions])
-    for own, rows, late, times in zip(gaps, members, placed, tables, strict=True):
+    """Each curve must differ by no rows, or by the floor, from the one with no entry column."""
+    own = []
+    for rows, late, times in zip(members, placed, tables, strict=True):
         first = times.high[np.flatnonzero(times.events)[0]]  # an earlier entry changes little
-        own[0] = np.count_nonzero(rows & ~is_at_risk) + np.count_nonzero(late.late >= first)
-    gaps, floor = HiddenAggregator(coordinator).ask(RowCounts(gaps)), coordinator.floor.rows
-    if (is_near := ((gaps > 0) & (gaps < floor)).any(axis=0)).any():
-        what = f"the entry column {job.entry!r}" if is_near[0] else f"the groups {job.by!r}"
-        other = (
-            "a curve without it" if is_near[0] else "those of another declared column or a subset"
-        )
+        own.append(np.count_nonzero(rows & ~is_at_risk) + np.count_nonzero(late.late >= first))
+    gaps, floor = HiddenAggregator(coordinator).ask(RowCounts(own)), coordinator.floor.rows
+    if ((gaps > 0) & (gaps < floor)).any():
         raise PolicyError(
-            f"A curve with {what} would differ from {other} by fewer than {floor} rows, which the "
-            f"two would reveal. Leave out {what}, or ask the sites for a lower min_leaf."
+            f"A curve with the entry column {job.entry!r} would differ from one without it by "
+            f"fewer than {floor} rows, which the two would reveal. Leave out the entry column, or "
+            "ask the sites for a lower min_leaf."
         )
 
 
@@ -330,11 +389,12 @@ class Steps:
     scale: TimeScale
     floor: int
     fewest: int
+    barred: Floats  # positions at which no step may end
 
     @cached_property
     def lasts(self) -> Indices:
         """Each step's last cell with events."""
-        lasts, counts = self._event_cells, np.cumsum(self.life.counted)
+        lasts, counts = self._possible_lasts, np.cumsum(self.life.counted)
         for fewest in (max(self.floor, counts[-1] / _MOST_STEPS), self.fewest):
             bands = merge_neighbours(np.diff(counts[lasts], prepend=0), fewest)
             lasts = lasts[np.diff(bands, append=-1) != 0]
@@ -365,7 +425,7 @@ class Steps:
         residuals = (rows.exits - self.scale.times(placed.exits))[is_tied]
         return np.array(counts), np.bincount(steps[is_tied], residuals, size).astype(float)
 
-    def curve(self, at_risk: Counts, events: Counts, residuals: Floats, is_rough: bool) -> Curve:
+    def curve(self, at_risk: Counts, events: Counts, residuals: Floats, rough: float) -> Curve:
         """The product-limit estimate, with Greenwood's (1926) variance on the log-log scale."""
         life, lasts, risk_sets = self.life, self.lasts, self.life.at_risk
         by_cell = np.cumprod(1 - life.events / risk_sets)
@@ -374,8 +434,7 @@ class Steps:
             survival, greenwood = by_cell[lasts], np.sqrt(variances)[lasts]
             spread = NormalDist().inv_cdf(0.975) * greenwood / -np.log(survival)
             errors = np.nan_to_num(survival * greenwood)
-        figures = [survival ** np.exp(sign * np.nan_to_num(spread)) for sign in (0, 1, -1)]
-        survival, low, high = (coarsened(figure, errors * is_rough) for figure in figures)
+        survival, low, high = with_interval(survival, np.nan_to_num(spread), errors, rough)
         times = self.times(residuals)
         crossing, median = int(np.argmax(by_cell <= _HALF)), None
         if crossing in lasts and self._is_tie_time[crossing]:
@@ -425,6 +484,14 @@ class Steps:
         return np.flatnonzero(self.life.events)
 
     @cached_property
+    def _possible_lasts(self) -> Indices:
+        """Not the last cell with events up to a barred time, unless no more follow."""
+        cells = self._event_cells
+        lows = np.where(self.life.is_point, self.life.high, np.nextafter(self.life.low, np.inf))
+        before = np.searchsorted(lows[cells], self.barred, "right") - 1
+        return np.delete(cells, before[(before >= 0) & (before < len(cells) - 1)])
+
+    @cached_property
     def _is_tie_time(self) -> Mask:
         """Whether a cell is one time, which the floor's rows share."""
         life = self.life
@@ -459,7 +526,19 @@ class Steps:
         return float(f"{self.scale.times(position):.15g}")
 
 
-def coarsened(figures: Floats, errors: Floats) -> Floats:
+def roughness(barred: Sequence[Floats]) -> float:
+    return _COARSER if any(map(len, barred)) else 1.0
+
+
+def with_interval(level: Floats, spread: Floats, errors: Floats, rough: float) -> list[Floats]:
+    """A rounded curve, and its bounds on the log-log scale. Those of the exact curve would undo
+    the rounding."""
+    level = _coarsened(level, errors * rough).clip(0, 1)
+    bounds = (level ** np.exp(sign * spread) for sign in (1, -1))
+    return [level, *(_coarsened(bound, errors * bool(rough)) for bound in bounds)]
+
+
+def _coarsened(figures: Floats, errors: Floats) -> Floats:
     """Rounded to at most a sixth of their standard errors."""
     units = np.array([round_unit(2 * _ROUNDING_ERROR * error) for error in errors.tolist()])
     return np.asarray((np.rint(figures / units) * units).round(12))

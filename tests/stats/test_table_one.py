@@ -6,7 +6,7 @@ import pytest
 from statsmodels.stats.weightstats import DescrStatsW
 
 import hedgerow as hr
-from hedgerow.disclosure import tables
+from hedgerow.disclosure import groups, tables
 from hedgerow.federation.messages import Message
 from hedgerow.statistics import table_one as module
 from tests.deployment.consortium import hedgerow
@@ -71,6 +71,21 @@ def test_under_a_study_counts_are_the_cross_tabulation_s_in_its_order_and_means_
             shares = weighted.groups[title].columns[name].shares
             assert shares == pytest.approx(group.columns[name].shares)
     assert (list(counts.index), list(counts.columns)) == (list("3210"), ["yes", "no"])
+
+
+def test_the_overall_column_is_the_summary():
+    frame = ROWS.assign(dose=ROWS.dose.mask(ROWS.index < 3), lone=1.0 * (ROWS.index < 2))
+    sites = sites_of(frame)
+    table, summary = hr.stats(sites, by="y"), hr.stats(sites)
+    assert table.lines()[0] == ["y", "no", "yes", "(overall)", "difference"]
+    assert table.to_frame().query("group == '(overall)'")["count"].iloc[0] == summary.rows
+    for name, found in table.overall.columns.items():
+        known = summary.columns[name]
+        assert (found.mean, found.std) == pytest.approx((known.mean, known.std))
+        assert found.count == (None if name == "dose" else known.count)
+        assert known.categories.items() <= found.categories.items()
+        assert found.categories or found.quantiles == known.quantiles
+    assert hr.stats(frame, by="y", weight="w").overall is None
 
 
 def three_groups():
@@ -147,6 +162,29 @@ def test_another_grouping_does_not_differ_by_a_row(other, is_protected, monkeypa
     means = [group.columns["x"].mean for group in hr.stats(sites, by="y").groups.values()]
     found = near.rows * near.columns["x"].mean - 300 * sum(means[:n_groups])
     assert found == pytest.approx(frame.x[300 * n_groups])
+
+
+@CONTROL
+@pytest.mark.slow
+def test_several_groupings_do_not_combine_to_a_row(is_protected, monkeypatch):
+    if not is_protected:
+        monkeypatch.setattr(groups, "_combine_to_few", lambda *_: False)
+    frame, rng = three_groups()
+    flags = {"one": frame.y == "a", "two": frame.y == "b", "either": frame.index <= 600}
+    frame = frame.assign(**flags, sex=rng.random(900) < 0.5, rare=frame.index % 41 == 0)
+    sites = sites_of(frame, groups=[*flags, "sex", "rare"])
+    assert all(hr.stats(sites, by=by, columns="x").groups for by in ("sex", "rare"))
+
+    def total(by):
+        group = hr.stats(sites, by=by, columns="x").groups["true"]
+        return group.rows * group.columns["x"].mean
+
+    if is_protected:
+        for by in flags:
+            with pytest.raises(hr.PolicyError, match="by fewer than 20 rows"):
+                total(by)
+    else:
+        assert total("either") - total("one") - total("two") == pytest.approx(frame.x[600])
 
 
 @CONTROL

@@ -98,6 +98,19 @@ def quantiles(
     coordinator: SiteChannel, columns: Sequence[NDArray[Any]], shares: Sequence[float]
 ) -> NDArray[np.float64]:
     """(columns, shares) quantiles; NaN without the floor's rows on either side."""
+    return union_quantiles(coordinator, [[sorted_keys(column)] for column in columns], shares)
+
+
+def union_quantiles(
+    coordinator: SiteChannel, columns: Sequence[Sequence[NDArray[Any]]], shares: Sequence[float]
+) -> NDArray[np.float64]:
+    """The same for columns that are each given in parts, as `sorted_keys`."""
+
+    def count(asked: dict[int, Lows], shift: int) -> list[NDArray[np.intp]]:
+        return [
+            np.sum([count_parts(keys, lows, shift) for keys in columns[number]], axis=0)[:, None]
+            for number, lows in asked.items()
+        ]
 
     def holders(cells: Cells) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         ranks = np.multiply(shares, cells.sizes.sum())
@@ -108,7 +121,7 @@ def quantiles(
     found = search(
         coordinator,
         len(columns),
-        counter([[column] for column in columns]),
+        count,
         lambda _, cells: np.isin(np.arange(len(cells.low)), holders(cells)[0]),
         coarsest=KEY_BITS - _QUANTILE_BITS,
     )

@@ -313,13 +313,19 @@ def _round_moments(
     for (name, summary), cells in zip(columns.items(), found, strict=True):
         has_rare = has_rare_values(cells, floor)
         if summary.mean is not None and summary.std and (has_rare or not without([name], hidden)):
-            digits = -int(np.floor(np.log10(summary.std * floor / summary.count)))
-            summary.mean, summary.std = round(summary.mean, digits), round(summary.std, digits)
+            summary.mean, summary.std = rough_moments(
+                summary.mean, summary.std, summary.count, floor
+            )
             rounded.append(name)
     if rounded:
         coordinator.notes.append(
             f"The mean and deviation of {listing(rounded)} are rounded, to hide a few rows."
         )
+
+
+def rough_moments(mean: float, std: float, count: int, floor: int) -> tuple[float, float]:
+    digits = -int(np.floor(np.log10(std * floor / count)))
+    return round(mean, digits), round(std, digits)
 
 
 def _count_summary(

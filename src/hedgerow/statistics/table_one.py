@@ -19,7 +19,7 @@ from hedgerow.data.table import Kind, Table, fold, format_array
 from hedgerow.data.values import is_numeral, truth
 from hedgerow.disclosure import tables
 from hedgerow.disclosure.bins import listing
-from hedgerow.disclosure.cells import quantiles
+from hedgerow.disclosure.cells import union_quantiles
 from hedgerow.disclosure.floor import RowCounts, counted_rows, effective_rows, require_rows
 from hedgerow.disclosure.groups import require_apart
 from hedgerow.disclosure.tables import BLANK, Flags, Levels, Tabulated
@@ -28,7 +28,7 @@ from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import HiddenAggregator, Layout, Query, Sum
 from hedgerow.federation.secure_sum import Reals
 from hedgerow.models.design import Floats
-from hedgerow.models.trees.binning import Cells
+from hedgerow.models.trees.binning import Cells, sorted_keys
 from hedgerow.protocols.horizontal.setup.columns import kind_of
 from hedgerow.statistics.statistic import Statistic, as_frame, as_text
 from hedgerow.statistics.summary import (
@@ -37,9 +37,11 @@ from hedgerow.statistics.summary import (
     SHARES,
     has_rare_values,
     long_rows,
+    rough_moments,
     value_counts,
 )
 
+OVERALL = "(overall)"
 _LARGEST = 1e55  # a sum of squares that fits a secure sum
 # In floors: the typical rows whose part in a mean is its unit, to hide values or only a count.
 _HIDING_VALUES, _HIDING_COUNT = 1 / 2, 1 / 8
@@ -100,17 +102,20 @@ class TableOne(msgspec.Struct, frozen=True, kw_only=True):
         The standard deviation of the noise in each category's count; 0 if counts are exact.
     notes : list of str
         What disclosure control has changed.
+    overall : Group or None
+        All groups together, as in the summary. A weighted table has none.
     """
 
     by: str
     groups: dict[str, Group]
     noise: float = 0.0
     notes: list[str] = []
+    overall: Group | None = None
 
     def __post_init__(self) -> None:
         layouts = {
             tuple((name, *c.categories, *c.shares) for name, c in group.columns.items())
-            for group in self.groups.values()
+            for group in self._shown.values()
         }
         if len(layouts) != 1:
             raise ValueError("The groups do not have the same columns")
@@ -118,22 +123,29 @@ class TableOne(msgspec.Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return as_text(self.lines(), self.notes)
 
+    @property
+    def _shown(self) -> dict[str, Group]:
+        title = OVERALL
+        while title in self.groups:
+            title = f"({title})"
+        return self.groups | ({title: self.overall} if self.overall else {})
+
     def lines(self) -> list[list[str]]:
         """The header and then each row, as text, with a star where a figure is withheld."""
-        (first, *others), groups = self.groups, list(self.groups.values())
+        (first, *others), groups = self.groups, list(self._shown.values())
         titles = ["difference" if len(others) == 1 else f"{name} - {first}" for name in others]
-        lines = [[self.by, first, *others, *titles], ["rows", *(f"{g.rows:,}" for g in groups)]]
+        lines = [[self.by, *self._shown, *titles], ["rows", *(f"{g.rows:,}" for g in groups)]]
         if groups[0].effective_rows:
             lines.append(["effective rows", *(_figure(g.effective_rows, ",.0f") for g in groups)])
         for name in groups[0].columns:
-            lines += _lines(name, [group.columns[name] for group in groups])
+            lines += _lines(name, [group.columns[name] for group in groups], len(self.groups))
         return [line + [""] * (len(lines[0]) - len(line)) for line in lines]
 
     def long_form(self) -> dict[str, list[Any]]:
         """A row for each group, column and category, as `--out` writes it."""
         rows = [
             {"group": title, **row}
-            for title, group in self.groups.items()
+            for title, group in self._shown.items()
             for row in long_rows(group.rows, group.columns)
         ]
         return {
@@ -183,8 +195,10 @@ class GroupSummaries(Statistic, frozen=True):
     def compute(
         self, table: Table, kinds: Mapping[str, Kind], coordinator: SiteChannel, thin: Sequence[str]
     ) -> TableOne:
-        weights = self.weight and Roles(label=NO_LABEL, weight=self.weight).weights(table)
-        return self.summarise(table, kinds, coordinator, thin, weights if self.weight else None)
+        if self.weight:
+            weights = Roles(label=NO_LABEL, weight=self.weight).weights(table)
+            return self.summarise(table, kinds, coordinator, thin, weights)
+        return self.summarise(table, kinds, coordinator, thin, None, has_overall=True)
 
     def summarise(
         self,
@@ -193,6 +207,7 @@ class GroupSummaries(Statistic, frozen=True):
         coordinator: SiteChannel,
         thin: Sequence[str],
         weights: Any,
+        has_overall: bool = False,
     ) -> TableOne:
         """With any `weights` for this site's rows, or None."""
         (by, by_kind), floor = kind_of(kinds, self.by), coordinator.floor
@@ -239,8 +254,12 @@ class GroupSummaries(Statistic, frozen=True):
             )
             for at in groups.order
         }
+        whole = {name: work.overall[name] for name in names if name in work.overall}
+        overall = Group(int(work.sizes.sum()), whole) if has_overall else None
         notes = [*groups.notes, *tables.notes_on(counted, floor), *work.notes]
-        return TableOne(by=by, groups=summaries, noise=tables.noise_of(floor), notes=notes)
+        return TableOne(
+            by=by, groups=summaries, noise=tables.noise_of(floor), notes=notes, overall=overall
+        )
 
 
 def has_few_values(cells: Cells, floor: int) -> bool:
@@ -288,6 +307,7 @@ class _Summariser(HiddenAggregator):
         self._members = [np.flatnonzero(groups.codes == at) for at in range(len(groups.labels))]
         own = list(map(len, self._members))
         self.sizes, self._judged = self.ask_all(Sum(own), RowCounts(own))
+        self.effective, self.overall = self.sizes, dict[str, GroupColumn]()
         if weights is not None:
             self._totals, self.effective = self._weigh(groups.codes, len(own))
             require_rows(self.floor, self.effective, "With its weights, each group")
@@ -315,35 +335,17 @@ class _Summariser(HiddenAggregator):
                     amounts[:] = np.nan
                     uneven.append(one.name)
             shares = amounts / np.where(np.isnan(sums := amounts.sum(axis=0)), totals, sums)
+            margin, n = table.exact.sum(axis=1), self.sizes.sum()  # which the summary gives
+            self.overall[one.name] = _of_categories(one, kinds[one.name], margin, margin / n, n, n)
+            counts = np.where(table.is_hidden, np.nan, table.shown)
             found[one.name] = [
-                self._of_categories(one, kinds[one.name], table, at, shares[:, at])
-                for at in range(len(totals))
+                _of_categories(one, kinds[one.name], *parts)
+                for parts in zip(counts.T, shares.T, self.sizes, self.effective, strict=True)
             ]
         self.note(
             "No shares are shown for {}, where the weights leave a cell too few rows.", uneven
         )
         return found
-
-    def _of_categories(
-        self, levels: Levels, kind: Kind, table: Tabulated, group: int, shares: Floats
-    ) -> GroupColumn:
-        column, n_rows = GroupColumn(kind=kind), int(self.sizes[group])
-        for at in levels.order:
-            count = None if table.is_hidden[at, group] else int(table.shown[at, group])
-            column.categories[levels.labels[at]] = count
-            column.shares[levels.labels[at]] = None if isnan(shares[at]) else _digits(shares[at])
-        if (blanks := column.categories.get(BLANK, 0)) is not None:
-            column.count, column.missing_share = n_rows - blanks, blanks / n_rows
-        named = [(label, p) for label, p in column.shares.items() if label != BLANK]
-        pairs = [(float(x) if is_numeral(x) else truth(x), p) for x, p in named]
-        known = [(x, p) for x, p in pairs if x is not None and p is not None]
-        if kind in ("number", "boolean") and len(known) == len(pairs):
-            total = fsum(p for _, p in known)
-            mean = fsum(x * p for x, p in known) / total
-            n = total * (n_rows if self._weights is None else self.effective[group])
-            variance = fsum((x - mean) ** 2 * p for x, p in known) / total * n / max(n - 1, 1)
-            column.mean, column.std = _digits(mean), _digits(variance**0.5)
-        return column
 
     def numbers(
         self,
@@ -359,9 +361,11 @@ class _Summariser(HiddenAggregator):
         weights = [None] * n_groups if self._weights is None else self.split(self._weights)
         own = np.reshape([np.count_nonzero(~np.isnan(x)) for x in pieces], (-1, n_groups))
         counts, moments = self.ask_all(Sum(own), GroupMoments(values, weights))
-        places = np.full((len(pieces), len(SHARES)), np.nan)
+        places = np.full((len(values) * (n_groups + 1), len(SHARES)), np.nan)
         if self._weights is None:
-            places = quantiles(self.coordinator, pieces, SHARES)
+            keys = [list(map(sorted_keys, groups)) for groups in values.values()]
+            unions = [union for groups in keys for union in (*zip(groups), groups)]
+            places = union_quantiles(self.coordinator, unions, SHARES)
 
         found, uncounted, withheld, rough = {}, [], [], []
         for name, count, sums, place, is_thin in zip(
@@ -390,8 +394,10 @@ class _Summariser(HiddenAggregator):
                 if not no_mean[at]:
                     column.mean, column.std = _mean_and_std(*sums[at])
                 if n_values[at] >= floor:
-                    pairs = zip(SHARES, place[at].tolist(), strict=True)
-                    column.quantiles = {share: x for share, x in pairs if not isnan(x)}
+                    column.quantiles = _by_share(place[at])
+            self.overall[name] = whole = GroupColumn(kind=kinds[name])
+            if self._weights is None:
+                self._fill_overall(whole, cells[name], int(count.sum()), sums, place[-1], is_thin)
             uncounted += [name] * bool(no_count.any())
             withheld += [name] * bool(no_mean.any())
             if self.floor.protects_rows and (is_rough or no_count.any()) and not no_mean.all():
@@ -402,6 +408,22 @@ class _Summariser(HiddenAggregator):
         self.note(f"Some means of {{}} are withheld (*), since one would rest on {few}.", withheld)
         self.note("The means and deviations of {} are rounded, to hide a few rows.", rough)
         return found
+
+    def _fill_overall(
+        self, whole: GroupColumn, cells: Cells, count: int, sums: Any, place: Floats, is_thin: bool
+    ) -> None:
+        """By the summary's rules, so that it tells nothing new."""
+        floor, binds, n_values = self.floor.rows, self.floor.binds, cells.sizes.sum()
+        if not (binds and 0 < min(n_values, self._judged.sum() - n_values) < floor):
+            whole.count, whole.missing_share = count, float(1 - count / self.sizes.sum())
+        if n_values < floor:
+            return
+        whole.quantiles, sums = _by_share(place), sums.sum(axis=0)
+        if sums[0] >= max(floor, 2) and not (binds and n_values - cells.sizes.max() < floor):
+            whole.mean, whole.std = mean, std = _mean_and_std(*sums)
+            if binds and std and (is_thin or whole.count is None or has_rare_values(cells, floor)):
+                size = whole.count or int(self.sizes.sum())
+                whole.mean, whole.std = rough_moments(mean, std, size, floor)
 
     def _round(self, columns: Sequence[GroupColumn], sizes: Floats, share: float) -> None:
         """Each mean and deviation, to the part that some rows have in it: a `share` of the floor's
@@ -421,6 +443,31 @@ class _Summariser(HiddenAggregator):
         own = [np.bincount(cells[rows], weights[rows] ** power, n_cells) for power in (1, 2)]
         totals = self.ask(Sum(np.array([np.bincount(cells, weights, n_cells), *own], float)))
         return totals[0], effective_rows(*totals[1:])
+
+
+def _of_categories(
+    levels: Levels, kind: Kind, counts: Floats, shares: Floats, n_rows: int, n_effective: float
+) -> GroupColumn:
+    """Of one group. What is withheld is NaN."""
+    column, n_rows = GroupColumn(kind=kind), int(n_rows)
+    for at in levels.order:
+        column.categories[levels.labels[at]] = None if isnan(counts[at]) else int(counts[at])
+        column.shares[levels.labels[at]] = None if isnan(shares[at]) else _digits(shares[at])
+    if (blanks := column.categories.get(BLANK, 0)) is not None:
+        column.count, column.missing_share = n_rows - blanks, blanks / n_rows
+    named = [(label, p) for label, p in column.shares.items() if label != BLANK]
+    pairs = [(float(x) if is_numeral(x) else truth(x), p) for x, p in named]
+    known = [(x, p) for x, p in pairs if x is not None and p is not None]
+    if kind in ("number", "boolean") and len(known) == len(pairs):
+        total = fsum(p for _, p in known)
+        mean, n = fsum(x * p for x, p in known) / total, total * n_effective
+        variance = fsum((x - mean) ** 2 * p for x, p in known) / total * n / max(n - 1, 1)
+        column.mean, column.std = _digits(mean), _digits(variance**0.5)
+    return column
+
+
+def _by_share(places: Floats) -> dict[float, float]:
+    return {share: x for share, x in zip(SHARES, places.tolist(), strict=True) if not isnan(x)}
 
 
 def _mean_and_std(weight: Any, squares: Any, first: Any, second: Any) -> tuple[float, float]:
@@ -463,8 +510,8 @@ def _figure(value: float | None, form: str = "", kind: Kind = "number") -> str:
     return format(value, form or (",.0f" if 1e4 <= abs(value) < 1e15 else ".4g"))
 
 
-def _lines(name: str, columns: Sequence[GroupColumn]) -> Iterator[list[str]]:
-    first, *others = columns
+def _lines(name: str, columns: Sequence[GroupColumn], n_groups: int) -> Iterator[list[str]]:
+    first, *others = columns[:n_groups]
     for level in first.categories:
         yield [
             f"{name}: {level}",

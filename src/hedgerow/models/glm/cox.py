@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from hedgerow.models.design import Floats, Matrix
 from hedgerow.models.glm.likelihood import Derivatives
+from hedgerow.native import kernel
 
 Indices = NDArray[np.intp]
 _NODES, NODE_WEIGHTS = (values / 2 for values in np.polynomial.legendre.leggauss(4))
@@ -213,9 +214,10 @@ class BaselineHazard:
 
     def integrals(self, parameters: Floats, pieces: Indices, reached: Floats) -> Floats:
         """(3, times): the hazard from each piece's start, times the powers of the way along it."""
-        rises = np.diff(parameters[: len(self.knots)])[pieces] * reached
-        first = (np.diff(self.log_knots) * np.exp(parameters[: len(self.knots) - 1]))[pieces]
-        return _moments(rises) * (first * reached) * np.vander(reached, 3, increasing=True).T
+        logs, integrals = parameters[: len(self.knots)], np.empty((3, len(pieces)))
+        firsts = np.diff(self.log_knots) * np.exp(logs[:-1])
+        _integrate(firsts, np.diff(logs), pieces, reached, integrals)
+        return integrals
 
     def piece_integrals(self, parameters: Floats) -> Floats:
         """The `integrals` of whole pieces."""
@@ -408,6 +410,9 @@ def cell_sums(matrix: Matrix, cells: Indices, values: Floats, n_cells: int) -> F
     """(cells, 1 + width): the totals of the values, and of the values times each column."""
     from scipy.sparse import csc_array  # slow to import
 
+    if not matrix.n_indicators:
+        _add_by_cell(matrix.numbers, cells, values, sums := np.zeros((n_cells, 1 + matrix.width)))
+        return sums
     members = csc_array((values, cells, np.arange(len(cells) + 1)), (n_cells, len(cells)))
     return np.column_stack([np.bincount(cells, values, n_cells), matrix.sums(members)])
 
@@ -421,15 +426,35 @@ def prefix_sums(values: Floats) -> Floats:
     return np.append(0, np.cumsum(values))
 
 
-def _moments(rises: Floats) -> Floats:
-    """(3, rises): the integrals of v**m exp(rise v) from 0 to 1."""
-    is_small = np.abs(rises) < 0.01  # where the closed forms cancel
-    safe, small = np.where(is_small, 1, rises), rises[is_small]
-    moments, last = np.empty((3, len(rises))), np.exp(safe)
-    moments[0] = (last - 1) / safe
-    for power in (1, 2):
-        moments[power] = (last - power * moments[power - 1]) / safe
-    for power in range(3):
-        terms = 1 / np.cumprod([1, 1, 2, 3, 4, 5]) / (power + 1 + np.arange(6))
-        moments[power, is_small] = np.polyval(terms[::-1], small)
-    return moments
+@kernel
+def _add_by_cell(numbers: Floats, cells: Indices, values: Floats, sums: Floats) -> None:
+    for row in range(len(cells)):
+        cell, value = cells[row], values[row]
+        sums[cell, 0] += value
+        for column in range(len(numbers)):
+            sums[cell, 1 + column] += value * numbers[column, row]
+
+
+@kernel
+def _integrate(
+    firsts: Floats, slopes: Floats, pieces: Indices, reached: Floats, out: Floats
+) -> None:
+    """The integrals of v**m first exp(slope v) from 0 to `reached`, for m up to 2."""
+    for row in range(len(pieces)):
+        end = reached[row]
+        rise, factor = slopes[pieces[row]] * end, firsts[pieces[row]] * end
+        if abs(rise) < 0.01:  # where the closed forms cancel
+            level = slope = square = 0.0
+            term = 1.0
+            for k in range(6):
+                level += term * (1 / (k + 1))
+                slope += term * (1 / (k + 2))
+                square += term * (1 / (k + 3))
+                term *= rise * (1 / (k + 1))
+        else:
+            last, inverse = np.exp(rise), 1 / rise
+            level = (last - 1) * inverse
+            slope = (last - level) * inverse
+            square = (last - 2 * slope) * inverse
+        out[0, row], out[1, row] = level * factor, slope * factor * end
+        out[2, row] = square * factor * end * end

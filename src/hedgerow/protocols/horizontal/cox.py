@@ -17,7 +17,7 @@ from hedgerow.disclosure.basis import MAX_RATIO_CELLS, JointObjective
 from hedgerow.disclosure.floor import RowCounts, effective_rows, merge_neighbours, step_sums
 from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
-from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
+from hedgerow.federation.query import AnySite, HiddenAggregator, Sum, in_lockstep
 from hedgerow.models.design import Floats
 from hedgerow.models.glm.cox import (
     NODE_WEIGHTS,
@@ -137,7 +137,11 @@ class _SplineLikelihood(HiddenAggregator):
     ) -> None:
         super().__init__(coordinator)
         self._own, self._weight_steps = own, weight_steps
-        self.scale = TimeScale.agree(coordinator, rows)
+        self.scale, (self._has_coordinating_site,) = in_lockstep(
+            coordinator,
+            lambda lane: TimeScale.agree(lane, rows),
+            lambda lane: HiddenAggregator(lane).ask(AnySite([lane.coordinates])),
+        )
         self._rows = self.scale.place(rows)
         floor = coordinator.floor.rows
         is_coarse = partial(_is_coarse, floor=floor)
@@ -149,14 +153,14 @@ class _SplineLikelihood(HiddenAggregator):
         self._constraints = _constraints(self._hazard, is_enough, self._is_sparse)
         self._initial = self._hazard.for_equal_risks().round(6)
         self.n_extra, self._likelihood = self._constraints.shape[1], self._with(own.offsets)
-        # Not a cached property, whose lock simulated sites would share while they wait.
-        self._has_coordinating_site: bool | None = None
 
     def at(self, point: Floats, with_hessian: bool) -> Derivatives:
         return self._at(self._likelihood, point, with_hessian)
 
     def without_offsets(self, point: Floats, with_hessian: bool) -> Derivatives:
-        return self._at(self._with(np.zeros_like(self._own.offsets)), point, with_hessian)
+        offsets = self._own.offsets
+        likelihood = self._with(0 * offsets) if offsets.any() else self._likelihood
+        return self._at(likelihood, point, with_hessian)
 
     def row_gradients(self, point: Floats) -> Callable[[Any], Floats]:
         size = 1 + self._own.matrix.width
@@ -190,8 +194,6 @@ class _SplineLikelihood(HiddenAggregator):
 
     def may_divide(self, width: int) -> bool:
         """Whether the coordinator may add up ratios of so many risk-set sums."""
-        if width and self._has_coordinating_site is None:
-            self._has_coordinating_site = bool(self.ask(AnySite([self.coordinator.coordinates]))[0])
         if not width or self._has_coordinating_site:  # it could take the masks off them
             return False
         return len(self.risk_sets.weights) * (2 + width) <= MAX_RATIO_CELLS

@@ -80,14 +80,18 @@ class TimeScale:
     def agree(cls, coordinator: SiteChannel, rows: FollowUp) -> "TimeScale":
         times, hidden = rows.exits, HiddenAggregator(coordinator)
         sums = [len(times), exact_sum(times, "times"), exact_square_sum(times, "times")]
-        n_rows, total, squares = hidden.ask(ExactSums(sums))
+        events = np.unique(times[rows.failed])
+
+        def off_grid(origin: float) -> AnySite:
+            return AnySite([not _is_whole((events - origin) / float(step)) for step in _STEPS])
+
+        (n_rows, total, squares), misfits = hidden.ask_all(ExactSums(sums), off_grid(0))
         count = n_rows or 1
         mean = total / count
         deviation, origin = math.sqrt(max(float(squares / count - mean**2), 0)), 0.0
         if mean > _FAR * deviation > 0:
             origin = roundest(float(mean) - 64 * deviation, float(mean) - 8 * deviation)
-        events = np.unique(times[rows.failed]) - origin
-        misfits = hidden.ask(AnySite([not _is_whole(events / float(step)) for step in _STEPS]))
+            misfits = hidden.ask(off_grid(origin))
         return cls(origin, next(compress(_STEPS, ~misfits), None))
 
     def positions(self, times: Floats) -> Floats:

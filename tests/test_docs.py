@@ -30,6 +30,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+TUTORIALS = "lending.md", "hospital-study.md"
 PROGRAM = typer.main.get_command(app)
 # These wait for other parties, or read what only those make. They are parsed, and not run.
 NEEDS_OTHERS = re.compile(
@@ -191,8 +192,8 @@ def load(text):
 
 
 @pytest.mark.usefixtures("small_jobs", "simulated_listening")
-@pytest.mark.parametrize(  # tests/serving/test_tutorial.py runs lending.md, on real sites
-    "page", [name for name, (_, text) in PAGES.items() if "```" in text and name != "lending.md"]
+@pytest.mark.parametrize(  # the tutorials have tests of their own, on real sites
+    "page", [name for name, (_, text) in PAGES.items() if "```" in text and name not in TUTORIALS]
 )
 @pytest.mark.slow
 def test_a_pages_code_runs_from_top_to_bottom(page, examples, tmp_path, monkeypatch, capsys):

@@ -123,6 +123,7 @@ class SiteRows:
     label_weights: NDArray[np.float64] | None = None  # if offsets weigh the labels too
     offset_column: str | None = None
     census: Census | None = None
+    timing: Any = None  # a Cox model's `Timing`, if it was agreed beside the design
 
     @classmethod
     def agree(cls, job: RowsJob, table: Table, coordinator: SiteChannel) -> "SiteRows":

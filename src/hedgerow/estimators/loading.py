@@ -71,5 +71,6 @@ def estimator_for(model: AnyModel | VerticalModel) -> Any:
         values["epsilon"] = record.privacy.epsilon
     known = estimator.get_params()
     estimator.set_params(**{k: v for k, v in values.items() if k in known and v is not None})
-    estimator._adopt(model, by_name=any(f.name != f"x{i}" for i, f in enumerate(features)))
+    is_named = not features or any(f.name != f"x{i}" for i, f in enumerate(features))
+    estimator._adopt(model, by_name=is_named)
     return estimator

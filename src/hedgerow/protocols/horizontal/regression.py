@@ -49,6 +49,7 @@ INFERENCE_OPTIONS = ("errors", "contrasts", "test_terms", "test_hazards", "rando
 _SPARE_ROUNDS = 8  # for each fit: its start, the standard errors and the result
 _NOISE = 0.5  # as a share of the change in the gradient; it costs up to half as many rounds again
 _GRID = 2.0**-34  # of coefficients, so that the random bases leave no trace in their last digits
+_FORMULA_GRID = 2.0**-24  # or two fits could differ by less than the check of leverage resolves
 _SEARCH_ROUNDS = 500  # for the variance of a random intercept
 
 
@@ -216,7 +217,8 @@ def fit(
     if mixed and best.has_errors:
         best = estimation.refit(problem, mixed.search(objective, problem, best))
 
-    (shift, scale), found = agreement.label_units, np.rint(best.point / _GRID) * _GRID
+    grid = _FORMULA_GRID if design.formula and is_noisy else _GRID
+    (shift, scale), found = agreement.label_units, np.rint(best.point / grid) * grid
     baseline, own_baseline = cox.baselines(found) if cox else (None, None)
     if best.has_errors:
         has_person = bool(job.has_person or job.roles.person)

@@ -35,7 +35,7 @@ def agreement(_setting):
         if " " in name:
             with warnings.catch_warnings(action="ignore"):
                 asked = {"contrasts": CONTRAST, "test_terms": "ward"}
-                model = fit_visits(name, frame, policy=hr.Policy(), **asked)
+                model = fit_visits(name, frame, policy=hr.Policy(allow_site_folds=True), **asked)
             aic = model.summary().aic
             gaps = [
                 *gaps_from(figures, model),

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS, R = visits(), reference()
 THREE = ROWS.assign(site=ROWS.site.clip(upper=2))
 QUICK = ["gamma weighted", "negative_binomial model", "cox clustered", "linear reml", "logistic ml"]
+POLICY = hr.Policy(allow_site_folds=True)
 slow = pytest.mark.slow
 
 
@@ -36,7 +37,7 @@ def sites_of(*columns, frame=THREE, **options):
 )
 def test_figures_match_r(name):
     frame, figures = ROWS if name.endswith("ml") or "strat" in name else THREE, R[name]
-    model = fit_visits(name, frame, policy=hr.Policy(), contrasts=CONTRAST, test_terms="ward")
+    model = fit_visits(name, frame, policy=POLICY, contrasts=CONTRAST, test_terms="ward")
     summary = model.summary()
     assert (gaps_from(figures, model) < [0.01, 0.01, 0.01, 0.02]).all()
     is_approximate = name.split()[0] in ("cox", "cox_late")
@@ -132,6 +133,14 @@ def test_models_that_cannot_be_compared_are_refused():
     for reason, other in others.items():
         with pytest.raises(hr.SettingError, match=reason):
             hr.likelihood_ratio_test(small, other)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "label"), [(hr.LinearRegression, "amount"), (hr.LogisticRegression, "case")]
+)
+def test_a_random_intercept_takes_few_round_trips(estimator, label):
+    model = estimator(formula=f"{label} ~ age + smoker + ward", random_intercept=True)
+    assert model.fit(sites_of(*COLUMNS, label, policy=POLICY)).cost_["rounds"] <= 20
 
 
 @slow

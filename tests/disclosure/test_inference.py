@@ -150,7 +150,10 @@ def test_a_log_likelihood_does_not_give_the_largest_counts(is_protected, monkeyp
 
 def test_a_sites_own_intercept_stays_there():
     frame = visits(600, n_sites=3)
-    sites = by_site(frame, [*COLUMNS, "amount"], policy=hr.Policy())
+    with pytest.raises(hr.PolicyError, match="allow_site_folds"):
+        hr.LinearRegression(random_intercept=True).fit(guarded(frame[["age", "amount"]]), "amount")
+    policy = hr.Policy(allow_site_folds=True)
+    sites = by_site(frame, [*COLUMNS, "amount"], policy=policy)
     with sites.observe() as view:
         model = hr.LinearRegression(random_intercept=True).fit(sites, "amount")
     heads = [model.model_.head, *(message.head for message in view.messages(Fitted))]
@@ -162,7 +165,7 @@ def test_a_sites_own_intercept_stays_there():
     small = by_site(
         frame.assign(site=frame.site.where(frame.index > 5, 9)),
         ["age", "amount"],
-        policy=hr.Policy(),
+        policy=policy,
     )
     with pytest.raises(hr.PolicyError, match="each site must have at least 20 rows"):
         model.fit(small, "amount")

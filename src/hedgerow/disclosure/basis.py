@@ -91,6 +91,14 @@ class _Basis:
         gradient = own.gradient[is_free] @ self.matrix * self.gradient_factor
         return np.concatenate([[own.loss * self.loss_factor], gradient, hessian[_lower(hessian)]])
 
+    def unmasked(self, solved: "Solved", point: Floats, is_free: Mask) -> Step:
+        masked, move = expect(solved.step, np.float64, len(self.matrix)), np.zeros(len(is_free))
+        figures = [solved.objective, solved.decrement, *masked]
+        require((np.abs(figures) < 1e100).all() and solved.decrement >= 0, "a bad step")
+        move[is_free] = (self.matrix * masked).sum(axis=1) / self.gradient_factor
+        decrement = solved.decrement / self.gradient_factor**2
+        return Step(point, solved.objective / self.loss_factor, move, decrement)
+
 
 class Solved(Message):
     """In the basis of the point that was best. If every point overflowed, `best` is None."""
@@ -100,7 +108,6 @@ class Solved(Message):
     step: Array
     decrement: float
     flattest: Array  # if asked, a row for each eigenvalue that may be singular, and its vector
-    log_determinant: float = 0.0  # if asked
 
 
 class _Eigen(NamedTuple):
@@ -120,7 +127,6 @@ class Solve(Query[Floats, tuple[Solved, _Eigen | None]]):
     size: Annotated[int, Meta(ge=1, le=MAX_NEWTON_SIZE)]
     n_points: Annotated[int, Meta(ge=1, le=MAX_TRIAL_POINTS)]
     finds_null_space: bool
-    finds_determinant: bool = False
 
     def layout(self) -> Layout:
         return FixedPoint((self.n_points, 2 + self.size * (self.size + 3) // 2))
@@ -138,10 +144,33 @@ class Solve(Query[Floats, tuple[Solved, _Eigen | None]]):
         flattest = np.column_stack([values, vectors.T])[is_flat]
         # A negative eigenvalue changes its sign, so that the step goes downhill.
         values = np.maximum(np.abs(values), _RESOLVED * max(values[-1], 1e-30))
-        along, size = gradient @ vectors, float(np.log(values).sum()) * self.finds_determinant
+        along = gradient @ vectors
         step, decrement = -vectors @ (along / values), float(along @ (along / values))
-        solved = Solved(best, float(objective), step, decrement, flattest, size)
-        return solved, _Eigen(values, vectors)
+        return Solved(best, float(objective), step, decrement, flattest), _Eigen(values, vectors)
+
+
+class Compared(Message):
+    steps: tuple[Solved, ...]
+    log_determinants: tuple[Annotated[float, Meta(ge=-1e9, le=1e9)], ...]
+
+
+class Compare(Query[Floats, Compared]):
+    """For the Newton step of each of several losses. A site adds rows as for `Solve`."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_NEWTON_SIZE)]
+    n_losses: Annotated[int, Meta(ge=1, le=32)]
+
+    def layout(self) -> Layout:
+        require(self.n_losses * self.size**2 <= MAX_RATIO_CELLS, "there are too many losses")
+        return FixedPoint((self.n_losses, 2 + self.size * (self.size + 3) // 2))
+
+    def local(self, rows: Floats) -> Floats:
+        return rows
+
+    def decode(self, totals: Floats) -> Compared:
+        found = [Solve(self.size, 1, False).decode(row[None]) for row in totals]
+        logs = (float(np.log(eigen.values).sum()) if eigen else 0.0 for _, eigen in found)
+        return Compared(tuple(solved for solved, _ in found), tuple(logs))
 
 
 # Score tests.
@@ -318,7 +347,7 @@ class Reached(Message):
 
 
 class Request(Message):
-    wanted: Solve | Invert | Sandwich | Divide | Score | Reached | None
+    wanted: Solve | Compare | Invert | Sandwich | Divide | Score | Reached | None
 
 
 def assist(
@@ -344,7 +373,7 @@ def assist(
                 _deal_shares(sites, hessian.inverse(least))
             case Sandwich():
                 _deal_shares(sites, aggregator.ask(wanted))
-            case Divide() | Score():
+            case Compare() | Divide() | Score():
                 sites.broadcast(aggregator.ask(wanted))
             case Reached():
                 on_round(wanted)
@@ -368,7 +397,6 @@ class JointObjective:
 
     point: Floats  # of the last step
     hessian: Floats  # this site's part there, with that of the penalty
-    log_determinant: float | None = None  # of the last Hessian, if it is not None before the step
 
     def __init__(
         self,
@@ -402,6 +430,29 @@ class JointObjective:
             values, vectors = np.linalg.eigh(back.T * flattest[:, 0] @ back)
             null_space = (axes @ vectors).T[values <= _SINGULAR * trace]
         return None if self._without_offsets or len(null_space) else step, null_space
+
+    def compare(
+        self, problem: Problem, point: Floats, own: Sequence[Derivatives]
+    ) -> list[tuple[Step, float]]:
+        """For several losses at one point, the step and the log-determinant of the Hessian."""
+        is_free, size, found = problem.is_free, int(problem.is_free.sum()), []
+        for first in range(0, len(own), most := MAX_RATIO_CELLS // size**2):
+            some, stream = own[first : first + most], Keystream(self._coordinator.common_key())
+            bases = [_Basis.draw(stream, size, 1)[0] for _ in some]
+            rows = [
+                basis.masked(self._penalised(at, problem, point), is_free)
+                for basis, at in zip(bases, some, strict=True)
+            ]
+            self._submit(Compare(size, len(some)), np.array(rows))
+            reply = self._coordinator.receive(Compared, limit=MAX_MESSAGE_BYTES)
+            require(len(reply.steps) == len(reply.log_determinants) == len(some), "a bad step")
+            for basis, solved, log in zip(bases, reply.steps, reply.log_determinants, strict=True):
+                if solved.best is None:
+                    raise DataError("The loss overflows. Look for extreme labels or offsets.")
+                own_log = 2 * np.linalg.slogdet(basis.matrix)[1]
+                found.append((basis.unmasked(solved, point, is_free), log - own_log))
+        self._last_point = point
+        return found
 
     def gradient(self, point: Floats) -> Derivatives:
         """With the loss. Only the sites learn them."""
@@ -488,17 +539,14 @@ class JointObjective:
         with np.errstate(all="ignore"):
             own = [self._penalised(loss(point, True), problem, point) for point in points]
             rows = [basis.masked(at, is_free) for basis, at in zip(bases, own, strict=True)]
-        query = Solve(size, len(points), finds_null_space, self.log_determinant is not None)
-        self._submit(query, np.array(rows))
+        self._submit(Solve(size, len(points), finds_null_space), np.array(rows))
         solved = self._coordinator.receive(Solved, limit=MAX_MESSAGE_BYTES)
         if solved.best is None:
             return None, np.empty((0, 1 + len(is_free)))
 
         require(0 <= solved.best < len(points) and solved.flattest.ndim == 2, "a bad step")
-        masked = expect(solved.step, np.float64, size)
         flat = expect(solved.flattest, np.float64, min(len(solved.flattest), size), 1 + size)
-        figures = [solved.objective, solved.decrement, solved.log_determinant, *masked, *flat.flat]
-        require((np.abs(figures) < 1e100).all() and solved.decrement >= 0, "a bad step")
+        require((np.abs(flat) < 1e100).all(), "a bad step")
         require(np.allclose(flat[:, 1:] @ flat[:, 1:].T, np.eye(len(flat))), "a bad step")
 
         basis, hessian = bases[solved.best], own[solved.best].hessian
@@ -507,17 +555,13 @@ class JointObjective:
         self._last_basis, self._share = (basis.matrix, is_free), None
         if size <= _EAGER_SIZE:
             self._share = self._coordinator.receive_own(Share, MAX_MESSAGE_BYTES)
-        if query.finds_determinant:
-            self.log_determinant = solved.log_determinant - 2 * np.linalg.slogdet(basis.matrix)[1]
-        move, directions = np.zeros(len(is_free)), np.zeros((len(flat), len(is_free)))
-        move[is_free] = (basis.matrix * masked).sum(axis=1) / basis.gradient_factor
+        directions = np.zeros((len(flat), len(is_free)))
         directions[:, is_free] = flat[:, 1:] @ basis.matrix.T
-        decrement = solved.decrement / basis.gradient_factor**2
-        step = Step(points[solved.best], solved.objective / basis.loss_factor, move, decrement)
+        step = basis.unmasked(solved, self.point, is_free)
         had_full_noise = self._noise and self._last_point is None and not problem.is_quadratic
-        if decrement < NEAR_OPTIMUM or step.point is not problem.start:
+        if step.decrement < NEAR_OPTIMUM or step.point is not problem.start:
             self._last_point = step.point
-        if had_full_noise and decrement < NEAR_OPTIMUM:  # standard errors need the exact Hessian
+        if had_full_noise and step.decrement < NEAR_OPTIMUM:  # errors need the exact Hessian
             return self._solve(loss, problem, [step.point], finds_null_space)
         return step, np.column_stack([flat[:, 0], directions])
 
@@ -534,10 +578,12 @@ class JointObjective:
             hessian + part * problem.penalty_hessian(),
         )
 
-    def _request(self, wanted: Solve | Invert | Sandwich | Divide | Score | Reached) -> None:
+    def _request(
+        self, wanted: Solve | Compare | Invert | Sandwich | Divide | Score | Reached
+    ) -> None:
         self._coordinator.conclude(Request(wanted))
 
-    def _submit(self, query: Solve | Sandwich | Divide | Score, rows: Floats) -> None:
+    def _submit(self, query: Solve | Compare | Sandwich | Divide | Score, rows: Floats) -> None:
         rows = self._flagged(rows)
         self._request(query)
         answer(self._coordinator, rows, query)

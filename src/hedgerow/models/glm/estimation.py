@@ -64,6 +64,8 @@ class Estimation:
     column_means: Callable[[], Floats] | None = None  # to precondition L-BFGS
     # At a point, the gradient of the loss that is wanted, less that of the objective:
     correction: Callable[[Floats], Floats | None] = lambda _: None
+    # Given the first step, it may settle a parameter of the objective, and returns a new start:
+    search: Callable[[Problem, Step | None], Floats] | None = None
     loss_noise: float = 0.0  # a bound on that of `objective.gradient`
     notes: list[str] = field(default_factory=list)
 
@@ -86,10 +88,6 @@ class Estimation:
         if not fit.has_converged:
             self.notes.append("The fit did not converge. Raise max_iter, or the penalty.")
         return fit, problem
-
-    def refit(self, problem: Problem, start: Floats) -> Fit:
-        """Once the objective has changed a little."""
-        return self._solve(replace(problem, start=start))
 
     def _problem(self, l1: float, l2: float) -> Problem:
         """With no penalty the first class is the reference. With one, all are treated alike."""
@@ -166,6 +164,8 @@ class Estimation:
         theirs are cut short, and under any other separation the fit is repeated with a ridge."""
         first, null_space = self.objective.first_step(problem)
         problem = replace(problem, is_free=problem.is_free & ~self._aliased(null_space))
+        if self.search:
+            problem, first = replace(problem, start=self.search(problem, first)), None
         fit = self._newton(problem, first)
         diverges = self._by_column(fit.diverges)
         if not diverges.any():

@@ -131,6 +131,7 @@ class Errors:
             Sum(self._own_totals()),
             JointSeed(self._own_key()),
         )
+        found += self._drifts(contrasts)
         variances = found[:size] * np.diag(unscale) ** 2
         variances[intercepts] = found[len(self._lacks) :]
         dispersion, factor, degrees = self._scales(totals[1], is_robust, is_clustered)
@@ -160,6 +161,12 @@ class Errors:
     @property
     def _mean_weight(self) -> float:
         return self.agreement.weight / self._n_rows
+
+    def _drifts(self, contrasts: Floats) -> Floats | float:
+        """What not knowing a random intercept's variance adds to those of `variance_query`."""
+        if not isinstance(self.special, RandomIntercept):
+            return 0.0
+        return np.append(self.special.drift, contrasts @ self.special.drift) ** 2
 
     def _information(self) -> Floats:
         if isinstance(self.special, NegativeBinomialLikelihood):
@@ -308,7 +315,8 @@ class Errors:
         sums = [axes[i] + axes[j] for places in terms for i, j in combinations(places, 2)]
         wanted = np.vstack([hypotheses.contrasts @ unscale, *sums])
         query = self.objective.variance_query(wanted, is_wanted=~self._lacks)
-        found = self.objective.hidden.ask(query) * factor
+        found = self.objective.hidden.ask(query)
+        found = (found + self._drifts(wanted)) * factor
         own, contrasts, rest = np.split(found, np.cumsum([len(axes), len(hypotheses.contrasts)]))
         statistics = []
         for places in terms:

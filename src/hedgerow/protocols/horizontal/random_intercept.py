@@ -1,29 +1,37 @@
 """A site's part in fitting a random intercept by site: the search for its variance.
 
-For each trial variance the sites solve for the coefficients in the secret basis, as in any
-regression. The coordinator sees no trial, and each site's own intercept stays there.
+In each round the sites take a Newton step for every variance on a grid, in secret bases, and then
+narrow the grid. The coordinator sees no trial, and no site sends its own intercept.
 """
 
-from dataclasses import replace
-from math import expm1, log, log1p, pi
+from math import expm1, log1p, pi
 
 import numpy as np
 
 from hedgerow.disclosure.basis import JointObjective
 from hedgerow.disclosure.floor import require_rows
-from hedgerow.errors import SettingError
+from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.models.design import Floats
 from hedgerow.models.glm.likelihood import Likelihood
 from hedgerow.models.glm.mixed import MarginalLikelihood
-from hedgerow.models.glm.newton import Fit, Problem
+from hedgerow.models.glm.newton import CoordinateSearch, Fit, Problem, Step, newton
 from hedgerow.models.settings import LinearSettings
 from hedgerow.protocols.horizontal.parametric import Agreement
 
 FEWEST_SITES = 3  # with two, the variance is the difference between them
 _FIRST_RATIO, _MOST_LOGISTIC, _MOST_LINEAR = 0.25, 400, 1e6
-_TOLERANCE = 0.004  # of the search, as a share of the variance of a site's mean
-_MOST_STEPS = 10  # for each trial
+_NEAR, _SETTLED = 20, 0.01  # decrements: at which the search begins, and at which it may end
+_SPACING = 0.45  # of a grid that a spline can follow
+_MOST_ROUNDS = 40
+
+
+class _Approach(CoordinateSearch):
+    """Damped steps, until whole ones are safe."""
+
+    def result(self, here: Step, before: Step | None) -> Fit | None:
+        is_near = here.decrement < _NEAR
+        return Fit(here.point + here.move, 0.0, False, self._none) if is_near else None
 
 
 class RandomIntercept(MarginalLikelihood):
@@ -50,45 +58,62 @@ class RandomIntercept(MarginalLikelihood):
         self._site_size = agreement.census.rows / len(coordinator.names)
         self._site_size /= 5 if self._is_logistic else 1  # about the information in a site's rows
         self.log_likelihood = 0.0
+        # How a logistic fit moves with one standard error of the variance. lme4's errors count it.
+        self.drift = np.zeros(1 + own.matrix.width)
 
-    def search(self, objective: JointObjective, problem: Problem, fit: Fit) -> Floats:
+    def search(self, objective: JointObjective, problem: Problem, first: Step | None) -> Floats:
         """Settle `ratio` and `log_likelihood`, and return a point that is nearly the best.
 
         The search is over log(1 + ratio * rows at a site), in which the deviance is about a line
         plus an exponential, and no variance is at 0.
         """
-        from scipy.optimize import minimize_scalar  # slow to import
+        from scipy.interpolate import CubicSpline  # slow to import
 
-        end = log1p(self._site_size * (_MOST_LOGISTIC if self._is_logistic else _MOST_LINEAR))
-        grid = np.linspace(0, round(end), 100 * round(end) + 1)
-        problem = replace(problem, is_free=problem.is_free & ~fit.diverges)
-        degrees, constant = self._agreement.census.rows, 0.0
-        if self.is_reml:  # as in the columns' own units
-            degrees, objective.log_determinant = degrees - int(problem.is_free.sum()), 0.0
-            constant = 2 * np.log(self._agreement.design.scales)[problem.is_free[1:]].sum()
+        end = round(
+            log1p(self._site_size * (_MOST_LOGISTIC if self._is_logistic else _MOST_LINEAR))
+        )
+        point, places = problem.start, np.linspace(0, end, 13 if self._is_logistic else 19)
         if not self._is_logistic:
-            size = self._own.weights.sum() / self._site_size
-            determinants = objective.total(np.log1p(np.expm1(grid) * size)) + constant
-        tried: dict[float, tuple[float, Floats]] = {}  # the deviance and the best point
-
-        def deviance(place: float) -> float:
-            self.ratio = round(expm1(place), 6) / self._site_size
-            point = tried[min(tried, key=lambda old: abs(old - place))][1] if tried else fit.point
-            for _ in range(_MOST_STEPS):
-                if not (step := objective.step(problem, [point])):
-                    return 1e300
-                point, found = step.point + step.move, 2 * step.objective - step.decrement
-                if step.decrement < 1e-3 or problem.is_quadratic:
-                    break
+            grid, size = np.linspace(0, end, 100 * end + 1), self._own.weights.sum()
+            determinants = objective.total(np.log1p(np.expm1(grid) * size / self._site_size))
+        elif first := first or objective.step(problem, [point]):
+            approach = _Approach(problem, first, speculative=False)
+            point = newton(objective, problem, first, approach, _MOST_ROUNDS).point
+        for _ in range(_MOST_ROUNDS):
+            own = [self._with_ratio_at(place).at(point, True) for place in places]
+            steps, logs = zip(*objective.compare(problem, point, own), strict=True)
+            deviances = np.array([2 * step.objective - step.decrement for step in steps])
             if not self._is_logistic:
-                variance = max(found, 1e-20) / degrees * self._agreement.label_units[1] ** 2
-                found = degrees * (1 + log(2 * pi * variance)) + (objective.log_determinant or 0)
-                found += np.interp(place, grid, determinants)
-            tried[place] = round(float(found), 5), point  # so that all sites take the same path
-            return tried[place][0]
+                deviances = self._profiled(deviances, np.array(logs), problem)
+                deviances += np.interp(places, grid, determinants)
+            deviances = deviances.round(5)  # so that all sites take the same path
+            best, spacing = int(deviances.argmin()), places[1] - places[0]
+            is_inside = 0 < best < len(places) - 1 or places[best] in (0, end)
+            if is_inside and spacing <= _SPACING and steps[best].decrement < _SETTLED:
+                break
+            point = point + steps[best].move
+            reach = spacing if is_inside and spacing > _SPACING else 4 * spacing
+            low = np.clip(places[best] - reach, 0, max(end - 2 * reach, 0))
+            places = np.linspace(low, min(low + 2 * reach, end), 9)
+        else:
+            raise DataError("The random intercept's variance did not settle. Drop columns.")
+        fine = np.linspace(places[max(best - 1, 0)], places[: best + 2][-1], 1001)
+        spline, moves = CubicSpline(places, deviances), np.array([step.move for step in steps])
+        self._with_ratio_at(place := fine[spline(fine).argmin()])
+        self.log_likelihood = -float(spline(place)) / 2
+        if self._is_logistic and 0 < place < end and (curvature := spline(place, 2) / 2) > 0:
+            self.drift = CubicSpline(places, moves)(place, 1) / np.sqrt(curvature)
+        return point + np.array([np.interp(place, places, each) for each in moves.T])
 
-        options = {"xatol": _TOLERANCE}
-        place = minimize_scalar(deviance, bounds=(0, grid[-1]), method="bounded", options=options).x
-        self.ratio = round(expm1(place), 6) / self._site_size if place > 2 * _TOLERANCE else 0.0
-        self.log_likelihood, objective.log_determinant = -tried[place][0] / 2, None
-        return tried[place][1]
+    def _with_ratio_at(self, place: float) -> "RandomIntercept":
+        self.ratio = round(expm1(place), 6) / self._site_size
+        return self
+
+    def _profiled(self, squares: Floats, log_determinants: Floats, problem: Problem) -> Floats:
+        """The deviance of least squares at its best residual variance, but for the sites' sizes."""
+        agreement, is_free = self._agreement, problem.is_free
+        degrees = agreement.census.rows - int(is_free.sum()) * self.is_reml
+        variances = squares.clip(1e-20) / degrees * agreement.label_units[1] ** 2
+        units = 2 * np.log(agreement.design.scales)[is_free[1:]].sum()  # the columns' own
+        restriction = (log_determinants + units) * self.is_reml
+        return np.asarray(degrees * (1 + np.log(2 * pi * variances)) + restriction)

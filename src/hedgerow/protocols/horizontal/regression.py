@@ -6,7 +6,9 @@
 3. The sites release the coefficients and standard errors (`inference.py`).
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -17,7 +19,7 @@ from hedgerow.disclosure.basis import JointObjective, Reached, Solve, assist, co
 from hedgerow.disclosure.blur import SLACK, GradientNoise
 from hedgerow.errors import DataError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
-from hedgerow.federation.job import Hooks, Vault
+from hedgerow.federation.job import Demands, Hooks, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
 from hedgerow.models.blas import one_blas_thread
@@ -92,6 +94,11 @@ class LinearJob(ClassicalJob, kw_only=True):
                 "A random intercept's errors cannot be clustered by person. If each person has one "
                 "row, ask for model-based errors (--errors model)."
             )
+
+    def demands(self, columns: Sequence[str]) -> Demands:
+        """Among a few sites, a random intercept's variance and mean give each site's own."""
+        own = super().demands(columns)
+        return replace(own, singles_out_a_site=True) if self.settings.random_intercept else own
 
     @property
     def is_weighted(self) -> bool:
@@ -210,12 +217,11 @@ def fit(
         nuisance=nuisance,
         column_means=lambda: objective.total(own.matrix.sums(own.weights[None])[0]) / n_rows,
         correction=lambda point: cox.correction(objective, point) if cox else None,
+        search=partial(mixed.search, objective) if mixed else None,
         loss_noise=SLACK * is_noisy,
     )
     best, problem = estimation.run(np.array(resumed) if resumed else None)
     notes, inference = estimation.notes, None
-    if mixed and best.has_errors:
-        best = estimation.refit(problem, mixed.search(objective, problem, best))
 
     grid = _FORMULA_GRID if design.formula and is_noisy else _GRID
     (shift, scale), found = agreement.label_units, np.rint(best.point / grid) * grid

@@ -71,8 +71,8 @@ def training_job(
         raise SettingError("An entry time applies only to Cox regression.")
     if roles.test and not id_columns:
         raise SettingError(
-            "A test column is for sites that are matched by an id. Others can declare two subsets, "
-            "train on one and evaluate on the other."
+            "A test column is for sites that are matched by an id: give --id. Others can declare "
+            "two subsets, train on one and evaluate on the other."
         )
     if label_site is not None and not id_columns:
         raise SettingError("label_site applies only to sites that are matched by an id.")

@@ -47,7 +47,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         Limits random features, hidden units and formulas' columns, over all jobs. 0 lifts the limit.
     allow_coordinating_site, allow_dropouts, allow_site_folds : bool
         Consent to a coordinator that is also a site, to going on without a site, and to folds,
-        groups and a formula's term that show one site's own figures.
+        groups, a formula's term and a random intercept that show one site's own figures.
     max_scored_rows : int
         The most rows to score with one model.
     allow_few_trees, allow_few_columns : bool
@@ -212,8 +212,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             yield f"It has require_sealed = true: {SEALED_REMEDY}"
         if demands.singles_out_a_site and not self.allow_site_folds:
             yield (
-                "Folds by site show one site's own scores, as does a formula's term for the site; "
-                "allow_site_folds = true permits them."
+                "Folds by site show one site's own scores, as do a formula's term for the site "
+                "and a random intercept; allow_site_folds = true permits them."
             )
         if demands.shows_leaves and not self.allow_few_trees:
             yield (

@@ -9,7 +9,7 @@ import pytest
 
 import hedgerow as hr
 from hedgerow.report.analysis import section_of
-from hedgerow.report.charts import Forest, ForestLine
+from hedgerow.report.charts import Forest, ForestLine, digits
 from tests.cli.test_commands import hedgerow  # noqa: F401
 from tests.helpers import patients
 
@@ -88,6 +88,23 @@ def test_commands_results_make_one_page_with_a_methods_paragraph(hedgerow):  # n
     Path("other.json").write_text(hedgerow(f"stats {sites} --json").out)
     for file in "other.json", "a.csv":
         assert "is no model" in hedgerow(f"report {file} --out page.html", succeeds=False).err
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_weighted_curves_and_cox_models_left_out_are_described_rightly():
+    sites = hr.simulate([cohort(300, seed) for seed in range(3)])
+    propensity = hr.LogisticRegression(formula="smoker ~ age").fit(sites)
+    method = section_of(hr.kaplan_meier(sites, "y", "event", propensity=propensity)).method
+    assert "robust" in method and "propensity weights" in method and "Greenwood" not in method
+    left_out = hr.leave_site_out(hr.CoxRegression(formula="Surv(y, event) ~ age"), sites)
+    assert "within site concordance" in section_of(left_out).forests
+
+
+def test_estimates_keep_three_digits():
+    assert [*map(digits, [2.5, 0.69, 0, 99.99, 1234.5, None])] == [
+        "2.50", "0.690", "0", "100", "1,234", ""
+    ]  # fmt: skip
 
 
 def test_what_a_report_cannot_show_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from hedgerow.models.validation_tables import Figure, Validation
 from hedgerow.protocols.horizontal.incidence import Incidence
 from hedgerow.protocols.horizontal.kaplan_meier import Curve
 from hedgerow.report import methods
-from hedgerow.report.charts import Axis, Forest, ForestLine, Plot, Series
+from hedgerow.report.charts import Axis, Forest, ForestLine, Plot, Series, digits
 from hedgerow.report.model import ModelDescription, describe_model
 from hedgerow.runtime.validation import SiteValidation
 from hedgerow.statistics.balance import Balance
@@ -22,7 +22,15 @@ from hedgerow.studies.results import metric_name
 Lines = Sequence[Sequence[str]]  # a header, and then the rows
 Curves = Mapping[str, Curve]
 Incidences = Mapping[str, Mapping[str, Incidence]]  # by group, and then by cause
-_POOLED_METRICS = ("auc", "concordance", "calibration_slope", "observed_over_expected", "rmse")
+_MAIN_METRICS = (
+    "auc",
+    "concordance",
+    "within_site_concordance",
+    "accuracy",
+    "calibration_slope",
+    "observed_over_expected",
+    "rmse",
+)
 _NULLS = {"calibration_slope": 1, "observed_over_expected": 1}
 _MOST_SERIES = 6  # that have a colour of their own
 
@@ -88,13 +96,13 @@ def _survival(curves: Curves) -> Section:
     series = [_curve(name, curve, curve.survival, 1.0) for name, curve in curves.items()]
     plot = _over_time("chance of no event", series)
     medians = [["group", "at risk at first", "events", "median survival"]] + [
-        [name, f"{c.at_risk[0]:,}", f"{sum(c.events):,}", _number(c.median, "not reached")]
+        [name, f"{c.at_risk[0]:,}", f"{sum(c.events):,}", digits(c.median) or "not reached"]
         for name, c in curves.items()
     ]
     test = next(iter(curves.values())).log_rank
     notes = [f"Log-rank test: {test}."] * bool(test) + _notes(curves.values())
     chart = Chart("Kaplan-Meier curves", "With pointwise 95% intervals.", plot)
-    return Section(methods.survival(bool(test)), [medians], [chart], notes=notes)
+    return Section(methods.survival(bool(test), notes), [medians], [chart], notes=notes)
 
 
 def _incidence(by_group: Incidences) -> Section:
@@ -128,11 +136,14 @@ def _validation(result: Validation) -> Section:
     groups = [None, *result.groups]
     header = ["metric (95% interval)", *(name or "all rows" for name in groups)]
     tables = [[header, *([name, *(row.get(g, "") for g in groups)] for name, row in cells.items())]]
-    if gaps := [gap for gap in result.gaps if gap.metric in _POOLED_METRICS]:
+    if gaps := [gap for gap in result.gaps if gap.metric in _MAIN_METRICS]:
         lines = ([_metric(g), f"{g.group} less {g.against}", _with_interval(g)] for g in gaps)
         tables.append([["metric", "gap", "difference (95% interval)"], *lines])
     charts = [*_calibration(result), *_decision(result)]
-    return Section(methods.validation(result), tables, charts, notes=result.notes)
+    notes = [*result.notes]
+    if len({(b.group, b.outcome) for b in result.calibration_curve}) > _MOST_SERIES:
+        notes.append(f"Only the first {_MOST_SERIES} curves are drawn. evaluate --out writes all.")
+    return Section(methods.validation(result), tables, charts, notes=notes)
 
 
 def _by_name(rows: Iterable[Any]) -> dict[str, list[Any]]:
@@ -178,7 +189,7 @@ def _decision(result: Validation) -> list[Chart]:
 
 def _sites_left_out(result: SiteValidation) -> Section:
     forests, notes = {}, []
-    for metric in filter(result.pooled.__contains__, _POOLED_METRICS):
+    for metric in filter(result.pooled.__contains__, _MAIN_METRICS):
         pooled = result.pooled[metric]
         lines = [
             ForestLine(figure.group, figure.estimate, figure.low, figure.high)
@@ -202,14 +213,9 @@ def _metric(row: Any) -> str:
 
 
 def _with_interval(figure: Figure | Any) -> str:
-    interval = "" if figure.low is None else f" ({_number(figure.low)} to {_number(figure.high)})"
-    return _number(figure.estimate) + interval
-
-
-def _number(value: float | None, otherwise: str = "") -> str:
-    if value is None:
-        return otherwise
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+    interval = "" if figure.low is None else f" ({digits(figure.low)} to {digits(figure.high)})"
+    is_count = figure.metric in ("rows", "events")
+    return f"{figure.estimate:,.0f}" if is_count else digits(figure.estimate) + interval
 
 
 def _notes(results: Iterable[Any]) -> list[str]:

@@ -41,7 +41,8 @@ class Axis:
         low, high = min(1, *values), max(1, *values)
         base = next((x for x in _RATIO_STEPS if high / low <= x ** (_MAX_STEPS - 1)), 1e3)
         powers = range(math.floor(math.log(low, base)), math.ceil(math.log(high, base)) + 1)
-        ticks = [float(f"{base**power:.3g}") for power in powers or (-1, 0, 1)]
+        precision = 2 if base < 2 else 3  # 0.83 reads better than 0.826
+        ticks = [float(f"{base**power:.{precision}g}") for power in powers or (-1, 0, 1)]
         return cls(min(ticks[0], low), max(ticks[-1], high * 1.001), ticks, True)
 
     def at(self, value: float) -> float:
@@ -117,6 +118,13 @@ def by_round(y_title: str, series: Sequence[Series]) -> Plot | None:
     if len(set(rounds)) < 2:
         return None
     return Plot.of("round of training", y_title, series, Axis.covering([0, *rounds], least_step=1))
+
+
+def digits(value: float | None) -> str:
+    """Three of them, with trailing zeros, as journals print estimates."""
+    if not value:
+        return "" if value is None else "0"
+    return f"{value:,.0f}" if 99.95 <= abs(value) < 1e12 else f"{value:#.3g}"
 
 
 def _short(value: float) -> str:

@@ -54,7 +54,10 @@ def setting(sites: Sequence[str], study: Study | None) -> str:
         return text
     digest = hashlib.sha256(msgspec.json.encode(study.digests(), order="sorted")).hexdigest()
     subsets = "".join(f" The subset {name} is {rule}." for name, rule in study.subsets.items())
-    return f"{text} The study's hash is {digest[:16]}.{subsets}"
+    derived = "".join(
+        f" The column {name} was derived as {rule}." for name, rule in study.derive.items()
+    )
+    return f"{text} The study's hash is {digest[:16]}.{derived}{subsets}"
 
 
 def of_model(model: Any, summary: Summary | None) -> str:
@@ -116,7 +119,9 @@ def _noise(deviation: float) -> str:
     return blurred * bool(deviation)
 
 
-def survival(has_test: bool) -> str:
+def survival(has_test: bool, notes: Sequence[str]) -> str:
+    if weights := [note for note in notes if note.startswith("Weights:")]:
+        return f"Weighted Kaplan-Meier curves have robust log-log intervals. {weights[0]}"
     test = " Groups were compared by the log-rank test." * has_test
     return f"Survival is the Kaplan-Meier estimate, with Greenwood's log-log intervals.{test}"
 

@@ -18,7 +18,7 @@ from hedgerow.models.metrics import LOWER_IS_BETTER
 from hedgerow.protocols.vertical.job import VerticalJob
 from hedgerow.report import methods
 from hedgerow.report.analysis import section_of
-from hedgerow.report.charts import Axis, Plot, Series, by_round
+from hedgerow.report.charts import Axis, Plot, Series, by_round, digits
 from hedgerow.report.exposure import caveats, exposure_of
 from hedgerow.report.model import describe_model
 from hedgerow.runtime.coordinator import Federation, Run
@@ -100,13 +100,13 @@ def _environment() -> Environment:
     environment.tests["falling"] = lambda name: name in (*LOWER_IS_BETTER, "loss")
     environment.filters |= {
         "count": _count,
-        "digits": _digits,
+        "digits": digits,
         "duration": _duration,
         "exp": lambda value: math.exp(value) if value < 700 else None,
         "figure": figure,
         "headed": lambda lines: (lines[0], lines[1:]),
         "listing": listing,
-        "p_value": lambda p: "<0.001" if p is not None and p < 0.001 else _digits(p),
+        "p_value": lambda p: "<0.001" if p is not None and p < 0.001 else digits(p),
         "metric": metric_name,
         "size": _size,
     }
@@ -122,12 +122,6 @@ def _visible(value: Any) -> Any:
 
 def _count(number: int, noun: str = "") -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}" if noun else f"{number:,}"
-
-
-def _digits(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
 def _duration(seconds: float) -> str:

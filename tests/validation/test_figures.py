@@ -160,6 +160,16 @@ def test_survival_against_the_models_own_hazards_with_late_entry():
     assert found["observed_over_expected"] == pytest.approx(test.dead.sum() / expected.sum(), 1e-3)
     assert found["observed_over_expected_low"] < 1 < found["observed_over_expected_high"]
 
+    # With no study and no option, the model knows its entry column.
+    assert model.evaluate(test)["observed_over_expected"] == pytest.approx(
+        found["observed_over_expected"], 1e-3
+    )
+    shift = model.recalibrate(test, slope=False).recalibration_["intercept"]
+    assert shift == pytest.approx(np.log(found["observed_over_expected"]), abs=1e-3)
+    with pytest.raises(hr.DataError, match="start"):
+        model.evaluate(test.drop(columns="start"))
+    assert model.score(test.drop(columns="start")) == pytest.approx(model.score(test))
+
 
 def test_concordance_has_the_error_of_r():
     known = R["concordance"]

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import hedgerow as hr
-from hedgerow.protocols.horizontal import validation
+from hedgerow.protocols.horizontal import scored_rows, validation
 from tests.validation.oracles import POLICY, cohort, fitted, hospitals
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -117,6 +117,46 @@ def test_the_whole_less_a_subset_gives_no_exact_cell(is_control, monkeypatch):
         n_right.append(abs(found - np.where(treated, 1, threshold / (threshold - 1)).sum()) < 0.01)
     assert len(n_right) >= 4
     assert all(n_right) if is_control else np.mean(n_right) < 0.5
+
+
+def test_a_group_that_is_nearly_a_subset_is_refused():
+    rows = cohort(900).assign(n=np.arange(900))
+    sites = hospitals(rows, MODEL, subsets={"most_women": "sex = 'f' AND n > 5"})
+    with pytest.raises(hr.PolicyError, match="or from a subset"):
+        MODEL.evaluate(sites, by="sex")
+
+
+@pytest.mark.parametrize("is_control", [True, False], ids=["control", "protected"])
+@pytest.mark.parametrize("lost", ["blank", "undefined", "in a group", "at a site", "by a subset"])
+def test_two_evaluations_do_not_differ_by_one_row(lost, is_control, monkeypatch):
+    """The first row is a woman's, at the first site. Where others are lost too, they are not."""
+    if is_control:
+        monkeypatch.setattr(scored_rows, "draw_rows", lambda *_: ([False], None))
+    rows = cohort(900).assign(c=1.0)
+    rows.loc[0, "sex"], by, subset = "f", {"in a group": "sex", "at a site": "site"}.get(lost), None
+    others = rows.index[(rows.sex == "m") & (rows.index % 3 == 1)][:40]
+    if lost == "by a subset":
+        by, subset = "sex", "kept"
+    rows.loc[[0, *others[: 40 * bool(by)]], "c"] = -1 if lost == "undefined" else np.nan
+    training = cohort(800, 99).assign(c=np.linspace(0.5, 2, 800))
+    part = MODEL if subset else hr.LogisticRegression(formula="y ~ a + log(c)").fit(training)
+    sites = hospitals(rows, [MODEL, part], subsets={"kept": "c > 0"} if subset else {})
+    results = [MODEL.validate(sites, by=by), part.validate(sites, by=by, subset=subset)]
+    group = {"sex": "f", "site": sites.names[0]}.get(by)
+    whole, fewer = (result.metrics(group)["rows"] for result in results)
+    assert whole - fewer == 1 if is_control else 20 <= whole - fewer <= 23
+    assert "at random" in " ".join(results[1].notes)
+
+
+def test_a_formula_is_evaluated_on_the_rows_that_it_was_fitted_to():
+    for n_blanks in (3, 80):
+        rows = cohort(900).assign(b=lambda rows: rows.b.where(rows.index >= n_blanks))  # noqa: B023
+        sites = hospitals(rows)
+        model = hr.LogisticRegression(formula="y ~ a + b").fit(sites)
+        found = model.evaluate(sites)
+        assert found["rows"] == model.model_.record.rows
+        assert found["calibration_slope"] == pytest.approx(1, abs=0.002)
+    assert sum(group["rows"] for group in model.evaluate(sites, by="sex").values()) == 820
 
 
 def test_sites_are_named_only_with_every_sites_consent():

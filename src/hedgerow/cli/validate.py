@@ -23,7 +23,7 @@ from hedgerow.outputs import VALIDATION
 if TYPE_CHECKING:
     from hedgerow.models.validation_tables import Validation
 
-Entry = Annotated[str | None, column("For Cox: the time at which a row came under study.")]
+Entry = Annotated[str | None, column("For Cox: the entry times, if not in the model's own column.")]
 _PRINTED_THRESHOLDS = 20
 
 

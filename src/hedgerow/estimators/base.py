@@ -195,7 +195,7 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         by : str, optional
             A column of groups. The result then has each group's metrics, by its name.
         person, entry : str or array-like, optional
-            As for `fit`. By default, those of the sites' study.
+            As for `fit`. By default, the study's person and the model's own entry column.
         """
         roles = {"event": event, "person": person, "entry": entry}
         if isinstance(model := self._fitted(), VerticalModel):
@@ -278,14 +278,21 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
     def _validated(
         self, X: Any, y: Any, given: dict[str, Any], subset: str | None, **detail: Any
     ) -> Validation:
-        X, columns = self._labelled(X, y, given.pop("event"))
+        run = self._run_evaluation(X, y, given, subset, **detail)
+        return replace(cast(Validation, run.result), notes=run.notes)
+
+    def _run_evaluation(
+        self, X: Any, y: Any, given: dict[str, Any], subset: str | None = None, **detail: Any
+    ) -> Run:
+        """With no `detail`, it gives the plain metrics."""
+        X, columns = self._labelled(X, y, given.get("event"))
         sites, roles = sites_and_roles(
             X, columns | {k: v for k, v in given.items() if v is not None}
         )
-        model, detail["entry"] = _under_roles(self._ordinary(), roles), roles.entry or None
+        model = _under_roles(self._ordinary(), roles)
         model = model if isinstance(X, Federation) else with_own_figures(model)
-        run = sites.run(on_subset(evaluation_job(model, None, roles.person, **detail), subset))
-        return replace(cast(Validation, run.result), notes=run.notes)
+        detail |= {"entry": roles.entry} if roles.entry else {}
+        return sites.run(on_subset(evaluation_job(model, None, roles.person, **detail), subset))
 
     def uncheck(self, *columns: str) -> Self:
         """Forget what some columns were like in training, so that rows which differ are warned of
@@ -496,7 +503,9 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
     def _score_by_evaluation(self, X: Any, y: Any, sample_weight: Any) -> float:
         if sample_weight is not None:
             raise SettingError("Federated metrics count each row once, and take no sample_weight.")
-        metrics = self.evaluate(X, y)
+        target = getattr(self._fitted(), "target", None)
+        is_late = target and target.entry  # which concordance does not need, unlike calibration
+        metrics = self._run_evaluation(X, y, {}).result if is_late else self.evaluate(X, y)
         return float(metrics[usual_metric(metrics)])
 
     def _fitted(self) -> Ordinary | VerticalModel:

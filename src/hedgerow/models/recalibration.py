@@ -43,6 +43,7 @@ def recalibrate(
     """By maximum likelihood, on the link's scale. An offset keeps its coefficient of 1."""
     if (target := model.target) is None:
         raise SettingError("Clusters have no label to be recalibrated to.")
+    entry = entry or target.entry
     if entry and not (target.event and isinstance(model, ClassicalModel)):
         raise SettingError("An entry time applies only to Cox regression.")
     if has_slope and model.loss.link in _MEANS:

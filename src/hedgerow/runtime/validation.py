@@ -111,7 +111,7 @@ def leave_site_out(
     for index, name in enumerate(sites.names):
         fold = Fold(index, n_sites, by_site=True)
         trained = sites.run(replace(job, test_fold=fold))
-        test = evaluation_job(trained.result, fold, job.roles.person, entry=job.roles.entry or None)
+        test = evaluation_job(trained.result, fold, job.roles.person, curves=False)
         tested = sites.run(on_subset(test, job.subset or None))
         figures += [replace(figure, group=name) for figure in tested.result.figures]
         notes += [*getattr(trained.result, "notes", ()), *trained.notes, *tested.notes]

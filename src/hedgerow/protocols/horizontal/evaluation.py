@@ -1,7 +1,7 @@
 """A model's metrics over all the sites' rows, by secure aggregation."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -23,7 +23,6 @@ from hedgerow.federation.floor import Floor
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message, require
 from hedgerow.federation.query import (
-    AnySite,
     HiddenAggregator,
     Layout,
     Query,
@@ -32,6 +31,7 @@ from hedgerow.federation.query import (
 )
 from hedgerow.federation.secure_sum import Integers, Reals, exact_square_sum, exact_sum
 from hedgerow.models import metrics
+from hedgerow.models.glm.cases import Count
 from hedgerow.models.losses import FailureTime, Logistic, Loss
 from hedgerow.models.model import Metrics, Model
 from hedgerow.models.pipeline import ClassicalModel
@@ -52,6 +52,7 @@ class EvaluationJob(Job, kw_only=True):
     test_fold: Fold | None = None  # only these rows
     person: str | None = None
     detail: Detail | UnsetType = UNSET  # if it is set, the result is a `Validation`
+    standing: Count | Literal["near"] = "near"  # each site sets it, as it admits the job
 
     def __post_init__(self) -> None:
         if self.detail and not (target := self.model.target):
@@ -81,6 +82,19 @@ class EvaluationJob(Job, kw_only=True):
     def columns(self) -> list[str]:
         return [*(name for _, name in self.named), *self.feature_names, *self.other_columns]
 
+    @property
+    def declared_groups(self) -> tuple[str, ...]:
+        """A job that has these is given the flags of the study's subsets too."""
+        return self.detail.declared_groups if self.detail else ()
+
+    def complete_columns(self, columns: Sequence[str]) -> list[str]:
+        """Those in which a blank excludes a row."""
+        if not (isinstance(self.model, ClassicalModel) and self.model.design.formula):
+            return []
+        roles = [name for role, name in self.roles.named if role != "person"]
+        names = [*roles, *self.feature_names, *self.other_columns]
+        return without(names, without(names, columns))  # a term for the site is no column
+
     def under(self, study: Study | None, columns: Sequence[str]) -> Self:
         """With what a site's own study and columns say, whatever the coordinator has sent."""
         if not (detail := self.detail):
@@ -90,7 +104,7 @@ class EvaluationJob(Job, kw_only=True):
         detail = replace(
             detail,
             entry=detail.entry or (study.only("entry") if is_cox else None),
-            declared_groups=tuple(sorted(study.names("groups"), key=fold)),
+            declared_groups=tuple(sorted(study.names("groups", "treatment"), key=fold)),
             has_people=bool(study.person),
             by_site=fold(detail.by or "") == "site" and "site" not in map(fold, columns),
         )
@@ -147,6 +161,7 @@ def evaluation_job(
     """With any field of `Detail`, it is a validation."""
     values: dict[str, Any] = {"model": model, "test_fold": test_fold, "person": person}
     if detail:
+        detail["entry"] = detail.get("entry") or (model.target and model.target.entry)
         values["detail"] = checked(Detail, detail | {"has_people": person is not None})
     return (ClassicalEvaluationJob if isinstance(model, ClassicalModel) else EvaluationJob)(
         **values
@@ -174,25 +189,31 @@ def coordinate(job: EvaluationJob, sites: CoordinatorChannel, hooks: Hooks) -> M
 
 
 def serve(job: EvaluationJob, table: Table, coordinator: SiteChannel, vault: Vault) -> None:
+    # It builds on the fits, which end with this module's metrics.
+    from hedgerow.protocols.horizontal.scored_rows import scored_rows
+
     model, target, detail = job.model, job.model.target, job.detail
-    is_part = bool(job.subset or (job.test_fold and detail and detail.curves))
-    if isinstance(model, ClassicalModel) and model.design.formula:
-        n_rows, table = table.n_rows, model.scorable(table, coordinator.notes)
-        is_part |= bool(HiddenAggregator(coordinator).ask(AnySite([table.n_rows < n_rows]))[0])
+    parts = validation.find_parts(coordinator, table, job.by, job.demands(()).singles_out_a_site)
+    complete, divides_a_subset = job.complete_columns(table.names), bool(job.subset and job.by)
+    kept = scored_rows(coordinator, model, table, complete, job.standing, parts, divides_a_subset)
+    if kept is not None:
+        table, parts = table.take(kept), parts and parts._replace(codes=parts.codes[kept])
+    is_part = bool(job.subset or kept is not None or (job.test_fold and detail and detail.curves))
     if detail and target:
         is_shown = validation.is_shown(coordinator, table, target, job.test_fold)
         coordinator.conclude(validation.Shown(is_shown))
         if not is_shown:
             return
     if job.test_fold:
-        table = table.take(split_jointly(table, coordinator, None, 0, job.test_fold).tests)
+        tests = split_jointly(table, coordinator, None, 0, job.test_fold).tests
+        table, parts = table.take(tests), parts and parts._replace(codes=parts.codes[tests])
     if coordinator.floor.binds and target and (detail or not job.test_fold):
         # Everyone knows whose rows these are, so an exact loss would name a few odd ones out.
         require_floor(coordinator, target, SiteRows.whole(table, coordinator.floor))
     if not (detail and target):
         serve_metrics(coordinator, model, table)
         return
-    groups = validation.Groups.agree(coordinator, table, detail, target)
+    groups = validation.Groups.agree(coordinator, table, detail, target, parts)
     scores, bands = serve_metrics(coordinator, model, table)
     sets = validation.Sets(coordinator, detail, groups, table.units, is_part)
     result = sets.measure(Scored.of(model, table, scores, detail.entry), target, bands)

@@ -18,6 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from hedgerow.data.deriving import subset_columns
 from hedgerow.data.fingerprint import mix_each, salt, uniform
 from hedgerow.data.roles import Fold, without
 from hedgerow.data.table import Table
@@ -110,21 +111,18 @@ class Groups(NamedTuple):
 
     @classmethod
     def agree(
-        cls, coordinator: SiteChannel, table: Table, detail: Detail, target: Target
+        cls,
+        coordinator: SiteChannel,
+        table: Table,
+        detail: Detail,
+        target: Target,
+        levels: Levels | None,
     ) -> "Groups":
         """Every row is in one, and each has the floor's rows of each outcome."""
         floor, labels = coordinator.floor, target.labels(table)
-        if (by := detail.by) is None:
+        if (by := detail.by) is None or levels is None:
             return cls((), np.zeros(table.n_rows, np.int64))
-        if detail.by_site:
-            own = np.full(table.n_rows, coordinator.names.index(coordinator.name))
-            levels = Levels(by, list(coordinator.names), own, [], [])
-        elif found := find_levels(coordinator, table, {by: table[by].kind}):
-            levels = found[by]
-        else:
-            raise too_few_levels(by, floor, "give groups")
-        if (n_levels := len(names := levels.labels)) > MOST_GROUPS:
-            raise DataError(f"{by!r} has more than {MOST_GROUPS} groups. Derive broader ones.")
+        n_levels = len(names := levels.labels)
         coordinator.notes += levels.notes
         counts, sizes = HiddenAggregator(coordinator).ask_all(
             RowCounts(_outcome_counts(coordinator, target, labels, levels.codes, n_levels)),
@@ -143,12 +141,27 @@ class Groups(NamedTuple):
         what, remedy = f"Each outcome in two or more groups of {by!r}", "Use broader groups"
         require_rows(floor, floor.rows * (n_groups > 1), what, remedy)
         members = [codes == at for at in range(n_groups)]
-        require_apart(coordinator, table, by, detail.declared_groups, members)
+        declared = [*detail.declared_groups, *sorted(subset_columns(table))]
+        require_apart(coordinator, table, by, declared, members)
         if floor.binds and not (target.classes or target.event):
             are_varied = varies(coordinator, [labels[rows] for rows in members])
             what = f"In each group of {by!r}, the labels that differ from the commonest"
             require_rows(floor, floor.rows * all(are_varied), what, remedy)
         return cls([names[at] for at in order[:n_groups]], codes)
+
+
+def find_parts(
+    coordinator: SiteChannel, table: Table, by: str | None, names_sites: bool
+) -> Levels | None:
+    """The groups of `by`, or else the sites if they are to have figures of their own."""
+    if by is None:
+        own = np.full(table.n_rows, coordinator.names.index(coordinator.name))
+        return Levels("site", list(coordinator.names), own, [], []) if names_sites else None
+    if not (found := find_levels(coordinator, table, {by: table[by].kind})):
+        raise too_few_levels(by, coordinator.floor, "give groups")
+    if len(found[by].labels) > MOST_GROUPS:
+        raise DataError(f"{by!r} has more than {MOST_GROUPS} groups. Derive broader ones.")
+    return found[by]
 
 
 def is_shown(coordinator: SiteChannel, table: Table, target: Target, fold: Fold | None) -> bool:

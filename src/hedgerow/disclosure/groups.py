@@ -67,9 +67,9 @@ def require_apart(
     is_near, *are_near = ((gaps > 0) & (gaps < floor)).any(axis=(0, 2)).tolist()
     if is_near or _combine_to_few(coordinator, table, without(declared, [by]), members):
         raise PolicyError(
-            f"The groups {by!r} differ from other declared columns', or from a subset, by "
-            f"fewer than {floor} rows, which their results would reveal. Make them the same or "
-            "further apart, or ask the sites for a lower min_leaf."
+            f"The groups {by!r} differ from another declared column's, from a combination of "
+            f"several, or from a subset, by fewer than {floor} rows, which their results would "
+            "reveal. Make them the same or further apart, or ask the sites for a lower min_leaf."
         )
     return list(are_near)
 

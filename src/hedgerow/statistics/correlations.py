@@ -151,7 +151,7 @@ class PairwiseCorrelations(Statistic, frozen=True):
                 is_spread &= second**2 >= _FEWEST_SQUARES * fourth
         is_safe &= is_spread & is_spread.T & (judged >= max(floor.rows, 4))
 
-        pairs, coarse = [], []
+        pairs, coarse = [], list[str]()
         for i, j in combinations(range(len(names)), 2):
             if not is_safe[i, j]:
                 pairs.append(Correlation(names[i], names[j]))

@@ -215,6 +215,12 @@ class Cohorts:
         cells = (places * shape[1] + self.codes) * n_causes + causes
         own = np.bincount(cells[~np.isnan(self.event_times)], minlength=prod(shape)).reshape(shape)
         waiting = _waiting(HiddenAggregator(coordinator).ask(RowCounts(own)).cumsum(0), self.floor)
+        if waiting[self.shown].any():
+            coordinator.notes.append(
+                f"At times that many events share, some groups have under {self.floor}. So that "
+                "those do not follow from the whole's curve, some steps are longer, and the curves "
+                "are rounded more."
+            )
         return [self.tie_times[waits] for waits in waiting[self.shown]]
 
 
@@ -272,8 +278,8 @@ def _groups(
     if job.by is not None:
         column = table[job.by].take(counted_values(coordinator, np.arange(table.n_rows)))
         names = [category.name for category in common_categories(coordinator, [column])[0][0]]
-        codes = look_up(table[job.by], names, len(names))
-        codes = np.where(table[job.by].missing(), len(names) + 1, codes).astype(np.intp)
+        places = look_up(table[job.by], names, len(names))
+        codes = np.nan_to_num(places, nan=len(names) + 1).astype(np.intp)
     own = np.array(
         [
             np.bincount(codes[chosen], minlength=len(names) + 2)
@@ -530,7 +536,7 @@ def roughness(barred: Sequence[Floats]) -> float:
     return _COARSER if any(map(len, barred)) else 1.0
 
 
-def with_interval(level: Floats, spread: Floats, errors: Floats, rough: float) -> list[Floats]:
+def with_interval(level: Any, spread: Floats, errors: Floats, rough: float) -> list[Floats]:
     """A rounded curve, and its bounds on the log-log scale. Those of the exact curve would undo
     the rounding."""
     level = _coarsened(level, errors * rough).clip(0, 1)

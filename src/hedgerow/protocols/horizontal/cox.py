@@ -8,7 +8,7 @@ likelihood's. Either way the sites' losses add like any other, and nobody sees a
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,26 @@ _AVERAGE = (
 )
 
 
+class Timing(NamedTuple):
+    """What the sites agree on before a baseline hazard. It needs no feature."""
+
+    scale: TimeScale
+    life: LifeTable
+    has_coordinating_site: bool
+
+    @classmethod
+    def agree(cls, coordinator: SiteChannel, rows: FollowUp) -> "Timing":
+        scale, (coordinates,) = in_lockstep(
+            coordinator,
+            lambda lane: TimeScale.agree(lane, rows),
+            lambda lane: HiddenAggregator(lane).ask(AnySite([lane.coordinates])),
+        )
+        floor, groups = coordinator.floor.rows, [scale.place(rows)]
+        is_coarse = partial(_is_coarse, floor=floor)
+        (life,) = find_life_tables(coordinator, scale, groups, floor, _MOST_CELLS, is_coarse)
+        return cls(scale, life, coordinates)
+
+
 class CoxSite:
     """The likelihood that a site contributes, and its baselines. `own` has its training rows."""
 
@@ -81,7 +101,8 @@ class CoxSite:
         self._coordinator = coordinator
         self.notes = [_AVERAGE] if stratify and len(coordinator.names) > 1 else []
         if not stratify or self.notes or coordinator.floor.rows > 1:
-            self.spline = _SplineLikelihood(coordinator, times, own, steps)
+            timing = rows.timing or Timing.agree(coordinator, times)
+            self.spline = _SplineLikelihood(coordinator, times, own, steps, timing)
         elif not times.failed.any():
             raise DataError(_NO_EVENTS)
         if self.spline and not stratify:
@@ -134,20 +155,12 @@ class _SplineLikelihood(HiddenAggregator):
         rows: FollowUp,
         own: Likelihood,
         weight_steps: NDArray[Any] | None,
+        timing: Timing,
     ) -> None:
         super().__init__(coordinator)
         self._own, self._weight_steps = own, weight_steps
-        self.scale, (self._has_coordinating_site,) = in_lockstep(
-            coordinator,
-            lambda lane: TimeScale.agree(lane, rows),
-            lambda lane: HiddenAggregator(lane).ask(AnySite([lane.coordinates])),
-        )
+        self.scale, self.life, self._has_coordinating_site = timing
         self._rows = self.scale.place(rows)
-        floor = coordinator.floor.rows
-        is_coarse = partial(_is_coarse, floor=floor)
-        (self.life,) = find_life_tables(
-            coordinator, self.scale, [self._rows], floor, _MOST_CELLS, is_coarse
-        )
         self._hazard, self._firsts, is_enough = self._agree_on_hazard(self.life)
         self._is_sparse = bool(len(self._firsts) and len(self._hazard.tie_times)) and not is_enough
         self._constraints = _constraints(self._hazard, is_enough, self._is_sparse)

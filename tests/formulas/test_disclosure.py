@@ -1,5 +1,7 @@
 """No formula isolates a row. Each control makes the same fit at sites that have a floor of 1."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -77,6 +79,57 @@ def test_three_fits_cannot_make_a_narrow_spline_between_them():
     for hinge in hinges:
         with pytest.raises(PolicyError, match="each side of the knot"):
             hr.LinearRegression(formula=f"secret ~ {hinge}").fit(hospitals(TABLE))
+
+
+def label_from(fits, frame, sites):
+    """The nearest that the fits' normal equations come to the first row's label, and its share in
+    that mix. It uses the fits that the sites allow."""
+    columns, sums = [np.ones(len(frame))], []
+    for terms, column in fits.items():
+        with suppress(PolicyError):
+            model = hr.LinearRegression(formula=f"secret ~ {terms}").fit(sites)
+            fitted = model.predict(frame)
+            columns.append((column - column.mean()) / column.std())
+            sums = [fitted.sum(), *sums[1:], fitted @ columns[-1]]
+    mix = np.linalg.pinv(np.array(columns).T, 1e-12)[:, 0]
+    return (mix @ sums, mix @ np.array(columns)[:, 0]) if sums else (0, 0)
+
+
+def mixtures():
+    frame = TABLE.drop(index=ROW).reset_index(drop=True)
+    frame.loc[0, ["a", "bmi", "secret"]] = [2, frame.bmi.max() + 2, 4.0]
+    rates = (-0.12, -0.09, -0.06, -0.03, 0.03, 0.06, 0.09)
+    return frame, {
+        "square": {"a": frame.a, "I(a^2)": frame.a**2},
+        "exponentials": {f"exp({rate} * bmi)": np.exp(rate * frame.bmi) for rate in rates},
+    }
+
+
+@pytest.mark.parametrize("name", ["square", pytest.param("exponentials", marks=pytest.mark.slow)])
+def test_fits_that_each_pass_cannot_be_mixed_into_one_rows_label(name):
+    frame, fits = mixtures()
+    found, _ = label_from(fits[name], frame, hr.simulate([frame[::2], frame[1::2]]))
+    assert found == pytest.approx(4, abs=0.6)
+    assert label_from(fits[name], frame, hospitals(frame))[1] < 0.9
+
+
+def test_coefficients_are_too_coarse_for_a_mix_that_the_check_cannot_resolve():
+    frame, _ = mixtures()
+    fits = {"a": frame.a, "exp(1e-6 * a)": np.expm1(1e-6 * frame.a)}
+    found, share = label_from(fits, frame, hospitals(frame))
+    assert share < 0.9 or abs(found - 4) > 1
+    found, _ = label_from(fits, frame, hr.simulate([frame[::2], frame[1::2]]))
+    assert found == pytest.approx(4, abs=0.1)
+
+
+@pytest.mark.slow
+def test_what_was_fitted_before_and_plain_columns_stay_open_after_a_refusal():
+    frame, fits = mixtures()
+    label_from(fits["exponentials"], frame, sites := hospitals(frame))
+    with pytest.raises(PolicyError, match="other fits"):
+        hr.LinearRegression(formula="secret ~ exp(0.1 * bmi)").fit(sites)
+    for formula in ("secret ~ exp(-0.12 * bmi) + ns(age, 3)", "secret ~ bmi", "cost ~ log(bmi)"):
+        hr.LinearRegression(formula=formula).fit(sites)
 
 
 def test_of_any_two_knots_one_reaches_no_further_than_the_other():

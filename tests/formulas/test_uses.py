@@ -33,6 +33,11 @@ def test_a_saved_model_predicts_from_the_raw_columns(model, tmp_path):
     assert "Knots of bs(age, df = 4): 60" in repr(loaded.summary())
 
 
+def test_a_saved_model_with_only_an_intercept_predicts(tmp_path):
+    hr.LinearRegression(formula="cost ~ 1").fit(hospitals(TRIAL)).save(tmp_path / "mean.json")
+    assert hr.load(tmp_path / "mean.json").predict(TRIAL[:2]) == pytest.approx(TRIAL.cost.mean())
+
+
 def test_a_blank_or_a_new_level_has_no_prediction_and_is_not_evaluated(model):
     rows = TRIAL.copy()
     rows.loc[:29, "age"], rows.loc[30, "sex"] = np.nan, "unknown"

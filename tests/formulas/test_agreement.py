@@ -52,7 +52,7 @@ def test_names_estimates_and_errors_are_those_of_r(fit):
     for low, *inner, high in model.knots_.values():
         assert f"Boundary.knots=c({low:g}, {high:g})" in fit["placed"]
         assert ", ".join(f"{knot:g}" for knot in inner) in fit["placed"]
-    assert fit["model"] == "cox" or model.cost_["rounds"] <= 20
+    assert model.cost_["rounds"] <= (26 if fit["model"] == "cox" else 20)
 
 
 @pytest.mark.slow

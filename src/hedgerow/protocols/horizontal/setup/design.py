@@ -31,6 +31,8 @@ from hedgerow.models.glm.screening import left_out, listed, min_varying_rows
 from hedgerow.models.losses import loss_for
 from hedgerow.models.settings import LinearSettings, SVMSettings
 from hedgerow.models.target import Target
+from hedgerow.protocols.horizontal.cox import Timing
+from hedgerow.protocols.horizontal.event_times import follow_up
 from hedgerow.protocols.horizontal.job import CHANGED_TABLE, Census, SiteRows, take_census
 from hedgerow.protocols.horizontal.parametric import Agreement, ClassicalJob, ExactSums, JointSeed
 from hedgerow.protocols.horizontal.setup import leverage
@@ -122,12 +124,12 @@ def share_design(
     if job.formula and vault and coordinator.floor.protects_rows:
         outcome = [fold(job.roles.label), job.subset or ""]
         history = History(vault.releases, outcome, coordinator.names)
-    agreement = _agreement(job, kinds, census, pooled, history)
+    agreement, timing = _agreement(job, kinds, census, pooled, history)
     if job.formula:
         coordinator.conclude(agreement)
     else:
         basis.conclude(coordinator, agreement)
-    return rows, agreement
+    return dataclasses.replace(rows, timing=timing), agreement
 
 
 def _with_noisy_weights(job: ClassicalJob, rows: SiteRows, coordinator: SiteChannel) -> SiteRows:
@@ -167,7 +169,7 @@ def _agreement(
     census: Census,
     pooled: PooledRows,
     history: History | None,
-) -> Agreement:
+) -> tuple[Agreement, Timing | None]:
     rows, roles, settings, floor = pooled.rows, job.roles, job.settings, pooled.floor
     is_glm = isinstance(settings, LinearSettings)
 
@@ -183,6 +185,13 @@ def _agreement(
     def profile_features(lane: SiteChannel) -> PooledDesign:
         return fit_pooled_design(pooled.on(lane), feature_kinds(roles, kinds), reference=is_glm)
 
+    def profile_times(lane: SiteChannel) -> Timing | None:
+        if not roles.event:
+            return None
+        labels = Target(roles.label, "survival", event=roles.event).labels(pooled.table)
+        times, is_at_risk = follow_up(labels, pooled.table, roles.entry)
+        return Timing.agree(lane, times.take(is_at_risk))
+
     def require_rows_for(design: Design) -> None:
         if floor.binds:
             _require_rows_for_model(1 + design.width, rows.n_effective, label.fewest)
@@ -190,13 +199,14 @@ def _agreement(
             _require_rows_for_rounds(job, target, 1 + design.width, rows.n_effective, label.fewest)
 
     notes: tuple[str, ...] = ()
+    timing = None
     if job.formula:
         assert isinstance(settings, LinearSettings)
         is_penalised = bool(settings.l2_regularization) or not settings.takes_newton(1)
         features = {name: kinds[name] for name in roles.features(list(kinds))}
         fit = FormulaFit(pooled, job.formula, features, history)
-        (target, label), (design, matrix) = in_lockstep(
-            pooled.coordinator, profile_label, partial(fit.design, is_penalised)
+        (target, label), (design, matrix), timing = in_lockstep(
+            pooled.coordinator, profile_label, partial(fit.design, is_penalised), profile_times
         )
         require_rows_for(design)
         flags = fit.screen(design, matrix)
@@ -214,7 +224,7 @@ def _agreement(
                 f"Every column is constant, or rests on under {floor.rows} rows. {_REMEDY}"
             )
         notes = _notes(first, design, floor.rows)
-    return Agreement(
+    agreement = Agreement(
         census=census,
         target=target,
         design=design,
@@ -226,6 +236,7 @@ def _agreement(
         label_deviation=label.moments.deviation,
         mean_offset=label.mean_offset if design.has_intercept else 0.0,
     )
+    return agreement, timing
 
 
 def _notes(first: PooledDesign, design: Design, fewest: int) -> tuple[str, ...]:

@@ -142,4 +142,7 @@ def require_low_leverage(
 def refusal(floor: Floor, what: str, remedy: str) -> HedgerowError:
     """None and too few get the same words, and the words hold no count."""
     lower = "ask the sites for a lower min_leaf" if floor.binds else "lower --min-leaf"
-    return PolicyError(f"{what} must rest on at least {floor.rows} rows. {remedy}, or {lower}.")
+    return PolicyError(
+        f"{what} must rest on at least {floor.rows} rows, over all the sites that train. {remedy}, "
+        f"or {lower}."
+    )

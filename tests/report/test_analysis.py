@@ -102,8 +102,8 @@ def test_weighted_curves_and_cox_models_left_out_are_described_rightly():
 
 
 def test_estimates_keep_three_digits():
-    assert [*map(digits, [2.5, 0.69, 0, 99.99, 1234.5, None])] == [
-        "2.50", "0.690", "0", "100", "1,234", ""
+    assert [*map(digits, [2.5, 0.69, -0.002, 99.99, 1234.5, None])] == [
+        "2.50", "0.690", "-0.002", "100", "1,234", ""
     ]  # fmt: skip
 
 

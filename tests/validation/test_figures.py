@@ -166,7 +166,7 @@ def test_survival_against_the_models_own_hazards_with_late_entry():
     )
     shift = model.recalibrate(test, slope=False).recalibration_["intercept"]
     assert shift == pytest.approx(np.log(found["observed_over_expected"]), abs=1e-3)
-    with pytest.raises(hr.DataError, match="start"):
+    with pytest.raises(hr.SettingError, match="late entry"):
         model.evaluate(test.drop(columns="start"))
     assert model.score(test.drop(columns="start")) == pytest.approx(model.score(test))
 

@@ -289,6 +289,9 @@ class Estimator(CommonParameters, BaseEstimator, Generic[Ordinary]):
         sites, roles = sites_and_roles(
             X, columns | {k: v for k, v in given.items() if v is not None}
         )
+        entry = roles.entry or getattr(self._ordinary().target, "entry", None)
+        if detail and entry and not roles.entry and isinstance(X, Table) and entry not in X:
+            raise SettingError(f"The model was trained with late entry, {entry!r}: give entry=.")
         model = _under_roles(self._ordinary(), roles)
         model = model if isinstance(X, Federation) else with_own_figures(model)
         detail |= {"entry": roles.entry} if roles.entry else {}

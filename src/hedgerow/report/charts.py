@@ -121,9 +121,9 @@ def by_round(y_title: str, series: Sequence[Series]) -> Plot | None:
 
 
 def digits(value: float | None) -> str:
-    """Three of them, with trailing zeros, as journals print estimates."""
-    if not value:
-        return "" if value is None else "0"
+    """Three of them. Trailing zeros stay, as in journals, but only to the third decimal."""
+    if value is None or abs(value) < 0.1:
+        return "" if value is None else f"{value + 0.0:.3g}"
     return f"{value:,.0f}" if 99.95 <= abs(value) < 1e12 else f"{value:#.3g}"
 
 

@@ -46,7 +46,7 @@ _MOST_COLUMNS = 40
 
 def setting(sites: Sequence[str], study: Study | None) -> str:
     """How the paragraph begins."""
-    where = f" at {len(sites):,} site{'s' * (len(sites) > 1)} ({listing(sites)})" * bool(sites)
+    where = f" at {len(sites):,} site{'s' * (len(sites) > 1)} ({listing([*sites])})" * bool(sites)
     text = (
         f"Analyses were run with Hedgerow {version('hedgerow')}{where}, and no row left its site."
     )
@@ -97,7 +97,7 @@ def of_model(model: Any, summary: Summary | None) -> str:
 def _changed(settings: Any, names_columns: bool) -> list[str]:
     """A vertical model's page names no site's columns or classes."""
     usual = {field.name: field for field in msgspec.structs.fields(settings)}
-    values = {name: getattr(settings, name) for name in options_in(type(settings))}
+    values = {name: getattr(settings, name) for name in options_in(settings.__class__)}
     return [
         name if isinstance(value, dict) and not names_columns else f"{name} = {value}"
         for name, value in values.items()

@@ -73,7 +73,7 @@ def _forest(summary: Summary) -> Forest | None:
         return math.exp(min(value, 700)) if summary.ratio else value
 
     lines = [
-        ForestLine(row.name, *map(shown, (row.coefficient, row.low, row.high)), row.p_value)
+        ForestLine(row.name, shown(row.coefficient), shown(row.low), shown(row.high), row.p_value)
         for row in [*summary.estimates, *summary.contrasts]
         if row.low is not None and row.term != "(intercept)"
     ][:_MAX_TERMS]

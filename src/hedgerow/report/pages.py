@@ -217,7 +217,8 @@ def _analysis_page(
     results: Mapping[str, Any], title: str, sites: Federation | Sequence[str], study: Any
 ) -> dict[str, Any]:
     if isinstance(sites, Federation):
-        sites, study = sites.names, study or sites.study
+        study = study or sites.study
+        sites = sites.names
     sections = {name: section_of(result) for name, result in results.items()}
     opening = methods.setting(sites, study and Study.of(study))
     paragraph = [opening, *(section.method for section in sections.values())]

@@ -43,7 +43,7 @@ def complete_cases(
     if is_padded := bool(
         floor.protects_rows and counted and (counted < floor.rows or standing == "near")
     ):
-        wanted = _padded_size(int(counted), floor.rows) - counted
+        wanted = padded_size(int(counted), floor.rows) - counted
         (extra,), (n_extra,) = draw_rows(table, [kept], [seed], [wanted], coordinator)
         kept, excluded = kept & ~extra, excluded + n_extra
         coordinator.notes.append(
@@ -54,7 +54,7 @@ def complete_cases(
     return table if kept.all() else table.take(kept), Cases(blanks, int(excluded), is_padded)
 
 
-def _padded_size(incomplete: int, floor: int) -> int:
+def padded_size(incomplete: int, floor: int) -> int:
     """So many rows are excluded in all. It is round, so that it does not count the incomplete ones.
 
     The drawn rows differ from one set of complete cases to the next, and so keep any two apart.

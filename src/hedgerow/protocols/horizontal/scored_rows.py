@@ -18,7 +18,7 @@ from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import AnySite, HiddenAggregator
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.pipeline import ClassicalModel
-from hedgerow.protocols.horizontal.blanks import Mask, Standing, _padded_size, draw_rows
+from hedgerow.protocols.horizontal.blanks import Mask, Standing, draw_rows, padded_size
 from hedgerow.protocols.horizontal.parametric import JointSeed
 
 _UNSCORED = (
@@ -55,7 +55,7 @@ def scored_rows(
     # Admission compared only blanks with other jobs' rows. And no job on a subset sees the rest.
     is_near = standing == "near" or has_undefined
     wanted = {
-        at: floor.rows if divides_a_subset else _padded_size(n, floor.rows) - n
+        at: floor.rows if divides_a_subset else padded_size(n, floor.rows) - n
         for at, n in enumerate(lost.tolist())
         if divides_a_subset or (floor.protects_rows and n and (n < floor.rows or is_near))
     }

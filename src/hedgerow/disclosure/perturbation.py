@@ -78,13 +78,13 @@ def max_pair_noise(deviation: Any) -> Any:
     return max_noise(deviation) + max_noise(FRESH_SHARE * deviation)
 
 
-def leaf_factors(floor: Floor, key: np.uint64, n_leaves: int) -> Floats:
-    """Secret factors near 1, for the sums behind a round's leaf values.
+def leaf_factors(floor: Floor, key: np.uint64, leaves: Keys) -> Floats:
+    """Secret factors near 1, for the sums behind the values of the `leaves` with these keys.
 
-    A leaf's exact sum of Hessians would be one more equation in who its rows were. With the factor
-    it says no more than the quantised sum, which the coordinator needs for the splits.
+    A leaf's exact sum of Hessians or weights would be one more equation in who its rows were. With
+    the factor it says no more than the quantised sum, which the coordinator needs for the splits.
     """
-    draws = uniform(mix_each(np.arange(n_leaves, dtype=np.uint64)), key)
+    draws = uniform(mix_each(leaves), key)
     return 1 + _LEAF_SPREAD * bool(_scale(floor)) * (2 * draws - 1)
 
 

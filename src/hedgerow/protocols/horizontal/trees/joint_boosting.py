@@ -7,8 +7,10 @@ travel with that last one, and the leaves' values with the next round's first me
 statistics are the sums of |g| and of h, the validation loss, and each category's G and H.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -41,7 +43,7 @@ from hedgerow.models.trees.gradients import (
 )
 from hedgerow.models.trees.grower import Pruner
 from hedgerow.models.trees.newton import GrownTrees, GrowthParams, grow, shrunk_values
-from hedgerow.models.trees.tree import assemble
+from hedgerow.models.trees.tree import Tree, assemble
 from hedgerow.native import in_parallel
 from hedgerow.protocols.horizontal.job import Census, SiteRows, pool_digest
 from hedgerow.protocols.horizontal.trees.boosting import (
@@ -71,6 +73,7 @@ class Round(Message):
 
     leaf_values: Array  # of the round before, if it grew
     number: int  # seeds the rounding and the subsamples
+    history: int  # a hash of the loss and the trees so far, which seeds them too
     mean_weight: float
     units: Array
     steps: Array
@@ -81,7 +84,7 @@ class Round(Message):
 
     def rounding(self, settings: BoostingSettings, digest: int) -> Rounding:
         """`digest` is the sites' `pool_digest`, which the coordinator does not know."""
-        key = salt("round", settings.random_state, digest, self.number)
+        key = salt("round", settings.random_state, digest, self.number, self.history)
         light = _STEP_FRACTIONS[1] * self.mean_weight
         return Rounding(key, self.units, self.steps, settings.subsample, light)
 
@@ -101,6 +104,10 @@ class JointCoordinator(CoordinatorRounds):
         super().__init__(sites, plan, census)
         self._usage, self._unsent = ColumnUsage(self._layout, plan.model.trees), NO_LEAVES
         self._sensitivity = plan.label_sensitivity()
+        model, size = plan.model, plan.model.round_size
+        self._histories = [int(salt(msgspec.json.encode(model.loss)))]  # before each round
+        for first in range(0, len(model.trees), size):
+            self._remember(model.trees[first : first + size])
         sites.carry_hidden_total()  # the sites' `pool_digest`
 
     def run(
@@ -111,8 +118,9 @@ class JointCoordinator(CoordinatorRounds):
         # 1. Send the last leaf values, and say how to quantise the new gradients.
         units, steps = np.array(scales.units), np.array(scales.steps)
         order, spared = np.array(scales.category_order, np.int64), self._usage.most_used()
+        history, weight = self._histories[min(number, len(self._histories) - 1)], scales.mean_weight
         begun = Round(
-            self._unsent, number, scales.mean_weight, units, steps, order, spared, grows, reports
+            self._unsent, number, history, weight, units, steps, order, spared, grows, reports
         )
         sites.broadcast(begun)
         self._unsent = NO_LEAVES
@@ -138,7 +146,15 @@ class JointCoordinator(CoordinatorRounds):
         features = plan.model.features
         trees = assemble(shape, grown.gains, splits, values, sums[:, 2], features, plan.bins)
         self._usage.add(trees)
+        self._remember(trees)
         return RoundResult(trees, *self._read_statistics(scales, statistics))
+
+    def _remember(self, trees: Sequence[Tree]) -> None:
+        """Jobs with other gradients must not share their draws. If the gradients were nearly equal,
+        the noise would cancel and the sums differ by one row's rounding. If one job's Hessians were
+        known, it would show the other's leaf factors."""
+        values = np.concatenate([tree.value for tree in trees], dtype=np.float32)
+        self._histories.append(int(salt(self._histories[-1], values.tobytes().hex())))
 
     def _grow(
         self, begun: Round, params: GrowthParams, forms: list[Form]
@@ -232,7 +248,8 @@ class JointSite(SiteRounds[Round]):
         # Nearly equal jobs that shared their factors would show them.
         rates = settings.learning_rate, settings.l1_regularization, settings.l2_regularization
         key = salt(rounding.key, *map(float, rates))
-        factors = leaf_factors(coordinator.floor, key, len(pruner.shape.leaves))
+        leaves = np.arange(len(pruner.shape.leaves), dtype=np.uint64)
+        factors = leaf_factors(coordinator.floor, key, leaves)
         sums = leaf_sums(self._growing, pruner, factors)
         if coordinator.once(coordinator.name == coordinator.names[0]):
             l2 = min(settings.l2_regularization / rounding.units[1], _MOST_UNITS)

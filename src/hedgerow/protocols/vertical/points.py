@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hedgerow.data.table import Table
+from hedgerow.errors import PolicyError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
 from hedgerow.federation.messages import Array, Message, expect, require
@@ -51,6 +52,22 @@ def with_points(coordinate: Side, serve: Side) -> tuple[Side, Side]:
         return outline
 
     return coordinate_and_relay, serve_and_open
+
+
+def count_stumps(job: VerticalJob, common: Table, vault: Vault) -> None:
+    """Before training. A site learns the points of each of its stumps, and knows their rows. Like a
+    regression's coefficients, those are equations in the labels."""
+    if not _is_scorecard(job):
+        return
+    model, wanted, n_people = "scorecard", job.settings.n_estimators, len(np.unique(common.units))
+    identity = model, replace(job.settings, n_estimators=1), job.roles.label, job.roles.drop
+    if wanted > (left := vault.releases.parameters_left(model, identity, n_people)):
+        raise PolicyError(
+            "Its policy refuses the job. Many points would show a partner the labels, so these "
+            f"rows leave room for {max(left, 0):.0f} trees, after any other scorecards. Grow no "
+            "more (--trees); a lower min_rows_per_parameter would permit this job."
+        )
+    vault.releases.count_parameters(model, identity, wanted, n_people)
 
 
 def _is_scorecard(job: VerticalJob) -> bool:

@@ -25,6 +25,7 @@ from hedgerow.protocols.vertical.job import (
 from hedgerow.protocols.vertical.label_led.job import LabelLedJob
 from hedgerow.protocols.vertical.label_led.link import Link
 from hedgerow.protocols.vertical.label_led.matching import intersect
+from hedgerow.protocols.vertical.points import count_stumps
 
 OutputCount = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
@@ -73,6 +74,7 @@ class Training:
         self.rows, self.overlap = intersect(self.link, ids, self.floor)
         self.table = table.take(self.rows)
         remember_rows(job, self.table, vault)
+        count_stumps(job, self.table, vault)
 
     def layout(self, sites: Sequence[str]) -> Layout:
         """Of a histogram of these sites' columns, in this order."""

@@ -42,6 +42,7 @@ from hedgerow.protocols.vertical.job import (
     table_checksum,
 )
 from hedgerow.protocols.vertical.labels import Labels, Magnitudes, Problem
+from hedgerow.protocols.vertical.points import count_stumps
 from hedgerow.protocols.vertical.sealed.ensemble import Ensemble
 from hedgerow.protocols.vertical.sealed.party import Party, SiteInputs
 from hedgerow.protocols.vertical.sealed.tree import SealedTree
@@ -171,6 +172,7 @@ def serve(
     table = table.take(alignment.find_common_rows(coordinator, ids, floor))
     require(0 < table.n_rows <= MAX_ROWS, "there are no common rows, or too many")
     alignment.remember_rows(job, table, vault)
+    count_stumps(job, table, vault)
     labels = Labels(job, table, coordinator) if holds_label else None
 
     begin = coordinator.receive(Begin)

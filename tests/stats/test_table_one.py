@@ -77,7 +77,7 @@ def test_the_overall_column_is_the_summary():
     frame = ROWS.assign(dose=ROWS.dose.mask(ROWS.index < 3), lone=1.0 * (ROWS.index < 2))
     sites = sites_of(frame)
     table, summary = hr.stats(sites, by="y"), hr.stats(sites)
-    assert table.lines()[0] == ["y", "no", "yes", "(overall)", "difference"]
+    assert table.lines()[0] == ["y", "no", "yes", "(overall)", "SMD"]
     assert table.to_frame().query("group == '(overall)'")["count"].iloc[0] == summary.rows
     for name, found in table.overall.columns.items():
         known = summary.columns[name]

@@ -66,7 +66,11 @@ def require_few_cells(n_cells: int) -> None:
 
 def counter(columns: Sequence[Sequence[NDArray[Any]]]) -> Counter:
     """For values in memory, as `columns[search][group]`. NaN is not counted."""
-    keys = [list(map(sorted_keys, groups)) for groups in columns]
+    return key_counter([list(map(sorted_keys, groups)) for groups in columns])
+
+
+def key_counter(keys: Sequence[Sequence[NDArray[Any]]]) -> Counter:
+    """The same, from their `sorted_keys`."""
     return lambda asked, shift: [
         np.column_stack([count_parts(group, lows, shift) for group in keys[number]])
         for number, lows in asked.items()
@@ -122,7 +126,7 @@ def union_quantiles(
         coordinator,
         len(columns),
         count,
-        lambda _, cells: np.isin(np.arange(len(cells.low)), holders(cells)[0]),
+        lambda _, cells: np.bincount(holders(cells)[0], minlength=len(cells.low)) > 0,
         coarsest=KEY_BITS - _QUANTILE_BITS,
     )
     for out, cells in zip(values, found, strict=True):

@@ -66,7 +66,7 @@ def find_levels(
         (Column("number", table[name].values) if kind == "number" else table[name]).as_text()
         for name, kind in kinds.items()
     ]
-    judged = (column.take(counted_rows(coordinator)) for column in columns)
+    judged = (c.take(counted_rows(coordinator)) if coordinator.coordinates else c for c in columns)
     values = [
         sorted((category.name for category in categories), key=_canonical_order)
         for categories, _ in common_categories(coordinator, judged, MAX_LEVELS)
@@ -215,8 +215,8 @@ def _recoded(
     is_merged = ~is_kept & (floor.protects_rows | (sizes > 0))
     if few := [word for at, word in [(other, "rare values"), (blank, "blanks")] if is_merged[at]]:
         notes.append(
-            f"In {name!r}, any {' or '.join(few)} are under {floor.rows} rows, and are counted "
-            f"with {labels[host]!r}."
+            f"If {name!r} has {' or '.join(few)}, they are under {floor.rows} rows, and are "
+            f"counted with {labels[host]!r}."
         )
     if is_kept[other]:
         beyond = f", or beyond the {MAX_LEVELS} commonest" * (other == MAX_LEVELS)

@@ -23,7 +23,7 @@ from hedgerow.errors import DataError
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
 from hedgerow.models.design import Floats
-from hedgerow.models.trees.binning import Cells
+from hedgerow.models.trees.binning import Cells, sorted_keys
 from hedgerow.protocols.horizontal.setup.columns import kind_of
 from hedgerow.statistics.statistic import Statistic, as_frame, as_text
 from hedgerow.statistics.summary import MODE_SHARE, value_counts
@@ -206,7 +206,7 @@ def _screen(
     """
     floor, p = hidden.floor.rows, len(values)
     suspects = np.flatnonzero(hidden.ask(AnySite(list(map(_may_have_mode, values))))).tolist()
-    found = value_counts(hidden.coordinator, [[values[at]] for at in suspects])
+    found = value_counts(hidden.coordinator, [[sorted_keys(values[at])] for at in suspects])
     steps, unusual = np.zeros(p), list(present)
     for at, cells in zip(suspects, found, strict=True):
         sizes, levels = cells.sizes * (cells.low == cells.high), cells.value_ranges()[0]

@@ -14,7 +14,7 @@ from hedgerow.data.schema import Schema
 from hedgerow.data.table import Kind, Table
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.categories import common_categories
-from hedgerow.disclosure.cells import counted_values, counter, quantiles, search, varies
+from hedgerow.disclosure.cells import counted_values, key_counter, quantiles, search, varies
 from hedgerow.disclosure.floor import RowCounts, counted_rows, require_rows
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.messages import Message
@@ -23,7 +23,7 @@ from hedgerow.federation.secure_sum import Reals, exact_square_sum, exact_sum
 from hedgerow.models.dp.binning import grid_partition
 from hedgerow.models.dp.marginals import Distribution, Winsorised, estimate_marginals
 from hedgerow.models.dp.source import Z_SIGNIFICANT, Floats, SumRequest
-from hedgerow.models.trees.binning import MAX_CODES, Cells
+from hedgerow.models.trees.binning import MAX_CODES, Cells, sorted_keys
 from hedgerow.privacy.accountant import Guarantee
 from hedgerow.protocols.horizontal.dp.aggregator import GaussianMechanism, NoisyAggregator
 from hedgerow.protocols.horizontal.dp.queries import (
@@ -229,9 +229,10 @@ class Moments(Query[Table, Any]):
         return np.array(totals, object).reshape(-1, 3)
 
 
-def value_counts(coordinator: SiteChannel, columns: Sequence[Sequence[Floats]]) -> list[Cells]:
-    """Histograms of `columns[column][group]`, of the rows that count towards the floor. They tell
-    a column's or a group's values apart if there are few, and find any that is very common."""
+def value_counts(coordinator: SiteChannel, columns: Sequence[Sequence[Any]]) -> list[Cells]:
+    """Histograms of the `sorted_keys` in `columns[column][group]`, of the rows that count towards
+    the floor. They tell a column's or a group's values apart if there are few, and find any that
+    is very common."""
     floor = coordinator.floor.rows
 
     def is_worth_refining(_number: int, cells: Cells) -> Any:
@@ -242,7 +243,7 @@ def value_counts(coordinator: SiteChannel, columns: Sequence[Sequence[Floats]]) 
         return (is_held & is_wanted).any(axis=1) | _has_few_unknowns(cells, floor)
 
     counted = [[counted_values(coordinator, group) for group in groups] for groups in columns]
-    return search(coordinator, len(columns), counter(counted), is_worth_refining)
+    return search(coordinator, len(columns), key_counter(counted), is_worth_refining)
 
 
 def has_rare_values(cells: Cells, floor: int) -> bool:
@@ -309,7 +310,7 @@ def _round_moments(
     from other sets. With the deviation, it also gives the counts of a few rare values, since the
     common ones' are known from a summary that reads the column as categories."""
     floor, rounded = coordinator.floor.rows, []
-    found = value_counts(coordinator, [[table[name].values] for name in columns])
+    found = value_counts(coordinator, [[sorted_keys(table[name].values)] for name in columns])
     for (name, summary), cells in zip(columns.items(), found, strict=True):
         has_rare = has_rare_values(cells, floor)
         if summary.mean is not None and summary.std and (has_rare or not without([name], hidden)):

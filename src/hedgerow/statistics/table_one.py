@@ -133,7 +133,7 @@ class TableOne(msgspec.Struct, frozen=True, kw_only=True):
     def lines(self) -> list[list[str]]:
         """The header and then each row, as text, with a star where a figure is withheld."""
         (first, *others), groups = self.groups, list(self._shown.values())
-        titles = ["difference" if len(others) == 1 else f"{name} - {first}" for name in others]
+        titles = ["SMD" if len(others) == 1 else f"SMD {name} - {first}" for name in others]
         lines = [[self.by, *self._shown, *titles], ["rows", *(f"{g.rows:,}" for g in groups)]]
         if groups[0].effective_rows:
             lines.append(["effective rows", *(_figure(g.effective_rows, ",.0f") for g in groups)])
@@ -218,7 +218,8 @@ class GroupSummaries(Statistic, frozen=True):
         work = _Summariser(coordinator, groups, weights)
 
         values = {name: work.split(table[name].values) for name in names if kinds[name] != "text"}
-        cells = dict(zip(values, value_counts(coordinator, list(values.values())), strict=True))
+        keys = {name: list(map(sorted_keys, parts)) for name, parts in values.items()}
+        cells = dict(zip(values, value_counts(coordinator, list(keys.values())), strict=True))
         numbers = [name for name in values if not has_few_values(cells[name], floor.rows)]
         texts = {name: kinds[name] for name in without(names, numbers)}
         levels = tables.find_levels(coordinator, table, texts) if texts else {}
@@ -233,13 +234,15 @@ class GroupSummaries(Statistic, frozen=True):
             is_near or self.is_subset or not without([name], thin)
             for name, is_near in zip(numbers, are_near, strict=True)
         ]
-        found |= work.numbers({name: values[name] for name in numbers}, cells, are_thin, kinds)
+        found |= work.numbers(
+            {name: values[name] for name in numbers}, keys, cells, are_thin, kinds
+        )
 
         for columns in found.values():
             _add_differences([columns[at] for at in groups.order])
         work.note(
-            "In {}, any rare values or blanks that are too few for a line count with (other), or "
-            "else with the smallest category.",
+            "If there are rare values or blanks in {}, too few for a line, they count with "
+            "(other), or else with the smallest category.",
             [name for name, one in levels.items() if one.notes],
         )
         work.note(
@@ -350,6 +353,7 @@ class _Summariser(HiddenAggregator):
     def numbers(
         self,
         values: Mapping[str, Sequence[Floats]],
+        keys: Mapping[str, Sequence[Any]],
         cells: Mapping[str, Cells],
         are_thin: Sequence[bool],
         kinds: Mapping[str, Kind],
@@ -363,8 +367,7 @@ class _Summariser(HiddenAggregator):
         counts, moments = self.ask_all(Sum(own), GroupMoments(values, weights))
         places = np.full((len(values) * (n_groups + 1), len(SHARES)), np.nan)
         if self._weights is None:
-            keys = [list(map(sorted_keys, groups)) for groups in values.values()]
-            unions = [union for groups in keys for union in (*zip(groups), groups)]
+            unions = [union for name in values for union in (*zip(keys[name]), keys[name])]
             places = union_quantiles(self.coordinator, unions, SHARES)
 
         found, uncounted, withheld, rough = {}, [], [], []

@@ -185,9 +185,16 @@ def _words(column: Column, key: bytes) -> tuple[NDArray[np.uint64], bool]:
 
 
 def _bits(values: NDArray[Any]) -> NDArray[np.uint64]:
-    floats = as_float32(values) + np.float32(0)  # -0 becomes 0
-    floats[np.isnan(floats)] = np.nan
-    return floats.view(np.uint32).astype(np.uint64)
+    _widen(as_float32(values).view(np.uint32), words := np.empty(len(values), np.uint64))
+    return words
+
+
+@kernel
+def _widen(bits: NDArray[np.uint32], words: NDArray[np.uint64]) -> None:
+    """Floats' bit patterns, with one for both zeros and one for every NaN."""
+    for i in range(bits.size):
+        size = bits[i] & 0x7FFFFFFF
+        words[i] = 0x7FC00000 if size > 0x7F800000 else bits[i] * (size > 0)
 
 
 @kernel

@@ -42,7 +42,7 @@ def test_figures_match_r(name):
     assert (gaps_from(figures, model) < [0.01, 0.01, 0.01, 0.02]).all()
     is_approximate = name.split()[0] in ("cox", "cox_late")
     assert summary.aic == pytest.approx(
-        figures.get("aic", summary.aic), abs=2 if is_approximate else 0.03
+        figures.get("aic", summary.aic), abs=0.3 if is_approximate else 0.03
     )
     for key, value in (figures.get("parameters") or {}).items():
         assert summary.parameters[key] == pytest.approx(value, rel=0.005)
@@ -111,9 +111,20 @@ def test_likelihood_ratios_match_r(name):
     small, large = (fit_visits(f"{name} model", THREE, COLUMNS[:n]) for n in (2, 3))
     test = hr.likelihood_ratio_test(large, small)
     assert test.statistic == pytest.approx(
-        R["likelihood_ratios"][name], abs=0.1 if name == "cox" else 0.021
+        R["likelihood_ratios"][name], abs=0.05 if name == "cox" else 0.021
     )
     assert test.p_value == pytest.approx(chi2.sf(test.statistic, 2), rel=1e-4)
+
+
+@slow
+def test_cox_likelihoods_of_a_small_table_are_those_of_the_pooled_rows():
+    frame = visits(150, seed=2, n_sites=3).assign(offset=lambda rows: rows.exposure * 3)
+    columns, roles = [*COLUMNS, "months", "event", "offset"], {"event": "event", "offset": "offset"}
+    joint = hr.CoxRegression().fit(
+        sites_of(*columns, frame=frame, policy=POLICY), "months", **roles
+    )
+    exact = hr.CoxRegression(stratify=True).fit(frame[columns], "months", **roles)
+    assert joint.summary().aic == pytest.approx(exact.summary().aic, abs=0.05)
 
 
 def test_models_that_cannot_be_compared_are_refused():

@@ -61,12 +61,33 @@ def test_robust_errors_do_not_show_an_outliers_columns(is_protected, monkeypatch
     frame = pd.DataFrame(rng.normal(size=(3000, 9)), columns=[*"abcdefgh", "y"]).assign(w=1)
     frame.loc[0, "y"] = 60
     robust = hr.LinearRegression().fit(guarded(frame), "y", sample_weight="w")
-    if is_protected:
-        assert np.isnan(errors_of(robust)).all() and "outweighs" in robust.notes_[0]
-        with pytest.raises(hr.PolicyError, match="outweighs"):
-            robust.set_params(errors="robust").fit(guarded(frame), "y", sample_weight="w")
-    else:
-        assert np.corrcoef(errors_of(robust)[1:] ** 2, frame.iloc[0, :8] ** 2)[0, 1] > 0.95
+    likeness = np.corrcoef(errors_of(robust)[1:] ** 2, frame.iloc[0, :8] ** 2)[0, 1]
+    assert abs(likeness) < 0.7 if is_protected else likeness > 0.95
+    if is_protected:  # and the outlier still widens them, about as in the usual errors
+        usual = errors_of(hr.LinearRegression().fit(guarded(frame.drop(columns="w")), "y"))
+        assert "outweighs" in robust.notes_[0]
+        assert ((errors_of(robust) > 0.95 * usual) & (errors_of(robust) < 1.4 * usual)).all()
+
+
+def test_outliers_with_too_few_other_residuals_leave_no_errors():
+    counts = np.zeros(len(sandwich._BANDS), int)
+    counts[[30, 40, 50]] = 19, 1, 1
+    assert sandwich._dominant(counts, floor=20) == (0, 1)
+    assert sandwich._dominant(counts, floor=19)[0] == 2.0**9  # below both outliers
+
+
+@either
+def test_renamed_columns_get_no_fresh_blur(is_protected, monkeypatch):
+    if not is_protected:
+        usual, rng = sandwich._sketches, np.random.default_rng(0)
+        monkeypatch.setattr(sandwich, "_sketches", lambda *x: rng.permuted(usual(*x), axis=1))
+    rng, at = np.random.default_rng(0), np.arange(600)
+    frame = pd.DataFrame({"a": at < 25, "b": (at >= 24) & (at < 49), "y": rng.random(600) < 0.4})
+    sites, found = guarded(frame * 1), []
+    for name, factor in [("a", 1), ("I(1 * a)", 1), ("I(2 * a)", 2), ("I(1 - a)", -1)]:
+        model = hr.LogisticRegression(formula=f"y ~ {name} + b", contrasts={name: factor, "b": 1})
+        found.append(model.fit(sites).summary().contrasts[0].standard_error)
+    assert (np.ptp(found) < 1e-3 * found[0]) == is_protected
 
 
 @either

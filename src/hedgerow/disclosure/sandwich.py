@@ -9,21 +9,24 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hedgerow.crypto.keys import derive
-from hedgerow.data.fingerprint import hash_texts, uniform
+from hedgerow.crypto.keystream import keyed_words
 from hedgerow.disclosure.blur import square_root
 from hedgerow.disclosure.floor import RowCounts, effective_rows
 from hedgerow.federation.channel import SiteChannel
 from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
-from hedgerow.models.design import Floats, Matrix
+from hedgerow.models.design import Floats, Matrix, row_blocks
 from hedgerow.models.glm.newton import Mask
 from hedgerow.models.glm.sandwich import ByRow, Keys, cluster_sums, outer_products
 
 _BANDS = np.arange(-30, 100)  # of squared residuals, as powers of two
 _DOMINANCE = 16  # of one residual's fourth power over the sum of all the others'
-_BLUR = 0.007  # the most, as a share of the information in any direction
-_CELL_BLUR = 2  # the most, in rows
+_NARROW = 0.02  # of a column's deviation
+_BLUR = 0.004  # a deviation, as a share of the information in any direction
+_CELL_BLUR = 1.2  # a deviation, in rows
+_SIGNS = 8 * (-1.0) ** (np.arange(64) // [[1], [2]])  # two sketches' products have the deviation 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,16 @@ class Levels:
     def are_categories(self) -> Mask:
         return np.append(self.is_binary, [self.is_binary[term].all() for term in self.terms]) > 0
 
+    @property
+    def are_like_categories(self) -> Mask:
+        """With numbers that have about one value in half of these rows, as `I(2 * flag)` has."""
+        is_like = self.is_binary.copy()
+        for at, values in enumerate(self.matrix.numbers if self.matrix.n_rows else ()):
+            some = np.sort(values[:: 1 + len(values) // 4096])
+            half = (len(some) - 1) // 2
+            is_like[at] |= (some[half:] - some[: len(some) - half]).min() < _NARROW
+        return np.append(is_like, [is_like[term].all() for term in self.terms]) > 0
+
 
 def by_person(coordinator: SiteChannel, values: ByRow, units: Keys) -> Floats:
     """Sums over each person's rows, which may be in several of the site's shards."""
@@ -56,7 +69,8 @@ class Support(NamedTuple):
 
     n_people: int
     effective_people: float  # by their weights, at the sites that do not coordinate
-    has_dominant: bool  # residual, of a row or of a person
+    limit: float  # squared residuals from this size dominate the others; 0 if too few others remain
+    inflation: float  # the sum of all the squared residuals over that of the others, rounded up
     is_thin: Mask  # for the intercept and each column: whether it rests on too few people
 
     @classmethod
@@ -84,8 +98,6 @@ class Support(NamedTuple):
             RowCounts(np.count_nonzero(people[:, 1:], axis=0)),
             RowCounts(bands),
         )
-        fourths = np.append(0, (bands * 4.0**_BANDS)[bands > 0])
-        has_dominant = fourths[-1] > _DOMINANCE * fourths[:-1].sum() and bands[bands > 0][-1] == 1
         is_thin = np.zeros(1 + width, bool)
         if units is not None and floor.protects_rows:
             few = counts < np.where(levels.are_categories, floor.rows, floor.rows / 4)
@@ -93,39 +105,74 @@ class Support(NamedTuple):
             for at, term in enumerate(levels.terms, width):  # all its columns differ from those
                 if few[at] and counts[at] and (levels.are_categories[at] or len(term) == 1):
                     is_thin[[0, *np.add(term, 1)]] = True
-        return cls(round(n_people), float(effective_rows(*sums)), bool(has_dominant), is_thin)
+        effective = float(effective_rows(*sums))
+        return cls(round(n_people), effective, *_dominant(bands, floor.rows), is_thin)
+
+
+def _dominant(counts: NDArray[np.int64], floor: int) -> tuple[float, float]:
+    """`Support.limit` and `inflation`, from the counts in `_BANDS`."""
+    tops, counts, end = 2.0 ** _BANDS[counts > 0], counts[counts > 0], np.count_nonzero(counts)
+    while end and counts[end - 1] == 1:
+        if tops[end - 1] ** 2 <= _DOMINANCE * (counts * tops**2)[: end - 1].sum():
+            break
+        end -= 1
+    if end == len(counts):
+        return np.inf, 1.0
+    if counts[:end].sum() < floor:
+        return 0.0, 1.0
+    others = (counts * tops)[:end].sum() * np.log(2)  # about the middle of each band
+    return float(tops[end] / 2), float(1 + tops[end:].sum() / others)
 
 
 def blurred(
-    coordinator: SiteChannel, meat: Floats, levels: Levels, names: Sequence[str], secret: bytes
+    coordinator: SiteChannel, meat: Floats, levels: Levels, n_outputs: int, units: Keys
 ) -> Floats:
-    """A site's part of the sandwich that all contrasts come from. `names` are the coefficients'.
+    """A site's part of the sandwich that all contrasts come from. `units` are its rows'.
 
     It is off by about 0.4% in every direction, and by about a row in each cell of two categories
-    that has very few. The noise follows the names, so no number of contrasts averages it out.
+    that has very few. The noise follows the columns' values, so neither more contrasts nor more
+    fits with the columns renamed, rescaled or slightly changed average it out.
     """
-    matrix, n_outputs = levels.matrix, len(names) // (1 + levels.matrix.width)
-    is_category = levels.are_categories
-    cells = outer_products(lambda rows: levels.of(rows)[:, is_category], matrix.n_rows)[0]
+    matrix, size = levels.matrix, n_outputs * (1 + levels.matrix.width)
+    own_cells = outer_products(levels.of, matrix.n_rows)[0]
+    cells, whole = (x.sum(axis=0) for x in coordinator.together(own_cells[None], meat[None]))
     is_ample = HiddenAggregator(coordinator).ask(
         AnySite(cells.ravel() >= coordinator.floor.rows / 4)
     )
-    terms = np.arange(len(is_category))
+    terms, is_category = np.arange(len(cells)), levels.are_like_categories
     for at, term in enumerate(levels.terms, matrix.width):
         terms[term] = at
     is_small = (cells > 0) & ~is_ample.reshape(cells.shape)
-    is_small &= terms[is_category, None] != terms[is_category]
+    is_small &= (terms[:, None] != terms) & is_category & is_category[:, None]
     # A row that changes its level moves a column by about that column's largest value. A reference
     # level's cells follow from the others' by subtraction, so noise on the first's hides them.
     sizes = np.append(np.abs(matrix.numbers).max(axis=1, initial=0), np.ones(matrix.n_indicators))
     columns = [*range(matrix.width), *(term[0] for term in levels.terms)]
-    moves = (np.eye(1 + matrix.width)[1:] * sizes[:, None])[columns][is_category]
+    moves = (np.eye(1 + matrix.width)[1:] * sizes[:, None])[columns]
     one_row = np.tile(moves.T @ is_small @ moves, (n_outputs, n_outputs))
 
-    words = hash_texts([*names, *map(str, range(len(meat) - len(names)))], derive(secret, "blur"))
-    anywhere, in_cells = (2 * uniform(words[:, None] + words, np.uint64(k)) - 1 for k in (0, 1))
+    sketches = _sketches(coordinator, matrix, units)
+    sketches = np.vstack([np.roll(sketches, output, axis=1) for output in range(n_outputs)])
+    sketches = np.pad(sketches, [(0, len(meat) - size), (0, 0)])  # a baseline's parameters
+    anywhere, in_cells = (sketches * signs @ sketches.T for signs in _SIGNS)
     squares = n_outputs * (np.square(matrix.numbers).sum() + (matrix.places >= 0).sum())
-    per_row = np.diag(meat)[: len(names)].reshape(n_outputs, -1)[:, 1:].sum() / max(squares, 1e-9)
-    noisy = meat + in_cells * np.pad(one_row, (0, len(meat) - len(names))) * per_row * _CELL_BLUR
-    root = square_root(coordinator.together(meat[None])[0].sum(axis=0))
+    per_row = np.diag(meat)[:size].reshape(n_outputs, -1)[:, 1:].sum() / max(squares, 1e-9)
+    noisy = meat + in_cells * np.pad(one_row, (0, len(meat) - size)) * per_row * _CELL_BLUR
+    root = square_root(whole)
     return np.asarray(noisy + root @ anywhere @ root * _BLUR)
+
+
+def _sketches(coordinator: SiteChannel, matrix: Matrix, units: Keys) -> Floats:
+    """(1 + width, 64): for the intercept and each centred column, its sums under secret signs of
+    the rows, scaled to the length 1. Like columns have like sketches."""
+    words = keyed_words(derive(b"contrasts", "blur"), np.column_stack([units, units]))
+    sums = np.zeros((65, 1 + matrix.width))
+    for rows in row_blocks(matrix.n_rows, 64):
+        signs = np.unpackbits(words[rows, None].astype("<u8").view(np.uint8), axis=1).T * 2.0 - 1
+        signs = np.vstack([np.ones(signs.shape[1]), signs])
+        sums += np.column_stack([signs.sum(axis=1), matrix.take(rows).sums(signs)])
+    totals, *parts = coordinator.together(sums[None])[0].sum(axis=0)
+    sketches = np.transpose(parts)
+    sketches[1:] -= np.outer(totals[1:] / max(totals[0], 1), sketches[0])
+    sketches[1:] += 1e-6 * sketches[0, ::-1]  # for a column that is constant at this site
+    return np.asarray(sketches / np.linalg.norm(sketches, axis=1, keepdims=True).clip(1e-30))

@@ -36,6 +36,7 @@ from hedgerow.protocols.horizontal.random_intercept import RandomIntercept
 _LEAST_CURVATURE = 1e-4  # in the inverse of a Hessian that separation has made singular
 _MOST_TESTED = 64  # coefficients of one term
 _AMPLE_CLUSTERS = 50
+_NODES, _NODE_WEIGHTS = (np.polynomial.legendre.leggauss(5) + np.array([[1], [0]])) / 2  # on (0, 1)
 
 
 class Hypotheses:
@@ -212,14 +213,19 @@ class Errors:
             gradients = own.row_gradients(point[:-1])
         else:
             gradients = own.row_gradients(point)
+        n_terms = len(kept)
         if self.has_person:
             sums = by_person(self.coordinator, gradients, kept)
-            meat, residuals = sums.T @ sums, sums[:, 0]
-        else:
-            meat, residuals = outer_products(gradients, len(kept))
+            gradients, n_terms = sums.__getitem__, len(sums)
+        meat, residuals = outer_products(gradients, n_terms)
         if self.coordinator.floor.protects_rows or self.has_person:
             people = units if self.has_person else None
-            self._check(Support.of(self.coordinator, self._levels, own.weights, people, residuals))
+            support = Support.of(self.coordinator, self._levels, own.weights, people, residuals)
+            self._check(support)
+            if support.inflation > 1:
+                is_usual = (residuals**2 < support.limit)[:, None]
+                meat = outer_products(lambda rows: gradients(rows) * is_usual[rows], n_terms)[0]
+                meat *= support.inflation
         if len(meat) < len(bread):  # theta keeps its model-based error
             meat = np.pad(meat, (0, 1))
             meat[-1, -1] = bread[-1, -1]
@@ -232,10 +238,9 @@ class Errors:
         if self.has_person and n_people < fewest:
             reason = f"Clustered errors need {fewest} people, and more if a few have most rows."
             self._withhold(reason, "Bring more people")
-        elif support.has_dominant:
-            reason = f"Robust errors would show one {one}, whose residual outweighs all the others."
-            remedy = "Transform the label" + ", or use more even weights" * self.is_weighted
-            self._withhold(reason, remedy)
+        elif not support.limit:
+            reason = f"Robust errors would show one {one}: nearly all the other residuals are 0."
+            self._withhold(reason, "Drop the columns that settle the label")
         elif self.has_person:
             self._n_clusters = support.n_people
             self._lacks[: self._size] |= np.resize(support.is_thin, self._size)
@@ -244,6 +249,12 @@ class Errors:
             if thin := list(compress(self.agreement.design.names, support.is_thin[1:])):
                 reason = "Clustered errors are withheld where they would rest on under"
                 self.notes.append(f"{reason} {floor.rows} people: {listed(thin)}.")
+        if support.inflation > 1 and not self._lacks.all():
+            self.notes.append(
+                f"The standard errors are approximate. One {one}'s residual outweighs all the "
+                f"others, and would show its columns, so it is spread over the other {one}s. "
+                f"Consider transforming the label{', or more even weights' * self.is_weighted}."
+            )
 
     def _withhold(self, reason: str, remedy: str) -> None:
         """Rule 6: errors that the job names are refused, and the default ones are left out."""
@@ -264,7 +275,7 @@ class Errors:
             return np.array([-weights @ np.log(labels), weights @ residuals**2])
         constant = 0.0
         if isinstance(self.special, CoxSite):
-            constant = self.special.log_likelihood_offset()
+            constant = self.special.log_likelihood_offset()  # for where `_partial` gives none
         elif self._target.task == "poisson":
             constant = saturated_poisson(labels, weights)
         elif self._target.task == "regression" and self.is_weighted:
@@ -287,6 +298,8 @@ class Errors:
             return None
         if self._target.event and self.is_weighted:
             return None
+        if isinstance(self.special, CoxSite) and (exact := self._partial(self.special)) is not None:
+            return exact
         if self._is_gamma:
             shape = n_rows / (2 * loss)
             loss = n_rows * (shape + lgamma(shape) - shape * log(shape) + 0.5)
@@ -294,6 +307,26 @@ class Errors:
             variance = 2 * loss / n_rows * self.agreement.label_units[1] ** 2
             return float(constant - n_rows / 2 * (1 + log(2 * pi * variance)))
         return float(self._mean_weight * (constant - loss))
+
+    def _partial(self, cox: CoxSite) -> float | None:
+        """An unstratified model's log partial likelihood, if the coordinator may add up ratios.
+
+        A risk set's sum s is near the value a that the baseline implies, and log(s / a) is the
+        integral of the ratio (s - a) / (a + t (s - a)) from 0 to 1.
+        """
+        if cox.exact or not cox.spline or not cox.spline.may_divide(3 * len(_NODES)):
+            return None
+        spline, own, point = cox.spline, cox.own, self.fit.point
+        sets, coefficients = spline.risk_sets, point[1 : 1 + own.matrix.width]
+        near = (spline.life.events / spline.hazards(point).clip(1e-30))[sets.cells]
+        near = np.ldexp(1.0, np.frexp(near)[1])  # the same on any machine
+        part = self.coordinator.once(near / len(self.coordinator.names))
+        gaps = sets.at(coefficients)[:, 0] - part
+        sums = np.column_stack([(part + np.outer(_NODES, gaps)).flat, np.tile(gaps, len(_NODES))])
+        observed = sets.observed @ coefficients + (own.weights * own.offsets) @ cox.times.failed
+        rest = np.array([sets.weights @ np.log(near) - observed])
+        loss = self.objective.ratios(np.outer(_NODE_WEIGHTS, sets.weights).ravel(), sums, rest)
+        return None if loss is None else -float(loss[0])
 
     # Contrasts and Wald tests
 
@@ -308,8 +341,9 @@ class Errors:
                     f"there are people: {listed(lacking)}. {' '.join(self.notes)}"
                 )
         if self.coordinator.floor.protects_rows:
-            secret = self.rows.table.units[:1].tobytes()
-            meat = blurred(self.coordinator, meat, self._levels, hypotheses.names, secret)
+            n_outputs = self._size // (1 + self.own.matrix.width)
+            units = self.rows.table.units[self.rows.training]
+            meat = blurred(self.coordinator, meat, self._levels, n_outputs, units)
             self.objective.sandwich(bread, meat, self._least)
         axes = np.eye(len(is_free))
         sums = [axes[i] + axes[j] for places in terms for i, j in combinations(places, 2)]

@@ -100,10 +100,18 @@ class TreeBatch:
         trees: The trees' numbers in the forest.
         digest: A hash of all the sites' rows, which with the seed draws the nodes' columns. A
             coordinator that could repeat those draws would know what the split sums are.
+        factors: The secret factors of leaves' precise sums, from keys that follow their paths.
     """
 
-    def __init__(self, rows: TrainingRows, ranks: BinRanks, trees: range, digest: int) -> None:
-        self._rows, self._ranks, self._context = rows, ranks, rows.context
+    def __init__(
+        self,
+        rows: TrainingRows,
+        ranks: BinRanks,
+        trees: range,
+        digest: int,
+        factors: Callable[[Keys], Floats] | None = None,
+    ) -> None:
+        self._rows, self._ranks, self._context, self._factors = rows, ranks, rows.context, factors
         settings = rows.context.settings
         self._trees = np.array(trees)
         self._keys = np.array([salt("tree", settings.random_state, digest, tree) for tree in trees])
@@ -202,14 +210,26 @@ class TreeBatch:
     def leaf_sums(self, pruner: Pruner) -> tuple[Indices, Indices]:
         """Each pruned leaf's precise sums and rows, and each remaining split's packed `Cuts`."""
         rows, extents = self._rows, self._partition.spans[pruner.parts]
+        per_unit = np.full(len(extents), _UNITS)
+        if self._factors:  # in whole units, so that whole weights keep their exact ratio
+            keys = self._path_keys()[pruner.origins[pruner.shape.leaves]]
+            per_unit = np.rint(per_unit * pruner.by_part(self._factors(keys)))
         sums = np.zeros((len(extents), self._context.n_sums), np.int64)
         _sum_leaves(
             rows.scaled, self._hashes, self._draws, self._partition.rows, self._keys,
-            bool(self._context.n_classes), extents, sums,
+            bool(self._context.n_classes), extents, per_unit, sums,
         )  # fmt: skip
         sums = np.column_stack([sums, self._partition.sizes(pruner.parts)])
         kept = self._shape.kept_splits(pruner.shape, pruner.origins)
         return pruner.by_leaf(sums), np.concatenate(self._made)[kept]
+
+    def _path_keys(self) -> Keys:
+        """By node. A leaf that another job grows again has its key, and no other leaf has."""
+        keys = self._keys
+        for parents, made in zip(self._shape.levels, self._made[1:], strict=True):
+            of_splits = mix_each(keys[parents] ^ mix_each(made.astype(np.uint64)))
+            keys = np.append(keys, of_splits[:, None] + np.array([1, 2], np.uint64))
+        return keys
 
     def _divide(self, nodes: Indices, cuts: Cuts) -> None:
         splits = self._ranks.splits(cuts, self._trees[self._partition.spans[nodes, 0]])
@@ -377,13 +397,14 @@ def _sum_leaves(
     tree_keys: Keys,
     has_classes: bool,
     extents: Indices,
+    per_unit: Floats,
     sums: Indices,
 ) -> None:
     for leaf in range(len(extents)):
         key = tree_keys[extents[leaf, 0]]
         for k in range(extents[leaf, 1], extents[leaf, 2]):
             row = rows[k]
-            units = scaled[row, 0] * times_drawn(mix(hashes[row] ^ key), draws) * _UNITS
+            units = scaled[row, 0] * times_drawn(mix(hashes[row] ^ key), draws) * per_unit[leaf]
             sums[leaf, np.int64(scaled[row, 1]) if has_classes else 0] += np.int64(np.rint(units))
             if not has_classes:
                 sums[leaf, 1] += np.int64(np.rint(units * scaled[row, 1]))

@@ -40,6 +40,7 @@ Reading = tuple[str, bool, bool]  # a feature; whether it is text; whether the j
 ROW_BUCKETS, COLUMN_BUCKETS = 2048, 64
 SCORING_DAYS = 30
 FREE_RETRIES = 5  # for each time that a job is counted
+TREES_PER_JOB = 1000  # a larger ensemble tells more, and counts as several
 _SCORE = np.dtype([("person", "<u8"), ("second", "<u4")])
 _MODEL = np.dtype([*_SCORE.descr, ("model", "<u8")])
 _PAGE_BITS = 10  # scores are kept in pages, so that a small request reads few of them
@@ -240,17 +241,17 @@ class Releases(Database):
         self.ask: Callable[[str], bool] = lambda _question: False  # the owner, about a set of rows
         self._serving = threading.local()  # simulated jobs may run side by side
 
-    def require_room(self, kind: JobKind, identity: object) -> None:
+    def require_room(self, kind: JobKind, identity: object, weight: int = 1) -> None:
         """Refuse as `job` would, and count nothing."""
         if self.quotas:
             with self._transaction() as database:
                 if not _unfinished(database, _hashed(identity)):
-                    self._require_room(database, kind)
+                    self._require_room(database, kind, weight)
 
     @contextmanager
-    def job(self, kind: JobKind, identity: object) -> Iterator[None]:
-        """Count the job in this block, unless it retries an unfinished one. Its `identity` is all
-        that this site knows its answers to depend on, in plain values."""
+    def job(self, kind: JobKind, identity: object, weight: int = 1) -> Iterator[None]:
+        """Count the job in this block `weight` times, unless it retries an unfinished one. Its
+        `identity` is all that this site knows its answers to depend on, in plain values."""
         if not self.quotas:
             yield
             return
@@ -259,8 +260,8 @@ class Releases(Database):
             if is_retry := _unfinished(database, name):
                 database.execute("UPDATE jobs SET retries = retries - 1 WHERE identity = ?", [name])
             else:
-                self._count(database, kind, name)
-        self._serving.retry = (kind, name) if is_retry else None
+                self._count(database, kind, name, weight)
+        self._serving.retry = (kind, name, weight) if is_retry else None
         try:
             yield
         finally:
@@ -490,18 +491,24 @@ class Releases(Database):
         )
         return n_rows // self.quotas.min_rows_per_parameter - others.fetchone()[0]
 
-    def _count(self, database: sqlite3.Connection, kind: JobKind, name: str) -> None:
-        self._require_room(database, kind)
+    def _count(self, database: sqlite3.Connection, kind: JobKind, name: str, weight: int) -> None:
+        self._require_room(database, kind, weight)
         database.execute("UPDATE jobs SET retries = 0 WHERE identity = ?", [name])
-        database.execute("INSERT INTO jobs VALUES (?, ?, ?, ?)", (kind, now(), name, FREE_RETRIES))
+        entries = [(kind, now(), name, FREE_RETRIES)] * weight
+        database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?)", entries)
 
-    def _require_room(self, database: sqlite3.Connection, kind: JobKind) -> None:
+    def _require_room(self, database: sqlite3.Connection, kind: JobKind, weight: int) -> None:
         assert self.quotas
         (setting, most), used = self.quotas.of(kind), _n_jobs(database, kind)
         if used >= most:
             raise PolicyError(
                 f"{_REFUSAL} Its quota of {kind} is used up; {setting} = {used + 1} would permit "
                 "one more."
+            )
+        if used + weight > most:
+            raise PolicyError(
+                f"{_REFUSAL} It counts as {weight} {kind}, one for each {TREES_PER_JOB:,} trees. "
+                f"Grow fewer; {setting} = {used + weight} would permit it."
             )
 
 

@@ -26,7 +26,7 @@ from hedgerow.federation.messages import encode, require
 from hedgerow.federation.wire import Pipe, public_reason
 from hedgerow.models.fitted import AnyModel
 from hedgerow.models.pipeline import ClassicalModel
-from hedgerow.privacy.releases import JobKind, Names, Reading, Sketch, sketch_rows
+from hedgerow.privacy.releases import TREES_PER_JOB, JobKind, Names, Reading, Sketch, sketch_rows
 from hedgerow.protocols.horizontal.analysis import Chosen
 from hedgerow.protocols.horizontal.job import Counted
 from hedgerow.protocols.horizontal.regression import own_copy_name
@@ -388,8 +388,11 @@ class Site:
         anew = VerticalJob if invitation.is_dry_run else VerticalLinearJob
         attempt = secrets.token_hex(8) if isinstance(admitted.job, anew) else ""
         identity = job_hash(invitation.job), invitation.sites, rows, attempt
-        releases.require_room(kind, identity)
-        return self._counting(kind, identity, self._readings(admitted))
+        settings = getattr(admitted.job, "settings", None)
+        n_trees = getattr(settings, "n_estimators", 1) * getattr(settings, "trees_per_round", 1)
+        weight = -(-n_trees // TREES_PER_JOB)
+        releases.require_room(kind, identity, weight)
+        return self._counting(kind, identity, weight, self._readings(admitted))
 
     def _row_check(self, admitted: Admission) -> Callable[..., str]:
         """`Releases.check_rows` for this job. A dry run asks first, and has the rows remembered
@@ -409,9 +412,9 @@ class Site:
 
     @contextmanager
     def _counting(
-        self, kind: JobKind, identity: object, readings: Sequence[Reading]
+        self, kind: JobKind, identity: object, weight: int, readings: Sequence[Reading]
     ) -> Iterator[None]:
-        with self.vault.releases.job(kind, identity):
+        with self.vault.releases.job(kind, identity, weight):
             self.vault.releases.remember_readings(readings)
             yield
 

@@ -21,6 +21,7 @@ from tests.helpers import patients
 SCHEMA = """columns.x.range = [1, 2]
 columns.y.range = [0, 9]
 """
+CLASSES = SCHEMA.replace("range = [0, 9]", 'categories = ["no", "yes"]')
 PRIVATE = "--epsilon 1 --schema schema.toml"
 
 # Each option with a value that is not its default, and then any option that it needs.
@@ -28,8 +29,8 @@ TRIALS = """
     --event e | --weight w | --offset o | --drop d | --categorical x | --validation 0.2
     --person p | --patience 3 + --validation 0.2 | --seed 7 | --task poisson | --balance-classes
     --positive no | --strategy bagging | --combine all | --keep-trees 3 + --combine random
-    --test t | --id k | --label-site a | --protocol two-party | --share-first-tree | --mechanism distance
-    --gradient-sampling + --subsample 0.5
+    --test t | --id k | --label-site a | --protocol two-party | --share-first-tree
+    --mechanism distance | --gradient-sampling + --subsample 0.5
     --epsilon 2 + --schema schema.toml | --schema other.toml | --delta 1e-7 | --honest-sites 1
     --site-epsilon a=0.5 | --max-rows-per-person 3 + --person p
     --loss huber | --criterion squared_error | --trees 7 | --trees-per-round 2 | --depth 3
@@ -42,6 +43,12 @@ TRIALS = """
     --tweedie-power 1.2 + --loss tweedie | --aft-scale 2 + --event e | --alpha 0.1 | --tol 0.1
     --l1-ratio 0.5 + --alpha 0.1 | --init 1,2 + --clusters 1
     --max-no-improvement 3 + --batch-size 9
+    --formula y~x | --errors robust | --family gamma | --contrast x | --test-term x
+    --no-random-intercept | --no-reml + --random-intercept | --no-test-hazards + --event e
+    --blanks complete | --imputations 3 + --blanks impute | --auxiliary z + --blanks impute
+    --propensity arm.json | --estimand att + --propensity arm.json
+    --stabilised + --propensity arm.json
+    --base-points 500 | --base-odds 20 | --points-to-double 40
 """
 PLAIN = "drop categorical validation weight person min-leaf seed"
 TREES = f"{PLAIN} task balance-classes class-weight depth bins column-share max-features"
@@ -50,6 +57,12 @@ AMOUNTS = "loss huber-delta tweedie-power"
 LOSSES = f"{AMOUNTS} event aft-scale"
 BOOSTING = f"{TREES} trees learning-rate subsample l1 l2 increasing decreasing patience"
 LINEAR = f"{PLAIN} task balance-classes class-weight offset l2 max-iter cost alpha"
+ANALYSIS = (
+    "formula errors family contrast test-term no-random-intercept no-reml no-test-hazards blanks "
+    "imputations auxiliary propensity estimand stabilised"
+)
+POINTS = "base-points base-odds points-to-double"
+SCORECARD = " ".join({*BOOSTING.split(), *POINTS.split()} - {"task", "depth"})
 VERTICAL = "id label-site test"
 NOISY = "drop validation epsilon schema delta honest-sites site-epsilon person max-rows-per-person"
 TAKES = {
@@ -61,7 +74,13 @@ TAKES = {
     "--model extra-trees": f"{FOREST} trees id epsilon",
     "--model tree": f"{FOREST} id epsilon",
     "--model forest --strategy local": f"{FOREST} trees combine keep-trees",
-    "--model linear": f"{LINEAR} event entry stratify l1 l1-ratio solver id epsilon",
+    "--model linear": f"{LINEAR} {ANALYSIS} event entry stratify l1 l1-ratio solver id epsilon",
+    "--model scorecard": f"{SCORECARD} strategy id epsilon",
+    "--id i --model scorecard --protocol secureboost": (
+        f"{SCORECARD} {VERTICAL} gradient-sampling share-first-tree protocol"
+    ),
+    "--id i --model scorecard --protocol buckets --epsilon 4": f"{SCORECARD} {VERTICAL} mechanism",
+    f"{PRIVATE} --model scorecard": f"{NOISY} {POINTS} positive seed trees bins learning-rate",
     "--model svm": f"{PLAIN} balance-classes class-weight max-iter tol kernel cost gamma "
     "components tube",
     "--model mlp": f"{PLAIN} l2 max-iter learning-rate batch-size hidden activation patience tol",
@@ -69,7 +88,7 @@ TAKES = {
     "max-no-improvement",
     "--id i": f"{BOOSTING} {VERTICAL} offset trees-per-round tweedie-power protocol",
     "--id i --model forest": f"{FOREST} {VERTICAL} trees protocol",
-    "--id i --model linear": f"{LINEAR} {VERTICAL} protocol",
+    "--id i --model linear": f"{LINEAR} {VERTICAL} protocol no-random-intercept",
     "--id i --protocol secureboost": (
         f"{BOOSTING} {VERTICAL} offset trees-per-round {AMOUNTS} gradient-sampling "
         "share-first-tree protocol"
@@ -122,8 +141,10 @@ def test_every_option_is_tried():
 @pytest.mark.slow
 def test_an_option_changes_the_job_or_is_refused(way, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "schema.toml").write_text(SCHEMA)
-    (tmp_path / "other.toml").write_text(SCHEMA.replace("9", "8"))
+    schema = CLASSES if "scorecard" in way else SCHEMA
+    (tmp_path / "schema.toml").write_text(schema)
+    (tmp_path / "other.toml").write_text(schema.replace("2", "3"))
+    hr.LogisticRegression().fit(patients()[["age", "smoker"]], "smoker").save("arm.json")
     taken = set()
     for name, option, needed in trials():
         if option.strip() not in way and (job := job_of(f"{way} {needed} {option}")):

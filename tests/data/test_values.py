@@ -589,7 +589,7 @@ def test_lost_zeros_are_reported_and_declared_codes_match(estimator):
 
 
 @PROTOCOLS
-def test_a_partner_refuses_a_blank_feed_and_a_stranger_gets_no_prediction(estimator):
+def test_a_partner_refuses_a_blank_feed_and_a_stranger_gets_the_own_model(estimator):
     tables = halves(people())
     estimator.fit(hr.simulate(tables, id="id"), "y")
     blank = tables | {"telco": tables["telco"].assign(chol=np.nan)}
@@ -597,8 +597,7 @@ def test_a_partner_refuses_a_blank_feed_and_a_stranger_gets_no_prediction(estima
         estimator.predict(hr.simulate(blank, id="id"))
     assert "chol" not in refusal.value.public
     stranger = tables | {"bank": tables["bank"][:1].assign(id="new")}
-    with pytest.warns(UserWarning, match="no prediction"):
-        assert np.isnan(estimator.predict_proba(hr.simulate(stranger, id="id"))).all()
+    assert list(hr.predict(estimator, hr.simulate(stranger, id="id"))["source"]) == ["own"]
 
 
 def test_validation_on_a_composite_id_asks_for_the_person():

@@ -417,7 +417,8 @@ def test_a_column_that_another_determines_does_not_count(partner, is_safe):
         with pytest.raises(hr.PolicyError, match="allow_few_columns"):
             hr.LinearRegression(1).fit(sites, "y").predict(sites)
         return
-    with patch("hedgerow.protocols.vertical.linear.design.distinct_columns", list):
+    target = "hedgerow.protocols.vertical.linear.design.distinct_columns"
+    with patch(target, lambda columns: [at for at, _ in enumerate(columns)]):
         scores = hr.LinearRegression(1).fit(sites, "y").predict(sites)
     assert np.corrcoef(scores, truth)[0, 1] ** 2 > 0.9
 

@@ -279,7 +279,7 @@ def test_the_reference_is_current():
 
 # Users are given these, and never make one.
 RESULTS = {
-    "SiteValidation", "Validation",
+    "Balance", "Drift", "Scorecard", "SiteValidation", "Validation",
     "Audit", "ColumnSummary", "Comparison", "CrossTable", "Federation", "Guarantee",
     "ChiSquared", "Correlations", "CumulativeIncidence", "TableOne",
     "LedgerStatement", "PrivateScores", "RegressionSummary", "SurvivalCurve",

@@ -76,6 +76,35 @@ def test_nearly_equal_learning_rates_do_not_differ_by_one_rows_rounding(is_safe,
     assert not cells if is_safe else len(cells) > 8
 
 
+@with_control
+@pytest.mark.parametrize(
+    "protocol", [{}, pytest.param({"protocol": "sealed"}, marks=pytest.mark.slow)], ids=str
+)
+@pytest.mark.filterwarnings("ignore:Splits that left")
+def test_a_forests_leaf_does_not_give_its_one_cases_weight(is_safe, protocol, monkeypatch):
+    if not is_safe:
+        monkeypatch.setattr("hedgerow.disclosure.perturbation._LEAF_SPREAD", 0)
+    frame = table(share=0.06).assign(w=np.random.default_rng(1).uniform(0.5, 1.5, 900))
+    sites = sites_of(frame, weight="w")
+    with sites.observe() as view:
+        hr.ForestClassifier(10, **protocol).fit(sites, "y", sample_weight="w")
+    totals = [np.asarray(part) for parts in view.totals() for part in parts]
+    leaves = [sums for sums in totals if sums.shape[1:] == (3,) and sums.max() > 2**30][-1]
+    weights = leaves[:, 1] / 2**30 * frame.w.mean()
+    named = frame.y[np.abs(weights[:, None] - frame.w.to_numpy()).min(axis=0) < 1e-8]
+    assert named.empty if is_safe else len(named) >= 3 and named.all()
+
+
+def test_a_large_ensemble_counts_as_several_fits():
+    sites = sites_of(table(120), hr.Policy(max_fits=3))
+    with pytest.raises(hr.PolicyError, match="max_fits = 100 would permit"):
+        hr.BoostingClassifier(1000, trees_per_round=100).fit(sites, "y")
+    hr.ForestClassifier(1001, max_depth=1).fit(sites, "y")
+    hr.TreeClassifier().fit(sites, "y")
+    with pytest.raises(hr.PolicyError, match="used up"):
+        hr.TreeClassifier().fit(sites, "y")
+
+
 def companies(n, **policy):
     rng = np.random.default_rng(0)
     telco = pd.DataFrame(rng.normal(size=(n, 20))).add_prefix("x").assign(id=range(n))

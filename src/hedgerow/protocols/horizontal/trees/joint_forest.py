@@ -7,6 +7,7 @@ depth and hardly on the number of trees.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import ClassVar, cast
 
 import msgspec
@@ -14,8 +15,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from hedgerow.data.fingerprint import salt
 from hedgerow.data.table import Kind, Table
-from hedgerow.disclosure.perturbation import Perturbation, PooledDigest
+from hedgerow.disclosure.perturbation import Perturbation, PooledDigest, leaf_factors
 from hedgerow.errors import DataError, ProtocolError, SettingError
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Hooks, Vault
@@ -244,8 +246,10 @@ def serve(
     weights = rows.weights[rows.training] / plan.scale.mean_weight
     ranks, pooled = plan.ranks(), pool_digest(coordinator, rows, labels, weights)
     serve_batch = growth(coordinator, plan, rows, pooled)
+    # In a leaf with one case, that class's exact sum would be the person's weight.
+    factors = partial(leaf_factors, coordinator.floor, salt("leaf")) if job.roles.weight else None
     for numbers in training_rows.context.tree_batches(begin.n_grown):
-        serve_batch(numbers, TreeBatch(training_rows, ranks, numbers, pooled.digest))
+        serve_batch(numbers, TreeBatch(training_rows, ranks, numbers, pooled.digest, factors))
 
     # 3. Take the finished trees, and evaluate them.
     trees: list[Tree] = []

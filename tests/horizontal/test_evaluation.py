@@ -30,7 +30,7 @@ def test_binary_metrics_when_sites_hold_one_class_each(parameters):
     assert plain(measured) == {
         "rows": 3000,
         "auc": pytest.approx(metrics.roc_auc_score(truth, scores), abs=0.001),
-        "ks": pytest.approx(np.abs(true - false).max(), abs=0.01),  # a band is 0.7% of the rows
+        "ks": pytest.approx(np.abs(true - false).max(), abs=0.015),  # a band's share of a class
         "log_loss": pytest.approx(metrics.log_loss(truth, model.predict_proba(rows))),
         "accuracy": pytest.approx(metrics.accuracy_score(rows.y, model.predict(rows))),
     }

@@ -142,7 +142,7 @@ def _as_boosting(
         raise SettingError(f"{aliases.get(odd[0], odd[0])} does not apply to a scorecard.")
     scale = {name: given.pop(name) for name in Points.__struct_fields__ if name in given}
     usual = {"max_depth": 1, "points": to_builtins(checked(Points, scale, aliases))}
-    own = {name: given[name] for name in ("max_bins", "learning_rate") if name in given}
+    own = {name: value for name, value in given.items() if name in ("max_bins", "learning_rate")}
     settings = checked(ScorecardSettings, own, aliases)
     if given.get("protocol") != "buckets":  # whose noise grows with the bins
         usual["max_bins"] = settings.max_bins

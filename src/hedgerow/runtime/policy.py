@@ -44,7 +44,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_scores_per_person, max_models_per_person : int
         How often one person may be scored in 30 days, and under how many models.
     min_rows_per_parameter : float
-        Limits random features, hidden units and formulas' columns, over all jobs. 0 lifts the limit.
+        Limits random features, hidden units and formulas' columns, over all jobs. 0 lifts it.
     allow_coordinating_site, allow_dropouts, allow_site_folds : bool
         Consent to a coordinator that is also a site, to going on without a site, and to folds,
         groups, a formula's term and a random intercept that show one site's own figures.

@@ -39,9 +39,8 @@ from hedgerow.protocols.horizontal.trees import (
 )
 from hedgerow.protocols.horizontal.trees import sealed as sealed_trees
 from hedgerow.protocols.horizontal.trees.boosting import BoostingJob
-from hedgerow.protocols.scoring import held_out
+from hedgerow.protocols.scoring import held_out, linked, online
 from hedgerow.protocols.scoring import label_led as label_led_scoring
-from hedgerow.protocols.scoring import linked, online
 from hedgerow.protocols.scoring import regression as regression_scoring
 from hedgerow.protocols.scoring import sealed as sealed_scoring
 from hedgerow.protocols.vertical import overlap, screening

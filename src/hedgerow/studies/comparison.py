@@ -15,6 +15,7 @@ from hedgerow.models.fitted import AnyModel
 from hedgerow.models.model import Model
 from hedgerow.models.settings import BoostingSettings
 from hedgerow.models.target import Target, WantedTask
+from hedgerow.protocols.horizontal.parametric import ClassicalJob
 from hedgerow.protocols.vertical.job import VerticalJob
 from hedgerow.runtime.checkpoint import Checkpoint
 from hedgerow.runtime.coordinator import Run
@@ -48,7 +49,7 @@ def run_comparison(
     variants = plan.variants_of(request, sample)
     request.check(variants, sample, request.task)
     job = request.job(_POOLED, sample, request.task, {})
-    if getattr(job, "formula", None):  # whose model gives no score to a row with a blank
+    if isinstance(job, ClassicalJob) and job.formula:  # which gives no score to a row with a blank
         sample = sample.with_complete_test(job.roles.features(sample.test.names))
     n_steps = 1 + len(sample.test_rows) + len(variants)
     steps = iter(range(1, n_steps + 1))

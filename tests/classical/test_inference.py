@@ -127,6 +127,12 @@ def test_cox_likelihoods_of_a_small_table_are_those_of_the_pooled_rows():
     assert joint.summary().aic == pytest.approx(exact.summary().aic, abs=0.05)
 
 
+def test_offsets_made_of_one_column_are_told_apart():
+    formulas = "count ~ offset(w)", "count ~ age + offset(log(w))"
+    with pytest.raises(hr.SettingError, match="offsets"):
+        hr.likelihood_ratio_test(*(hr.PoissonRegressor(formula=f).fit(ROWS) for f in formulas))
+
+
 def test_models_that_cannot_be_compared_are_refused():
     def fitted(columns, rows=ROWS[:600], label="case", **roles):
         return hr.LogisticRegression().fit(rows[[*columns, label, *roles.values()]], label, **roles)
@@ -152,6 +158,14 @@ def test_models_that_cannot_be_compared_are_refused():
 def test_a_random_intercept_takes_few_round_trips(estimator, label):
     model = estimator(formula=f"{label} ~ age + smoker + ward", random_intercept=True)
     assert model.fit(sites_of(*COLUMNS, label, policy=POLICY)).cost_["rounds"] <= 20
+
+
+@slow
+def test_a_random_intercept_settles_when_one_site_has_all_the_cases():
+    frame = visits(900, 5, 5, by_site=0.5).eval("case = case * (site == 0)")
+    summary = fit_visits("logistic ml", frame, ["age", "smoker"]).summary()
+    found = summary.log_likelihood, summary["smoker"].coefficient, summary["smoker"].standard_error
+    assert found == pytest.approx((-196.46, 0.9898, 0.2660), rel=1e-3)  # glmer's
 
 
 @slow

@@ -40,8 +40,9 @@ def likelihood_ratio_test(first: Any, second: Any) -> ChiSquared:
     if small.inference.rows_key != large.inference.rows_key:
         raise SettingError(
             f"The models were fitted to different rows ({small.inference.rows:,} and "
-            f"{large.inference.rows:,}), or under different weights. If blanks exclude rows, "
-            "declare a subset that has all the larger model's columns, and fit both to that."
+            f"{large.inference.rows:,}), or under different weights or offsets. If blanks "
+            "exclude rows, declare a subset that has all the larger model's columns, and fit both "
+            "to that."
         )
     degrees, gain = large.n_parameters - small.n_parameters, large.likelihood - small.likelihood
     if extra := without(small.features, large.features):

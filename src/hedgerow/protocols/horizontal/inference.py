@@ -283,11 +283,11 @@ class Errors:
         return np.array([constant, 0.0])
 
     def _own_key(self) -> Any:
-        """It tells whether two fits have the same rows, labels and weights, and nothing else."""
+        """It tells whether two fits have the same rows, labels, weights and offsets."""
         units, labels = self.rows.table.units, self._target.labels(self.rows.training_table)
-        return np.array(
-            [weighted_digest(units[self.rows.training], labels, self.own.weights)], "u8"
-        )
+        offsets = (self.own.offsets + 0.0).astype(np.float32).view(np.uint32)
+        keys = units[self.rows.training] ^ offsets
+        return np.array([weighted_digest(keys, labels, self.own.weights)], "u8")
 
     def _log_likelihood(self, constant: float) -> float | None:
         """As R gives it. None for a perfect fit, and for Cox under weights."""

@@ -23,7 +23,7 @@ FEWEST_SITES = 3  # with two, the variance is the difference between them
 _FIRST_RATIO, _MOST_LOGISTIC, _MOST_LINEAR = 0.25, 400, 1e6
 _NEAR, _SETTLED = 20, 0.01  # decrements: at which the search begins, and at which it may end
 _SPACING = 0.45  # of a grid that a spline can follow
-_MOST_ROUNDS = 40
+_MOST_ROUNDS, _LONGEST_MOVE = 40, 2
 
 
 class _Approach(CoordinateSearch):
@@ -91,12 +91,16 @@ class RandomIntercept(MarginalLikelihood):
             is_inside = 0 < best < len(places) - 1 or places[best] in (0, end)
             if is_inside and spacing <= _SPACING and steps[best].decrement < _SETTLED:
                 break
-            point = point + steps[best].move
+            move = steps[best].move  # too long where a site has one class, and next to no curvature
+            point = point + move / max(1, np.abs(move).max() / _LONGEST_MOVE * self._is_logistic)
             reach = spacing if is_inside and spacing > _SPACING else 4 * spacing
             low = np.clip(places[best] - reach, 0, max(end - 2 * reach, 0))
             places = np.linspace(low, min(low + 2 * reach, end), 9)
         else:
-            raise DataError("The random intercept's variance did not settle. Drop columns.")
+            raise DataError(
+                "The random intercept's variance did not settle. The label may hardly vary within "
+                "the sites."
+            )
         fine = np.linspace(places[max(best - 1, 0)], places[: best + 2][-1], 1001)
         spline, moves = CubicSpline(places, deviances), np.array([step.move for step in steps])
         self._with_ratio_at(place := fine[spline(fine).argmin()])

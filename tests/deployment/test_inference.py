@@ -36,7 +36,7 @@ def test_real_sites_give_the_simulated_figures(tmp_path):
                 assert (found.estimates, found.aic) == (expected.estimates, expected.aic)
                 error = expected.contrasts[0].standard_error  # under other secrets
                 assert found.contrasts[0].standard_error == pytest.approx(error, rel=0.02)
-        options = "--model linear --label case --random-intercept --errors model".split()
+        options = ["--model=linear", "--label=case", "--random-intercept", "--errors=model"]
         done = hedgerow("train", *real.as_hub, *options, "--out", tmp_path / "mixed.json")
         assert not done.failed, done.err
         assert "Site variance" in hedgerow("summary", tmp_path / "mixed.json").out

@@ -9,8 +9,10 @@ import statsmodels.formula.api as smf
 from sklearn.base import clone
 
 import hedgerow as hr
+from hedgerow.crypto.keystream import Keystream
 from hedgerow.models.glm.rubin import pooled_test, rubin
 from hedgerow.protocols.horizontal import analysis, imputed_tables
+from hedgerow.protocols.horizontal.imputed_hazards import Likelihood
 from tests.classical.registers import STUDY, TERMS, register, sites_of, with_blanks
 from tests.deployment.consortium import Consortium, hedgerow
 
@@ -57,7 +59,7 @@ def test_the_pooling_rules_are_those_of_mice():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("outcome", FITS)
+@pytest.mark.parametrize("outcome", ["amount", "case"])
 def test_imputation_agrees_with_mice_within_monte_carlo_error(outcome):
     sites, m = sites_of(with_blanks(register(), outcome), study=STUDY), 20
     theirs = {name: np.array(values) for name, values in R[outcome].items()}
@@ -67,6 +69,37 @@ def test_imputation_agrees_with_mice_within_monte_carlo_error(outcome):
     spread = theirs["missing_information"] * np.sqrt((1 / m + 1 / theirs["m"]) / 2)
     # mice draws no coefficients for a column of several categories, so its errors are a little low.
     assert (np.abs(np.log(errors / theirs["errors"])) < 4 * spread + 0.03).all()
+
+
+@pytest.mark.slow
+def test_imputation_for_a_cox_model_is_near_that_of_mice():
+    """Only near, since the cumulative hazard as a predictor draws mice's estimates towards 0."""
+    sites = sites_of(with_blanks(register(), "died"), study=STUDY)
+    estimates, errors = figures(imputing(FITS["died"], 10).fit(sites))
+    assert np.abs((estimates - R["died"]["coefficients"]) / errors).max() < 1.5
+    assert errors == pytest.approx(R["died"]["errors"], rel=0.4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_ties", [False, True])
+def test_imputation_does_not_shrink_hazard_ratios(has_ties):
+    whole = register(12_000)
+    whole["days"] = np.ceil(whole.days / 100) if has_ties else whole.days
+    rows = whole.assign(marker=whole.marker.mask(whole.index % 5 < 2))
+    estimator = hr.CoxRegression(formula="Surv(days, died) ~ age + marker + smoker + treated")
+    found = imputing(estimator, 3).fit(sites_of(rows)).summary()["marker"].coefficient
+    assert found == pytest.approx(estimator.fit(whole).summary()["marker"].coefficient, rel=0.06)
+
+
+def test_a_blank_is_drawn_from_its_normal_density_times_the_likelihood():
+    n, x = 20_000, np.linspace(-9, 9, 2001)
+    given = Likelihood(np.ones(n), np.full(n, 1.5), np.array([-1.2]))
+    drawn = given.draw(np.full(n, 0.3), 1.4, Keystream(bytes(32)))
+    density = np.exp(-(((x - 0.3) / 1.4) ** 2) / 2 - 1.2 * x - np.exp(1.5 - 1.2 * x))
+    assert (
+        np.abs(np.searchsorted(np.sort(drawn), x) / n - density.cumsum() / density.sum()).max()
+        < 0.02
+    )
 
 
 @pytest.mark.slow
@@ -130,6 +163,7 @@ def test_imputed_values_suit_their_columns_at_a_site_that_has_none(monkeypatch):
         (hr.LinearRegression(formula="log(days) ~ age + marker"), {"sample_weight": "weight"}),
         (hr.LinearRegression(formula="amount ~ age + marker", random_intercept=True), {}),
         (hr.CoxRegression(formula="Surv(entry, days, died) ~ age + marker", stratify=True), {}),
+        (hr.CoxRegression(formula="Surv(days, died) ~ age + marker * treated"), {}),
     ],
 )
 def test_other_regressions_come_near_the_fit_without_blanks(estimator, roles):

@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 
 import hedgerow as hr
 from hedgerow.federation.secure_sum import as_floats
-from hedgerow.protocols.horizontal import analysis, imputation
+from hedgerow.protocols.horizontal import analysis, imputation, imputed_tables
 from hedgerow.protocols.horizontal.lanes import Bundle
 from hedgerow.protocols.horizontal.regression import Fitted
 from tests.classical.registers import STUDY, register, sites_of
@@ -59,6 +59,25 @@ def test_the_excluded_rows_do_not_count_a_few_blanks_and_stay_the_same():
         assert first.summary().cases.excluded in (20, 21)  # two draws can share a bin
         assert first.coef_ == pytest.approx(second.coef_)
         assert "drawn at random" in str(first.summary())
+        assert any("by 0.2 standard errors" in note for note in first.notes_)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_control", [True, False])
+def test_the_cells_that_are_imputed_too_do_not_show_in_a_mean(is_control, monkeypatch):
+    """A line passes through the means, so a plain fit gives the sum of all the known values.
+    Imputation's set-up gives that of those which it keeps. The control only fills the floor."""
+    if is_control:
+        monkeypatch.setattr(imputed_tables, "padded_size", lambda _, floor: floor)
+    rows = blanked(marker=range(19))[["marker", "amount"]]
+    sites = sites_of(rows, study={"label": "amount"})
+    with sites.observe() as view:
+        hr.LinearRegression(blanks="impute", imputations=2).fit(sites, "amount")
+    agreed, line = view.messages(analysis.Agreement)[0], hr.LinearRegression().fit(sites, "amount")
+    total = len(rows) * (agreed.label_mean - line.intercept_) / line.coef_[0]
+    total -= 19 * line.model_.design.terms[0].centre
+    drawn = total - (len(rows) - (20 if is_control else 40)) * agreed.design.terms[0].centre
+    assert ((rows.marker - drawn).abs().min() < 1e-6) == is_control
 
 
 @pytest.mark.slow

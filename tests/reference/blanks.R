@@ -9,7 +9,7 @@ for (name in c("amount", "case", "died")) {
   d <- tables[tables$table == name, ]
   d$smoker <- factor(d$smoker)
   d$hazard <- nelsonaalen(d, days, died)
-  d$log_hazard <- log(d$hazard / max(d$hazard) + 0.01) + 2  # the predictors that Hedgerow has
+  d$log_hazard <- log(d$hazard / max(d$hazard) + 0.01) + 2  # nearer the truth than the hazard alone
   d$of_events <- d$log_hazard * d$died
   used <- c(terms, name, if (name == "died") c("hazard", "log_hazard", "of_events"))
   imputed <- mice(d[used], m = 50, maxit = 5, seed = 1, printFlag = FALSE,

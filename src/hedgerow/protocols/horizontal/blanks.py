@@ -36,9 +36,9 @@ def complete_cases(
     floor, kept = coordinator.floor, is_complete(table, names)
     if floor.binds and isinstance(standing, int):
         return table if kept.all() else table.take(kept), Cases(blanks, standing)
-    own = [np.count_nonzero(~kept)]
-    (excluded,), (counted,), seed = HiddenAggregator(coordinator).ask_all(
-        Sum(own), RowCounts(own), JointSeed(mix_each(table.units[kept] ^ salt("complete")))
+    own = [np.count_nonzero(~kept), np.count_nonzero(kept)]
+    (excluded, n_kept), (counted,), seed = HiddenAggregator(coordinator).ask_all(
+        Sum(own), RowCounts(own[:1]), JointSeed(mix_each(table.units[kept] ^ salt("complete")))
     )
     if is_padded := bool(
         floor.protects_rows and counted and (counted < floor.rows or standing == "near")
@@ -46,10 +46,13 @@ def complete_cases(
         wanted = padded_size(int(counted), floor.rows) - counted
         (extra,), (n_extra,) = draw_rows(table, [kept], [seed], [wanted], coordinator)
         kept, excluded = kept & ~extra, excluded + n_extra
+        # From released figures alone, since the number drawn would count the blanks.
+        shift = np.sqrt(min(excluded, 1.5 * floor.rows) / max(n_kept - n_extra, 1))
         coordinator.notes.append(
             f"The complete cases are within {floor.rows} rows of those behind other results, and "
             "the difference would show those rows. So the sites excluded some complete rows too, "
-            "at random. Multiple imputation (--blanks impute) keeps rows whose features are blank."
+            f"at random, which typically moves an estimate by {shift:.1g} standard errors. "
+            "Multiple imputation (--blanks impute) keeps rows whose features are blank."
         )
     return table if kept.all() else table.take(kept), Cases(blanks, int(excluded), is_padded)
 

@@ -3,7 +3,7 @@
 Each incomplete column has a regression on the others and on the outcome: linear for a number, and
 for categories a logistic one of each against the commonest. A sweep draws every regression's
 coefficients from their posterior, for all the imputations in one round trip, and each site then
-draws its blanks, column by column.
+draws its blanks, column by column. Survival has a model of its own (`imputed_hazards.py`).
 
 A draw needs no covariance matrix. Each site adds to its gradient secret noise whose covariance is
 its own Hessian, so the Newton step lands on a draw from N(estimate, inverse Hessian). The
@@ -37,10 +37,11 @@ from hedgerow.federation.query import (
 )
 from hedgerow.federation.wire import MAX_MESSAGE_BYTES
 from hedgerow.models.design import Floats, Matrix
+from hedgerow.protocols.horizontal.imputed_hazards import Likelihood, Survival
 from hedgerow.protocols.horizontal.setup.design import ROWS_PER_COLUMN
 
 Mask = NDArray[np.bool_]
-_SWEEPS, _SWEEPS_FOR_ONE_NUMBER = 12, 3
+_SWEEPS, _SWEEPS_FOR_ONE_NUMBER, _SWEEPS_FOR_SURVIVAL = 12, 3, 20
 _MOST_CELLS = 1 << 23  # in one sweep's sum, which then has 200 MB
 _PRIOR, _INTERCEPT_PRIOR = 1 / 2.5**2, 1e-3  # precisions, which keep separated draws finite
 _LONGEST_MOVE = 1.5  # of a logistic coefficient in one sweep, since whole steps can overshoot
@@ -91,7 +92,7 @@ class Systems(Query[Floats, Steps]):
 
 
 def coordinate(sites: CoordinatorChannel) -> None:
-    for _ in range(_SWEEPS):
+    for _ in range(_SWEEPS_FOR_SURVIVAL):
         systems = sites.conclusion(Systems)
         sites.broadcast(SecureAggregator(sites).ask(systems))
         if systems.is_last:
@@ -101,6 +102,7 @@ def coordinate(sites: CoordinatorChannel) -> None:
 
 def impute(
     variables: Sequence[Variable],
+    survival: Survival | None,
     n_imputations: int,
     units: NDArray[np.uint64],
     seed: int,
@@ -109,9 +111,12 @@ def impute(
     """A site's side. For each variable that `is_imputed`, (imputations, its blanks here)."""
     names = "\0".join([str(seed), *(variable.name for variable in variables)])
     stream = Keystream(derive(mix_each(units).sum().tobytes(), "imputation", names.encode()))
-    chains = _Chains(variables, n_imputations, stream)
+    if survival:  # blank throughout: it only gives the periods' rates their columns
+        blank = np.full(len(units), np.nan)
+        variables = [*variables, Variable("(period)", blank, survival.exposures.shape[1])]
+    chains = _Chains(variables, survival, n_imputations, stream)
     models = chains.agree_on_models(coordinator)
-    size, is_linear = chains.width, np.array([model.level is None for model in models])
+    size, is_linear = chains.width, np.array([model.is_linear for model in models])
     if Systems(n_imputations * len(models), size, False).n_cells > _MOST_CELLS:
         raise SettingError(
             f"There are too many regressions for multiple imputation: {n_imputations} imputations "
@@ -123,6 +128,7 @@ def impute(
     is_free = np.array([model.is_free for model in models])
     degrees = np.array([max(model.n_rows - model.is_free.sum(), 1) for model in models])
     n_sweeps = _SWEEPS_FOR_ONE_NUMBER if is_linear.tolist() == [True] else _SWEEPS
+    n_sweeps = _SWEEPS_FOR_SURVIVAL if survival else n_sweeps
     for sweep in range(n_sweeps):
         systems = Systems(scales.size, size, is_last=sweep == n_sweeps - 1)
         own = chains.noisy_derivatives(models, centres, scales, coordinator)
@@ -162,7 +168,8 @@ def _solve(
 
 @dataclass
 class _Model:
-    """One regression, on the rows in which its variable is seen."""
+    """One regression, on the rows in which its variable is seen. With survival, which is then no
+    predictor, those would be a biased sample, so it is on the imputed rows too."""
 
     variable: int
     level: int | None = None  # which it tells from the `usual` one, if it is logistic
@@ -170,12 +177,20 @@ class _Model:
     intercept: float = 0.0  # to start from
     n_rows: int = 0  # of all the sites
     is_free: Any = None  # for each column
+    is_survival: bool = False
+
+    @property
+    def is_linear(self) -> bool:
+        return self.level is None and not self.is_survival
 
 
 class _Part:
     """Some of a site's rows. The columns are an intercept, the numbers, and every level."""
 
-    def __init__(self, variables: Sequence[Variable], rows: Mask) -> None:
+    def __init__(
+        self, variables: Sequence[Variable], survival: Survival | None, rows: Mask
+    ) -> None:
+        self.survival = survival.take(rows) if survival else None
         self.seen = [variable.values[rows] for variable in variables]
         self.blanks = [np.flatnonzero(np.isnan(values)) for values in self.seen]
         self._is_coded = [variable.n_levels > 0 for variable in variables]
@@ -196,6 +211,8 @@ class _Part:
         is_coded = self._is_coded[at]
         first = is_coded * (self.columns[at].start - len(self.numbers))
         self._lines[at][rows] = np.where(np.isnan(values), -is_coded, values + first)
+        if self.survival:
+            self.seen[at][rows] = values
 
     def matrix(self) -> Matrix:
         return Matrix(self.numbers, self.places, self.width - len(self.numbers))
@@ -207,10 +224,22 @@ class _Part:
         scores = points[:, :n] @ self.numbers[:, rows]
         return np.asarray(scores + by_level[:, self.places[:, rows]].sum(axis=1))
 
+    def likelihood(self, at: int, point: Floats, stream: Keystream) -> Likelihood:
+        """At the survival model's `point`."""
+        assert self.survival
+        rows, others = self.survival.take(self.blanks[at]), point.copy()
+        others[self.columns[at]] = 0
+        scores, without = self.scores(at, np.array([point, others]))
+        parts = rows.by_period(point[self.columns[-1]][:-1], scores, stream.uniform(len(scores)))
+        logs = np.log(parts.sum(axis=1)) + without
+        return Likelihood(rows.events, logs, point[self.columns[at]])
+
     def sample(self, model: _Model) -> tuple[Floats, Mask]:
         """The model's labels, and which rows it is fitted to."""
         seen = self.seen[model.variable]
-        if model.level is None:
+        if model.is_survival:
+            return seen, np.ones(len(seen), bool)
+        if model.is_linear:
             return np.where(rows := ~np.isnan(seen), seen, 0), rows
         return 1.0 * (seen == model.level), (seen == model.level) | (seen == model.usual)
 
@@ -220,10 +249,14 @@ class _Part:
         found = np.zeros((len(models), self.width + 2, self.width))
         samples = list(map(self.sample, models))
         for at, block in self.matrix().blocks():
-            for out, model, (labels, rows), scores in zip(
-                found, models, samples, points @ block.T, strict=True
+            for out, model, (labels, rows), point, scores in zip(
+                found, models, samples, points, points @ block.T, strict=True
             ):
-                if model.level is None:
+                if self.survival and model.is_survival:
+                    rates = slice(self.columns[-1].start, -1)
+                    out[:-1] += np.vstack(self.survival.take(at).derivatives(block, point, rates))
+                    continue
+                if model.is_linear:
                     means, roots = scores, rows[at]
                 else:
                     means = 1 / (1 + np.exp(-scores.clip(-50, 50)))
@@ -238,11 +271,19 @@ class _Part:
 class _Chains:
     """A site's imputed tables. They share the rows that have no blank, and those rows' sums."""
 
-    def __init__(self, variables: Sequence[Variable], count: int, stream: Keystream) -> None:
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        survival: Survival | None,
+        count: int,
+        stream: Keystream,
+    ) -> None:
         self._variables, self._count, self._stream = variables, count, stream
         imputed = [at for at, variable in enumerate(variables) if variable.is_imputed]
         has_blank = np.any([np.isnan(variables[at].values) for at in imputed], axis=0)
-        self._complete, self._open = _Part(variables, ~has_blank), _Part(variables, has_blank)
+        self._complete, self._open = (
+            _Part(variables, survival, r) for r in (~has_blank, has_blank)
+        )
         self.width = self._open.width
         self.fills = {at: np.full((count, len(self._open.blanks[at])), np.nan) for at in imputed}
 
@@ -261,13 +302,15 @@ class _Chains:
             usual = int(sizes.argmax())
             odds = np.log(np.maximum(sizes, 0.5) / max(sizes[usual], 1)).round(3)
             models += [_Model(at, k, usual, odds[k]) for k in range(n_levels) if k != usual]
+        if self._open.survival:
+            models.append(_Model(len(columns) - 1, is_survival=True))
         own = self._counts(
             sum(m.sums(np.array([p.sample(model)[1] for model in models], float)) for p, m in parts)
         )
         for model, total, counted in zip(
             models, *hidden.ask_all(Sum(own), RowCounts(own)), strict=True
         ):
-            model.n_rows = int(total[0])
+            model.n_rows = int((totals if self._open.survival else total)[0])
             model.is_free = counted >= (floor.rows if floor.binds else 1)
             model.is_free[: len(self._open.numbers)] = True
             for at, (variable, places) in enumerate(zip(self._variables, columns, strict=True)):
@@ -275,6 +318,9 @@ class _Chains:
                     model.is_free[places] = False
                 elif variable.n_levels:
                     model.is_free[places.start + total[places].argmax()] = False
+            if model.is_survival:  # whose rows include those of every other model
+                model.is_free[columns[-1]][1:-1] = True
+                continue
             least = ROWS_PER_COLUMN * model.is_free.sum() if floor.binds else 0
             require_rows(
                 floor,
@@ -308,7 +354,7 @@ class _Chains:
                 noise = vectors @ (np.sqrt(values.clip(0)) * (normals[1:] @ vectors))
                 gradient = gradient * model.is_free + prior * point + scale * noise
                 spread = np.sqrt(2 / max(n_rows, 2))
-                squares *= np.exp(spread * normals[0]) * (model.level is None)
+                squares *= np.exp(spread * normals[0]) * model.is_linear
                 yield squares, gradient, hessian
 
     def draw_blanks(self, models: Sequence[_Model], points: Floats, scales: Floats) -> None:
@@ -317,11 +363,17 @@ class _Chains:
             for at, fills in self.fills.items():
                 own = [place for place, model in enumerate(models) if model.variable == at]
                 scores, first = self._open.scores(at, points[chain, own]), models[own[0]]
-                if first.level is None:
-                    noise = self._stream.normal(fills.shape[1])
-                    fills[chain] = scores[0] + scales[chain, own[0]] * noise
+                scale, given = scales[chain, own[0]], None
+                if self._open.survival:
+                    given = self._open.likelihood(at, points[chain, -1], self._stream)
+                if first.is_linear and given:
+                    fills[chain] = given.draw(scores[0], float(scale), self._stream)
+                elif first.is_linear:
+                    fills[chain] = scores[0] + scale * self._stream.normal(fills.shape[1])
                 else:
-                    odds = np.exp(np.insert(scores, first.usual, 0, axis=0).clip(-50, 50)).cumsum(0)
+                    scores = np.insert(scores, first.usual, 0, axis=0)
+                    scores += given.of_levels() if given else 0
+                    odds = np.exp(scores - scores.max(axis=0)).cumsum(0)
                     fills[chain] = (odds < odds[-1] * self._stream.uniform(fills.shape[1])).sum(0)
                 self._open.put(at, fills[chain], self._open.blanks[at])
 

@@ -24,14 +24,16 @@ from hedgerow.models.formula.expression import FUNCTIONS, Expression
 from hedgerow.models.formula.terms import source
 from hedgerow.models.glm.screening import listed
 from hedgerow.models.settings import LinearSettings
-from hedgerow.protocols.horizontal.blanks import draw_rows
+from hedgerow.protocols.horizontal.blanks import padded_size, draw_rows
 from hedgerow.protocols.horizontal.event_times import TimeScale, find_life_tables, follow_up
 from hedgerow.protocols.horizontal.imputation import Variable, impute
+from hedgerow.protocols.horizontal.imputed_hazards import Survival
 from hedgerow.protocols.horizontal.parametric import Agreement
 from hedgerow.protocols.horizontal.regression import LinearJob
 from hedgerow.protocols.horizontal.setup.design import offsets_of, share_design
 
 _HAZARD_CELLS = 100
+_MOST_PERIODS, _EVENTS_A_PERIOD = 10, 20
 
 
 def plain_job(job: LinearJob) -> LinearJob:
@@ -75,16 +77,15 @@ class Imputer:
         blanks = {name: source(table, name).missing() for name in self._names}
         own = np.array([np.count_nonzero(rows) for rows in blanks.values()], np.int64)
         totals, counted = HiddenAggregator(self._coordinator).ask_all(Sum(own), RowCounts(own))
-        few = {
-            n: floor.rows - k for n, k in zip(blanks, counted, strict=True) if 0 < k < floor.rows
-        }
+        sizes = zip(blanks, counted.tolist(), strict=True)
+        few = {n: padded_size(k, floor.rows) - k for n, k in sizes if 0 < k < floor.rows}
         if floor.binds and few:
             among, keys = [~blanks[name] for name in few], list(map(fold, few))
             drawn, _ = draw_rows(table, among, keys, list(few.values()), self._coordinator)
             blanks |= {name: blanks[name] | more for name, more in zip(few, drawn, strict=True)}
             self._coordinator.notes.append(
                 f"So that the imputations do not show a few rows, some known values are imputed "
-                f"too, chosen at random to make {floor.rows}, in: {listed(list(few))}."
+                f"too, chosen at random, in: {listed(list(few))}."
             )
         return {name: blanks[name] for name, total in zip(blanks, totals, strict=True) if total}
 
@@ -94,6 +95,7 @@ class Imputer:
         _, agreement = share_design(plain_job(job), plain, coordinator)
         pairs = list(zip(agreement.design.features, agreement.design.terms, strict=True))
         flags = self._values_of_flags(plain, [p for p in pairs if p[0].name in agreement.flags])
+        partnered = self._partners()
         variables = {
             feature.name: variable
             for feature, term in pairs
@@ -103,9 +105,11 @@ class Imputer:
                 )
             )
         }
-        outcomes = list(_outcomes(job, plain, agreement, coordinator))
+        partners = [variable for name, variable in variables.items() if fold(name) in partnered]
+        outcomes, survival = _outcomes(job, plain, agreement, bool(partners), coordinator)
         drawn = impute(
-            [*variables.values(), *outcomes, *self._products(variables, outcomes)],
+            [*variables.values(), *outcomes, *_products(partners, outcomes)],
+            survival,
             n_imputations,
             plain.units,
             job.settings.random_state,
@@ -219,12 +223,10 @@ class Imputer:
             )
         return None
 
-    def _products(
-        self, variables: Mapping[str, Variable], outcomes: Sequence[Variable]
-    ) -> Iterator[Variable]:
-        """If a column's effect differs with a complete one, so does what the outcome says of it."""
+    def _partners(self) -> set[str]:
+        """The complete columns that interact with incomplete ones."""
         if not (formula := self._formula):
-            return
+            return set()
         partners, curved = set(), []
         for term in formula.terms:
             parts = [formula.variables[at] for at in term]
@@ -240,14 +242,18 @@ class Imputer:
                 "Imputation models have no curves, and only part of an interaction, so these terms "
                 f"may be drawn towards zero: {listed(curved)}. Compare with complete cases."
             )
-        chosen = [variable for name, variable in variables.items() if fold(name) in partners]
-        for pair in product(chosen, outcomes):
-            (_, a, n_a, _), (_, b, n_b, _) = sorted(pair, key=lambda variable: variable.n_levels)
-            name = ":".join(variable.name for variable in pair)
-            if n_a:
-                yield Variable(name, a * (n_b + 1) + b, (n_a + 1) * (n_b + 1))
-            else:
-                yield from (Variable(name, a * x) for x in [b == k for k in range(1, n_b)] or [b])
+        return partners
+
+
+def _products(partners: Sequence[Variable], outcomes: Sequence[Variable]) -> Iterator[Variable]:
+    """If a column's effect differs with a complete one, so does what the outcome says of it."""
+    for pair in product(partners, outcomes):
+        (_, a, n_a, _), (_, b, n_b, _) = sorted(pair, key=lambda variable: variable.n_levels)
+        name = ":".join(variable.name for variable in pair)
+        if n_a:
+            yield Variable(name, a * (n_b + 1) + b, (n_a + 1) * (n_b + 1))
+        else:
+            yield from (Variable(name, a * x) for x in [b == k for k in range(1, n_b)] or [b])
 
 
 def _on_scale(scale: Expression, column: Column) -> Floats:
@@ -264,37 +270,41 @@ def _from_scale(scale: Expression, values: Floats) -> Floats:
 
 
 def _outcomes(
-    job: LinearJob, table: Table, agreement: Agreement, coordinator: SiteChannel
-) -> Iterator[Variable]:
+    job: LinearJob, table: Table, agreement: Agreement, interacts: bool, coordinator: SiteChannel
+) -> tuple[list[Variable], Survival | None]:
     """Without them, imputed values would be unrelated to the label, and weaken every effect."""
     target, mean, deviation = agreement.target, agreement.label_mean, agreement.label_deviation
     assert target
-    labels = target.labels(table)
+    labels, survival = target.labels(table), None
     if target.classes:
-        yield Variable("(label)", labels, len(target.classes))
+        found = [Variable("(label)", labels, len(target.classes))]
     elif target.event:
-        coordinator.notes.append(
-            "Imputation for a Cox model is approximate, and draws the hazard ratios of incomplete "
-            "columns a little towards 1. Compare with complete cases."
-        )
-        yield Variable("(event)", labels[:, 1], 2)
-        yield Variable("(hazard)", hazards := _cumulative_hazards(job, table, labels, coordinator))
-        # Under strong effects, a column's mean is far from linear in the hazard.
-        yield Variable("(log hazard)", logs := np.log(hazards + 0.01) + 2)
-        yield Variable("(log hazard of events)", logs * labels[:, 1])
+        survival, missed = _survival(job, table, labels, coordinator)
+        found = [Variable("(entry)", missed)] * bool(job.roles.entry)
     else:
-        yield Variable("(label)", (labels - mean) / (deviation or 1))
+        found = [Variable("(label)", (labels - mean) / (deviation or 1))]
+    if survival and interacts:  # the survival model has main effects only, and would erase those
+        coordinator.notes.append(
+            "With such an interaction, imputation for a Cox model is approximate, and draws the "
+            "hazard ratios of all incomplete columns a little towards 1."
+        )
+        logs = np.log((hazards := survival.exposures.sum(axis=1) + survival.steps / 2) + 0.02) + 1
+        found += [Variable("(event)", survival.events, 2), Variable("(hazard)", hazards)]
+        found += [Variable("(log hazard)", logs), Variable("(of events)", logs * survival.events)]
+        survival = None
     if target.task == "poisson":
-        yield Variable("(log label)", np.log(labels / mean + min(0.5 / mean, 0.5)))
+        found.append(Variable("(log label)", np.log(labels / mean + min(0.5 / mean, 0.5))))
     if job.roles.weight:
         weights = job.roles.weights(table) * agreement.census.rows / agreement.weight
-        yield Variable("(weight)", np.log(weights))
+        found.append(Variable("(weight)", np.log(weights)))
+    return found, survival
 
 
-def _cumulative_hazards(
+def _survival(
     job: LinearJob, table: Table, labels: Floats, coordinator: SiteChannel
-) -> Floats:
-    """The Nelson-Aalen estimate over each row's follow-up, as a share of its last value."""
+) -> tuple[Survival, Floats]:
+    """Follow-up on the scale of the pooled cumulative hazard, in periods with about equal events.
+    Also that hazard at each row's entry, as a share of its last value."""
     rows, is_at_risk = follow_up(labels, table, job.roles.entry)
     scale = TimeScale.agree(coordinator, rows)
     placed, floor = scale.place(rows), coordinator.floor.rows
@@ -306,8 +316,16 @@ def _cumulative_hazards(
         _HAZARD_CELLS,
         lambda life: np.zeros(len(life.events), bool),
     )
-    after = np.cumsum(rises := life.events / life.at_risk)
+    after = np.cumsum(rises := -np.log1p(-(life.events / life.at_risk).clip(max=0.99)))
     edges = np.column_stack([life.low, life.high]).ravel()
-    levels = np.column_stack([after - rises, after]).ravel() / after[-1]
-    entries = -np.inf if placed.entries is None else placed.entries
-    return np.asarray(np.interp(placed.exits, edges, levels) - np.interp(entries, edges, levels))
+    levels = np.column_stack([after - rises, after]).ravel()
+    entries = np.full(table.n_rows, -np.inf) if placed.entries is None else placed.entries
+    since, until = (np.interp(times, edges, levels) for times in (entries, placed.exits))
+    cells = np.searchsorted(life.high, placed.exits).clip(max=len(rises) - 1)
+    events, running = labels[:, 1] * is_at_risk, np.cumsum(life.events)
+    steps = (rises * life.ties)[cells] * events
+    count = np.clip(int(running[-1]) // max(floor, _EVENTS_A_PERIOD), 1, _MOST_PERIODS)
+    lasts = np.unique(np.searchsorted(running, running[-1] * np.arange(1, count + 1) / count))
+    limits = np.append(0, after[lasts[:-1]]), after[lasts]
+    exposures = ((until - steps)[:, None].clip(*limits) - since[:, None].clip(*limits)).clip(0)
+    return Survival(events, np.searchsorted(lasts[:-1], cells), exposures, steps), since / after[-1]

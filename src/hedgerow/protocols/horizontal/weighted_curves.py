@@ -115,13 +115,13 @@ def _weighted(plain: Curve, rows: FollowUp, weights: Floats, coordinator: SiteCh
 
     ones = np.ones_like(weights)
     out, late = (past(steps + (part > 0), ones) for steps, part in (exits, entries))
-    own = np.array([*sums(ones), *sums(weights), out - late])
-    judged = np.array([own[2], by_step(last, weights**2 * rows.failed)])
-    totals, judged = HiddenAggregator(coordinator).ask_all(Sum(own), RowCounts(judged))
+    powers = by_step(last, weights**2 * rows.failed)
+    own = np.array([*sums(ones), *sums(weights), powers, out - late])
+    totals, judged = HiddenAggregator(coordinator).ask_all(Sum(own), RowCounts(own[[2, 4]]))
     fewest = floor.rows if floor.binds else 0
     what = "Each arm's events, counted in effective rows under its weights,"
     require_rows(floor, effective_rows(*judged.sum(axis=1)), what, "Use overlap weights")
-    counts, spans, events, exposures, at_start = np.maximum(totals, 1e-12)
+    counts, spans, events, exposures, event_squares, at_start = np.maximum(totals, 1e-12)
 
     ratios, is_tie = events / exposures * spans / counts, np.less_equal(plain.time, plain.mean_time)
     kept = np.where(is_tie & (falls < 1), 1 - ratios * falls, (1 - falls) ** ratios).clip(1e-12, 1)
@@ -136,8 +136,21 @@ def _weighted(plain: Curve, rows: FollowUp, weights: Floats, coordinator: SiteCh
     squares = by_step(last, influences**2).cumsum()
     squares += expected[1:] ** 2 * followed[0] - 2 * expected[1:] * followed[1] + followed[2]
     ends = _ends(judged.cumsum(axis=1), fewest)
-    errors = np.sqrt(hidden_sum(coordinator, squares[ends]).clip(0))
-    return _curve(plain, np.cumprod(kept), errors, ends)
+    variances = hidden_sum(coordinator, squares[ends]).clip(0)
+    # The very last events, among few at risk, count for more still. The plain interval has that.
+    excess = _last_variance(plain) - (hazards[-1] / ratios[-1]) ** 2 / counts[-1]
+    design_effect = counts[-1] * event_squares[-1] / events[-1] ** 2
+    variances[-1] += max(excess, 0) * design_effect * ratios[-1] ** 2 * (not is_tie[-1])
+    return _curve(plain, np.cumprod(kept), np.sqrt(variances), ends)
+
+
+def _last_variance(curve: Curve) -> float:
+    """What the last step adds to the variance of log survival, from the log-log intervals."""
+    level, high = np.array([curve.survival[-2:], curve.high[-2:]])
+    if not ((level > 0) & (high < 1)).all():
+        return 0.0
+    errors = np.log(np.log(high) / np.log(level)) * np.log(level) / NormalDist().inv_cdf(0.975)
+    return float(np.diff(errors**2, prepend=0)[-1])
 
 
 def _ends(running: Floats, fewest: int) -> list[int]:

@@ -51,6 +51,7 @@ def test_weighted_regressions_agree_with_statsmodels(ruled, estimand, stabilised
     peer = smf.wls("amount ~ treated + age", ROWS, weights=w).fit(cov_type="HC1")
     assert_agree(ours["age"], peer.params.age, peer.bse.age)
     assert ours.errors == "robust" and "propensity weights for 'treated'" in str(ours)
+    assert "usually conservative" in str(ours)
     ours = hr.LogisticRegression(formula="case ~ treated", **options).fit(sites).summary()
     peer = smf.glm("case ~ treated", ROWS, family=sm.families.Binomial(), var_weights=w)
     peer = peer.fit(cov_type="HC0")
@@ -80,7 +81,7 @@ def test_weighted_curves_agree_with_r(name, time):
         errors = np.log(np.log(curve.low) / np.log(curve.survival)) / 1.96
         errors *= -np.log(curve.survival) * curve.survival
         assert errors[:-1] == pytest.approx(theirs.errors[:-1], rel=0.02)
-        assert 0.85 < errors[-1] / theirs.errors.iloc[-1] < 1.35
+        assert errors[-1] == pytest.approx(theirs.errors.iloc[-1], rel=0.08)
 
 
 def test_balance_is_that_of_the_pooled_rows():

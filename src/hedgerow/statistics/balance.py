@@ -14,7 +14,7 @@ from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
 from hedgerow.federation.job import Demands, Hooks, Job, Vault
 from hedgerow.federation.messages import Message
 from hedgerow.federation.query import HiddenAggregator, in_lockstep
-from hedgerow.models.glm.cases import Cases
+from hedgerow.models.glm.cases import KNOWN_WEIGHTS, Cases
 from hedgerow.protocols.horizontal.blanks import Standing, complete_cases
 from hedgerow.protocols.horizontal.setup.columns import agree_on_columns, share_columns
 from hedgerow.protocols.horizontal.weighting import Weighted, WeightedJob, Weighting
@@ -74,7 +74,8 @@ class Balance(Message):
 
     @property
     def notes(self) -> list[str]:
-        return [*self.cases.remarks, *dict.fromkeys([*self.before.notes, *self.after.notes])]
+        own = [note for note in self.cases.remarks if note != KNOWN_WEIGHTS]  # it has no intervals
+        return [*own, *dict.fromkeys([*self.before.notes, *self.after.notes])]
 
     def long_form(self) -> dict[str, list[Any]]:
         """A row for each number or category: its mean or share in each arm, and the standardised

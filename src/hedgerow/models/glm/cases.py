@@ -14,6 +14,14 @@ _POPULATIONS: dict[Estimand, str] = {
     "att": "the treated (ATT)",
     "overlap": "the overlap population",
 }
+_PADDED = (
+    ", some of them complete rows drawn at random. That adds no bias, but estimates differ a "
+    "little from those on all the complete cases"
+)
+KNOWN_WEIGHTS = (
+    "Intervals take the weights as known. That is usually conservative: without the confounders "
+    "as terms, a 95% interval can cover 99% of the time or more."
+)
 
 
 class Weights(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -81,6 +89,5 @@ class Cases(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
             if shares := self.imputed.missing_information.values():
                 method += f", with up to {max(shares):.0%} of the information missing"
         rows = "1 row was" if self.excluded == 1 else f"{self.excluded or 'No'} rows were"
-        hiding = ", some of them complete rows drawn at random" * self.is_padded
-        weights = [self.weights.remark] if self.weights else []
-        return [f"Blanks: {method}. {rows} excluded{hiding}.", *weights]
+        weights = [self.weights.remark, KNOWN_WEIGHTS] if self.weights else []
+        return [f"Blanks: {method}. {rows} excluded{_PADDED * self.is_padded}.", *weights]

@@ -39,6 +39,14 @@ def test_a_label_in_other_units_is_refused():
         hr.BoostingRegressor(1).fit(hr.simulate(tables, study=study))
 
 
+def test_one_sites_code_for_missing_does_not_hide_anothers_units():
+    coded, other_units = site(1).eval("weight = weight / 75"), site(2)
+    coded.loc[:20, "weight"] = -999
+    tables = [site(0).eval("weight = weight / 75"), coded, other_units]
+    with pytest.raises(HedgerowError, match=r"site3.*'weight'.*other units"):
+        hr.BoostingRegressor(1).fit(hr.simulate(tables), "x")
+
+
 def test_a_code_for_missing_in_a_label_is_named():
     odd = site(1)
     odd.loc[:40, "weight"] = -999

@@ -380,6 +380,7 @@ def _out_of_range(
 def indicators_of(hist: Counts, kind: Kind, floor: int) -> Counts:
     """A site's 0/1 indicators for a column, which are summed by secure aggregation. Each rests on
     at least the floor's number of rows."""
+    hist = _without_code(hist) if kind == "number" else hist
     indicators, profile = np.zeros(N_INDICATORS, np.int64), profile_of(hist, kind, floor)
     if not profile or not profile.is_measured:
         return indicators
@@ -394,6 +395,16 @@ def indicators_of(hist: Counts, kind: Kind, floor: int) -> Counts:
         indicators[_SPREADS][_spread(hist)] = 1
         indicators[_SIGNS] = [sign in profile.signs for sign in (-1, 0, 1)]
     return indicators
+
+
+def _without_code(hist: Counts) -> Counts:
+    """Less a code such as -999 among smaller positive numbers. It would stretch this site's range
+    over another site's wrong units."""
+    positive, negative = map(np.flatnonzero, hist[:CELLS].reshape(2, _SIZES))
+    if len(negative) == 1 and len(positive) and negative[0] > positive[-1] + 1:
+        hist = hist.copy()
+        hist[_SIZES + negative[0]] = 0
+    return hist
 
 
 def _spread(hist: Counts) -> int:

@@ -1,4 +1,4 @@
-"""Writing predictions as CSV or Parquet."""
+"""Handing tables out: as CSV, as Parquet, or as a data frame."""
 
 import os
 import re
@@ -72,3 +72,9 @@ def _prepared(values: NDArray[Any], is_csv: bool) -> NDArray[Any]:
 def _escape_formula(text: str) -> str:
     """Guard against CSV formula injection."""
     return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
+
+
+def as_frame(columns: Mapping[str, Any]) -> Any:
+    import pandas as pd  # type: ignore[import-untyped]  # slow to import
+
+    return pd.DataFrame(columns)

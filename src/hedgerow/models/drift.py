@@ -10,6 +10,7 @@ from scipy.special import chdtri
 
 from hedgerow.data.encoding import Feature, finite
 from hedgerow.data.table import Table
+from hedgerow.data.write import as_frame
 
 SCORE = "(score)"
 _DECILES = np.arange(1, 10) / 10
@@ -46,9 +47,7 @@ class Drift(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """`columns` as a pandas frame."""
-        import pandas as pd  # type: ignore[import-untyped]
-
-        return pd.DataFrame(self.columns())
+        return as_frame(self.columns())
 
 
 def of_features(features: Sequence[Feature], new: Table, training: Table) -> list[Stability]:

@@ -11,6 +11,7 @@ from hedgerow.data.encoding import LARGEST, Feature
 from hedgerow.data.roles import Roles
 from hedgerow.data.table import Table, format_value
 from hedgerow.data.values import truth
+from hedgerow.data.write import as_frame
 from hedgerow.errors import DataError, SettingError
 from hedgerow.models.export.rules import threshold_text
 from hedgerow.models.model import Model
@@ -65,9 +66,7 @@ class Scorecard(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """`columns` as a pandas frame."""
-        import pandas as pd  # type: ignore[import-untyped]
-
-        return pd.DataFrame(self.columns())
+        return as_frame(self.columns())
 
 
 def model_name(settings: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from hedgerow.data.write import as_frame
 from hedgerow.errors import SettingError
 
 Z = NormalDist().inv_cdf(0.975)
@@ -174,12 +175,6 @@ def columns_of(kind: type[msgspec.Struct], rows: Sequence[Any]) -> dict[str, lis
     columns = {name: [getattr(row, name) for row in rows] for name in kind.__struct_fields__}
     idle = [name for name in Row.__struct_fields__ if set(columns.get(name, ())) <= {None}]
     return {name: values for name, values in columns.items() if name not in idle}
-
-
-def as_frame(columns: dict[str, list[Any]]) -> Any:
-    import pandas as pd  # type: ignore[import-untyped]
-
-    return pd.DataFrame(columns)
 
 
 def significant(value: float, digits: int) -> float:

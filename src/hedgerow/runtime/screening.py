@@ -10,6 +10,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from hedgerow.data.roles import NO_LABEL, Fold, Roles
+from hedgerow.data.write import as_frame
 from hedgerow.errors import DataError, PolicyError, RemoteError, SettingError, escaped
 from hedgerow.models.settings import checked
 from hedgerow.models.validation_tables import Validation
@@ -68,9 +69,7 @@ class Screening(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """The columns' information values, as a pandas data frame."""
-        import pandas as pd  # type: ignore[import-untyped]
-
-        return pd.DataFrame(msgspec.to_builtins(self.columns))
+        return as_frame(msgspec.to_builtins(self.columns))
 
 
 def overlap(sites: Federation, *, protocol: str | None = None) -> OverlapCount:

@@ -11,6 +11,7 @@ from hedgerow.data.checks import checked
 from hedgerow.data.roles import Fold
 from hedgerow.data.study import Study
 from hedgerow.data.table import Table
+from hedgerow.data.write import as_frame
 from hedgerow.disclosure.scope import Scope
 from hedgerow.errors import SettingError
 from hedgerow.models.fitted import AnyModel
@@ -20,7 +21,6 @@ from hedgerow.models.validation_tables import (
     SHARES,
     Figure,
     Validation,
-    as_frame,
     columns_of,
 )
 from hedgerow.protocols.horizontal.evaluation import evaluation_job

@@ -8,6 +8,7 @@ import numpy as np
 
 from hedgerow.data.roles import without
 from hedgerow.data.table import Table, format_value
+from hedgerow.data.write import as_frame
 from hedgerow.disclosure import tables
 from hedgerow.disclosure.floor import RowCounts
 from hedgerow.federation.channel import CoordinatorChannel, SiteChannel
@@ -18,7 +19,7 @@ from hedgerow.models.glm.cases import KNOWN_WEIGHTS, Cases
 from hedgerow.protocols.horizontal.blanks import Standing, complete_cases
 from hedgerow.protocols.horizontal.setup.columns import agree_on_columns, share_columns
 from hedgerow.protocols.horizontal.weighting import Weighted, WeightedJob, Weighting
-from hedgerow.statistics.statistic import as_frame, as_text
+from hedgerow.statistics.statistic import as_text
 from hedgerow.statistics.table_one import GroupSummaries, TableOne
 
 _BINS = 20  # of propensities

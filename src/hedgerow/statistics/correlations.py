@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from hedgerow.data.encoding import finite
 from hedgerow.data.table import Kind, Table, fold
+from hedgerow.data.write import as_frame
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.cells import counter, search
 from hedgerow.disclosure.floor import RowCounts
@@ -25,7 +26,7 @@ from hedgerow.federation.query import AnySite, HiddenAggregator, Sum
 from hedgerow.models.design import Floats
 from hedgerow.models.trees.binning import Cells, sorted_keys
 from hedgerow.protocols.horizontal.setup.columns import kind_of
-from hedgerow.statistics.statistic import Statistic, as_frame, as_text
+from hedgerow.statistics.statistic import Statistic, as_text
 from hedgerow.statistics.summary import MODE_SHARE, value_counts
 from hedgerow.statistics.table_one import GroupMoments, has_few_values
 

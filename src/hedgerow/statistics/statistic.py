@@ -69,9 +69,3 @@ def as_text(lines: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
         for label, *cells in lines
     ]
     return escaped("\n".join([*table, *notes]))
-
-
-def as_frame(columns: Mapping[str, Sequence[Any]]) -> Any:
-    import pandas as pd  # type: ignore[import-untyped]
-
-    return pd.DataFrame(columns)

@@ -12,6 +12,7 @@ from hedgerow.data.encoding import Feature, look_up
 from hedgerow.data.roles import without
 from hedgerow.data.schema import Schema
 from hedgerow.data.table import Kind, Table
+from hedgerow.data.write import as_frame
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.categories import common_categories
 from hedgerow.disclosure.cells import counted_values, key_counter, quantiles, search, varies
@@ -33,7 +34,7 @@ from hedgerow.protocols.horizontal.dp.queries import (
     coordinate_moments,
     serve_moments,
 )
-from hedgerow.statistics.statistic import Statistic, as_frame
+from hedgerow.statistics.statistic import Statistic
 
 SHARES = (0.05, 0.25, 0.5, 0.75, 0.95)  # the quantiles' levels
 _QUANTILES = {f"quantile_{round(100 * share)}": share for share in SHARES}

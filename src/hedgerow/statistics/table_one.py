@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from hedgerow.data.roles import NO_LABEL, Named, Roles, named_roles, without
 from hedgerow.data.table import Kind, Table, fold, format_array
 from hedgerow.data.values import is_numeral, truth
+from hedgerow.data.write import as_frame
 from hedgerow.disclosure import tables
 from hedgerow.disclosure.bins import listing
 from hedgerow.disclosure.cells import union_quantiles
@@ -30,7 +31,7 @@ from hedgerow.federation.secure_sum import Reals
 from hedgerow.models.design import Floats
 from hedgerow.models.trees.binning import Cells, sorted_keys
 from hedgerow.protocols.horizontal.setup.columns import kind_of
-from hedgerow.statistics.statistic import Statistic, as_frame, as_text
+from hedgerow.statistics.statistic import Statistic, as_text
 from hedgerow.statistics.summary import (
     FEW_VALUES,
     FIELDS,

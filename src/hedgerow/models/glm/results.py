@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from hedgerow.data.write import as_frame
 from hedgerow.errors import SettingError
 from hedgerow.models.chi_squared import ChiSquared
 from hedgerow.models.design import Design, Floats, column_name
@@ -121,9 +122,7 @@ class Summary(msgspec.Struct, frozen=True):
 
     def to_frame(self) -> Any:
         """`columns()` as a pandas data frame."""
-        import pandas as pd  # type: ignore[import-untyped]
-
-        return pd.DataFrame(self.columns())
+        return as_frame(self.columns())
 
     @property
     def facts(self) -> list[str]:

@@ -24,7 +24,7 @@ from hedgerow.models.formula.expression import FUNCTIONS, Expression
 from hedgerow.models.formula.terms import source
 from hedgerow.models.glm.screening import listed
 from hedgerow.models.settings import LinearSettings
-from hedgerow.protocols.horizontal.blanks import padded_size, draw_rows
+from hedgerow.protocols.horizontal.blanks import draw_rows, padded_size
 from hedgerow.protocols.horizontal.event_times import TimeScale, find_life_tables, follow_up
 from hedgerow.protocols.horizontal.imputation import Variable, impute
 from hedgerow.protocols.horizontal.imputed_hazards import Survival

@@ -28,7 +28,7 @@ def sites_of(frame):
 def cox(frame, data):
     with warnings.catch_warnings(action="ignore"):
         weight = "w" if "w" in frame else None
-        return hr.CoxRegression().fit(data, "y", **roles(frame), sample_weight=weight)
+        return hr.CoxRegression(errors="model").fit(data, "y", **roles(frame), sample_weight=weight)
 
 
 def agreement(_setting):

@@ -8,7 +8,7 @@ import statsmodels.formula.api as smf
 import hedgerow as hr
 from hedgerow.federation.secure_sum import as_floats
 from hedgerow.protocols.horizontal import analysis, imputation, imputed_tables
-from hedgerow.protocols.horizontal.lanes import Bundle
+from hedgerow.protocols.horizontal.lockstep import Bundle
 from hedgerow.protocols.horizontal.regression import Fitted
 from tests.classical.registers import STUDY, register, sites_of
 
@@ -118,7 +118,7 @@ def test_the_coordinator_sees_no_hessian_and_no_imputation_s_fit(is_control, mon
     meetings = pd.crosstab(seen.smoker, seen.treated).to_numpy().ravel()
     assert (np.abs(np.ravel(systems)[:, None] - meetings).min() < 1e-6) == is_control
     assert len(systems) == 3 and len(view.messages(Fitted)) == len(sites.names)
-    bodies = [body for bundle in view.messages(Bundle) for lane in bundle.lanes for body in lane]
+    bodies = [body for bundle in view.messages(Bundle) for own in bundle.by_task for body in own]
     assert bodies and not any(b"coefficients" in body for body in bodies)
 
 

@@ -157,18 +157,18 @@ class Comparisons(NamedTuple):
             return
         counts = [len(v) - np.unique_counts(v).counts.max(initial=0) for v in venn.adjustments]
 
-        def compare(lane: SiteChannel | None) -> None:
+        def compare(channel: SiteChannel | None) -> None:
             if self.declared:
-                (whole,), (kept,) = self._gram_matrices(venn, venn.sizes[None], lane)
+                (whole,), (kept,) = self._gram_matrices(venn, venn.sizes[None], channel)
                 if sets := self._too_near(whole, kept):
                     raise self._refusal(sets, is_crowded=not kept.any())
 
-        def count(lane: SiteChannel) -> list[int]:
+        def count(channel: SiteChannel) -> list[int]:
             """One site's own rows mostly settle it, which saves the search's round trips."""
-            are_enough = [n >= self.floor.rows and not lane.coordinates for n in counts]
-            if HiddenAggregator(lane).ask(AnySite(are_enough)).all():
+            are_enough = [n >= self.floor.rows and not channel.coordinates for n in counts]
+            if HiddenAggregator(channel).ask(AnySite(are_enough)).all():
                 return [self.floor.rows] * len(counts)
-            return n_unusual(lane, venn.adjustments)
+            return n_unusual(channel, venn.adjustments)
 
         if coordinator and self.adjustments:
             _, counts = in_lockstep(coordinator, compare, count)

@@ -160,9 +160,9 @@ def serve(job: BalanceJob, table: Table, coordinator: SiteChannel, vault: Vault)
     )
     before, after, overlap = in_lockstep(
         coordinator,
-        lambda lane: summaries.summarise(table, kinds, lane, (), None),
-        lambda lane: summaries.summarise(table, kinds, lane, (), weighted.weights),
-        lambda lane: _overlap(table, weighted, lane),
+        lambda channel: summaries.summarise(table, kinds, channel, (), None),
+        lambda channel: summaries.summarise(table, kinds, channel, (), weighted.weights),
+        lambda channel: _overlap(table, weighted, channel),
     )
     cases = msgspec.structs.replace(cases, weights=weighted.description)
     coordinator.conclude(Balance(before, after, overlap, cases))

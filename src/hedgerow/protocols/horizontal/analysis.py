@@ -27,7 +27,7 @@ from hedgerow.protocols.horizontal import imputation, regression
 from hedgerow.protocols.horizontal.blanks import Standing, complete_cases
 from hedgerow.protocols.horizontal.imputed_tables import Imputer, plain_job
 from hedgerow.protocols.horizontal.job import restored
-from hedgerow.protocols.horizontal.lanes import coordinate_lanes, serve_lanes
+from hedgerow.protocols.horizontal.lockstep import coordinate_in_lockstep, serve_in_lockstep
 from hedgerow.protocols.horizontal.parametric import Agreement, require_every_site
 from hedgerow.protocols.horizontal.regression import Fitted, LinearJob, Progress
 from hedgerow.protocols.horizontal.setup.columns import agree_on_columns, share_columns
@@ -100,7 +100,7 @@ class Chosen(Message):
     cases: Cases
 
 
-class LaneDone(Message):
+class TaskDone(Message):
     """One imputation is fitted. Only the sites learn its coefficients."""
 
 
@@ -119,8 +119,8 @@ def coordinate(job: AnalysisJob, sites: CoordinatorChannel, hooks: Hooks) -> Cla
     agreement = agree_on_design(ordinary, sites, hooks)
     for batch in _batches(job, agreement):
         hooks.progress(batch.start, job.imputations)
-        follow = partial(assist, kind=LaneDone, max_rounds=_MOST_ROUNDS, on_round=lambda _: None)
-        coordinate_lanes(sites, [follow] * len(batch))
+        follow = partial(assist, kind=TaskDone, max_rounds=_MOST_ROUNDS, on_round=lambda _: None)
+        coordinate_in_lockstep(sites, [follow] * len(batch))
     hooks.progress(job.imputations, job.imputations)
     cases = sites.conclusion(Chosen).cases
     fitted = regression.follow(ordinary, sites, Hooks(), agreement)
@@ -150,15 +150,15 @@ def serve(job: AnalysisJob, table: Table, coordinator: SiteChannel, vault: Vault
     imputer.run(job.imputations)
     rows, agreement = share_design(ordinary, imputer.table(0), coordinator, vault)
 
-    def fit(number: int, lane: SiteChannel) -> Fitted:
+    def fit(number: int, channel: SiteChannel) -> Fitted:
         own = dataclasses.replace(rows, table=imputer.table(number))
-        fitted = regression.fit(ordinary, own, agreement, lane)
-        conclude(lane, LaneDone())
+        fitted = regression.fit(ordinary, own, agreement, channel)
+        conclude(channel, TaskDone())
         return fitted
 
     fits: list[Fitted] = []
     for batch in _batches(job, agreement):
-        fits += serve_lanes(coordinator, [partial(fit, number) for number in batch])
+        fits += serve_in_lockstep(coordinator, [partial(fit, number) for number in batch])
     assert agreement.target
     heads, notes = [fit.head for fit in fits], dict.fromkeys(n for fit in fits for n in fit.notes)
     head, imputed = pool(heads, agreement.design, agreement.target, job.settings, imputed)

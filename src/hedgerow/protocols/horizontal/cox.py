@@ -74,8 +74,8 @@ class Timing(NamedTuple):
     def agree(cls, coordinator: SiteChannel, rows: FollowUp) -> "Timing":
         scale, (coordinates,) = in_lockstep(
             coordinator,
-            lambda lane: TimeScale.agree(lane, rows),
-            lambda lane: HiddenAggregator(lane).ask(AnySite([lane.coordinates])),
+            lambda channel: TimeScale.agree(channel, rows),
+            lambda channel: HiddenAggregator(channel).ask(AnySite([channel.coordinates])),
         )
         floor, groups = coordinator.floor.rows, [scale.place(rows)]
         is_coarse = partial(_is_coarse, floor=floor)

@@ -68,7 +68,7 @@ def serve(job: WeightedCurvesJob, table: Table, coordinator: SiteChannel, vault:
     has_repeats = AnySite([len(np.unique(table.units)) < table.n_rows])
     is_clustered, *curves = in_lockstep(
         coordinator,
-        lambda lane: HiddenAggregator(lane).ask(has_repeats).any(),
+        lambda channel: HiddenAggregator(channel).ask(has_repeats).any(),
         *(
             partial(_weighted, curve, rows.take(arm), weighted.weights[arm])
             for curve, arm in zip(plain.values(), members, strict=True)

@@ -173,24 +173,24 @@ def _agreement(
     rows, roles, settings, floor = pooled.rows, job.roles, job.settings, pooled.floor
     is_glm = isinstance(settings, LinearSettings)
 
-    def profile_label(lane: SiteChannel) -> tuple[Target | None, _LabelProfile]:
+    def profile_label(channel: SiteChannel) -> tuple[Target | None, _LabelProfile]:
         target = None
         if job.has_target:
             label = kind_of(kinds, roles.label)
-            target = agree_on_target(lane, rows.table, *label, roles, job.task, is_glm)
+            target = agree_on_target(channel, rows.table, *label, roles, job.task, is_glm)
             if job.formula:
                 target = replace(target, function=job.formula.label_function)
-        return target, _profile_label(job, target, pooled.on(lane))
+        return target, _profile_label(job, target, pooled.on(channel))
 
-    def profile_features(lane: SiteChannel) -> PooledDesign:
-        return fit_pooled_design(pooled.on(lane), feature_kinds(roles, kinds), reference=is_glm)
+    def profile_features(channel: SiteChannel) -> PooledDesign:
+        return fit_pooled_design(pooled.on(channel), feature_kinds(roles, kinds), reference=is_glm)
 
-    def profile_times(lane: SiteChannel) -> Timing | None:
+    def profile_times(channel: SiteChannel) -> Timing | None:
         if not roles.event:
             return None
         labels = Target(roles.label, "survival", event=roles.event).labels(pooled.table)
         times, is_at_risk = follow_up(labels, pooled.table, roles.entry)
-        return Timing.agree(lane, times.take(is_at_risk))
+        return Timing.agree(channel, times.take(is_at_risk))
 
     def require_rows_for(design: Design) -> None:
         if floor.binds:
@@ -300,13 +300,13 @@ def _profile_label(job: ClassicalJob, target: Target | None, pooled: PooledRows)
     sizes = EffectiveRows(pooled.sizes(*outcomes))
     guards_offsets = bool(target and job.roles.offset and pooled.floor.binds)
 
-    def require_varied(lane: SiteChannel) -> None:
+    def require_varied(channel: SiteChannel) -> None:
         if target and not target.event:
-            require_floor(lane, target, pooled.rows)
+            require_floor(channel, target, pooled.rows)
 
-    def require_even(centre: float, lane: SiteChannel) -> None:
+    def require_even(centre: float, channel: SiteChannel) -> None:
         if target and guards_offsets:
-            _require_even_offsets(job, target, pooled.on(lane), offsets - centre)
+            _require_even_offsets(job, target, pooled.on(channel), offsets - centre)
 
     if classes:  # whose rows the sites have counted already, so the sums need not wait
         n_rows, sums = pooled.ask_all(sizes, ExactSums(own))

@@ -79,20 +79,20 @@ class FormulaFit:
         self._others: list[Product] = []  # terms that are screened beside the formula's
         self._n_others = 0  # their columns, at the site that remembers most
 
-    def design(self, is_penalised: bool, lane: SiteChannel) -> tuple[Design, Floats]:
+    def design(self, is_penalised: bool, channel: SiteChannel) -> tuple[Design, Floats]:
         """Steps 1 and 2. Also this site's standardised (columns, rows). Only a penalty needs the
         columns' own moments, which cost a round trip."""
-        pooled, asked = self._pooled.on(lane), self._asked
+        pooled, asked = self._pooled.on(channel), self._asked
         tasks = [partial(self._settle, at) for at in range(len(asked.variables))]
         numeric = [f.name for f in self._features if f.kind != "text"]
         tasks += [partial(self._find_flag, name) for name in numeric if pooled.floor.rows > 1]
         tasks += [partial(self._history.identify, pooled)] if self._history else []
-        _together(lane, tasks)
+        _together(channel, tasks)
         settled = [self._settled[at] for at in range(len(asked.variables))]
         formula = replace(asked, variables=tuple(each.variable for each in settled))
         checks = [partial(self._require_floor, term) for term in formula.terms]
         checks += [partial(self._recall, formula)] * bool(self._history and formula.terms)
-        _together(lane, checks * (pooled.floor.rows > 1))
+        _together(channel, checks * (pooled.floor.rows > 1))
         matrix = formula.matrix([each.values for each in settled], pooled.table.n_rows)
         spreads = list(self._rough_spreads(formula))
         if is_penalised and spreads:
@@ -165,21 +165,21 @@ class FormulaFit:
         ]
         return [term for _, term in sorted(self._margins.items())] + dummies
 
-    def _recall(self, formula: Formula, lane: SiteChannel) -> None:
+    def _recall(self, formula: Formula, channel: SiteChannel) -> None:
         assert self._history
         parts = [tuple((formula.variables[at], full) for at, full in t) for t in formula.coding]
         own = [Product(each, (), ()) for each in parts]
         self._others = self._history.beside(own, self._plain_terms(formula))
         width = sum(len(term.units) for term in self._others)
-        has_more = self._pooled.on(lane).ask(AnySite(np.arange(MAX_WIDTH + 1) < width))
+        has_more = self._pooled.on(channel).ask(AnySite(np.arange(MAX_WIDTH + 1) < width))
         if has_more.all():
             raise PolicyError(TOO_MANY)
         self._n_others = int(has_more.sum())
 
     # Step 1
 
-    def _settle(self, at: int, lane: SiteChannel) -> None:
-        pooled, variable = self._pooled.on(lane), self._asked.variables[at]
+    def _settle(self, at: int, channel: SiteChannel) -> None:
+        pooled, variable = self._pooled.on(channel), self._asked.variables[at]
         kinds = {name: self._kinds.get(fold(name), "text") for name in variable.of.columns}
         for name, kind in kinds.items():
             if source(pooled.table, name).missing().any() or kind == "empty":
@@ -250,10 +250,13 @@ class FormulaFit:
     def _is_site(self, variable: Variable) -> bool:
         return fold(variable.of.name) == SITE and SITE not in self._kinds
 
-    def _find_flag(self, name: str, lane: SiteChannel) -> None:
+    def _find_flag(self, name: str, channel: SiteChannel) -> None:
         """A number with two values divides the rows as a factor does. One without outliers could
         be fitted as it is, with no formula."""
-        pooled, values = self._pooled.on(lane), self._pooled.table[name].values.astype(np.float64)
+        pooled, values = (
+            self._pooled.on(channel),
+            self._pooled.table[name].values.astype(np.float64),
+        )
         if not is_in_range(values):  # which `_settle` refuses
             values = np.zeros_like(values)
         moments = _moments(pooled, name, values, np.ones(len(values)))
@@ -277,11 +280,11 @@ class FormulaFit:
 
     # Step 2
 
-    def _require_floor(self, term: Sequence[int], lane: SiteChannel) -> None:
-        pooled, parts = self._pooled.on(lane), [self._settled[at] for at in term]
+    def _require_floor(self, term: Sequence[int], channel: SiteChannel) -> None:
+        pooled, parts = self._pooled.on(channel), [self._settled[at] for at in term]
         name = self._asked.name_of(term)
         # A coordinating site's own level of `site` tells it nothing.
-        counts = not lane.coordinates or any(self._is_site(part.variable) for part in parts)
+        counts = not channel.coordinates or any(self._is_site(part.variable) for part in parts)
         checks = list(self._checks(pooled, term, name))
         totals = pooled.ask_all(*(Sum(own * counts) for own, *_ in checks))
         for (_, what, remedy), sums in zip(checks, totals, strict=True):
@@ -365,6 +368,6 @@ def _moments(pooled: PooledRows, name: str, values: Floats, weights: Any = None)
     return Moments(*pooled.ask(ExactSums(own)))
 
 
-def _together(lane: SiteChannel, tasks: Sequence[Any]) -> None:
+def _together(channel: SiteChannel, tasks: Sequence[Any]) -> None:
     if tasks:
-        in_lockstep(lane, *tasks)
+        in_lockstep(channel, *tasks)

@@ -97,8 +97,10 @@ class History:
         self._earlier = [msgspec.json.decode(term, type=Product) for term in stored]
         self._rows = 0
 
-    def identify(self, pooled: PooledRows, lane: SiteChannel) -> None:
-        self._rows = pooled.on(lane).ask(JointSeed(mix_each(pooled.table.units ^ salt("formula"))))
+    def identify(self, pooled: PooledRows, channel: SiteChannel) -> None:
+        self._rows = pooled.on(channel).ask(
+            JointSeed(mix_each(pooled.table.units ^ salt("formula")))
+        )
 
     def _new(self, terms: Iterable[Product]) -> list[Product]:
         """Fitting a term to the same rows again adds no equation."""

@@ -76,8 +76,8 @@ class PooledRows(HiddenAggregator):
         self.weights, self.steps = rows.weights[rows.training], rows.training_steps
         self.counted = counted_rows(coordinator)
 
-    def on(self, lane: SiteChannel) -> "PooledRows":
-        return PooledRows(lane, self.rows, self.floor)
+    def on(self, channel: SiteChannel) -> "PooledRows":
+        return PooledRows(channel, self.rows, self.floor)
 
     def sizes(self, *masks: NDArray[np.bool_]) -> NDArray[np.int64]:
         """This site's `step_sums` for sets of training rows that may overlap."""

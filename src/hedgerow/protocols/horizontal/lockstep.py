@@ -24,12 +24,12 @@ Result = TypeVar("Result")
 
 
 class Bundle(Message):
-    """Each lane's messages."""
+    """Each task's messages."""
 
-    lanes: list[list[bytes]]
+    by_task: list[list[bytes]]
 
 
-class _Lane:
+class _TaskChannel:
     """A task's stand-in for the channel. What takes no round trip is passed on to it."""
 
     _PASSED_ON = ("name", "names", "floor", "notes", "coordinates")
@@ -106,67 +106,67 @@ class _Lane:
 
 
 @contextmanager
-def _lanes(channel: Any, tasks: Sequence[Callable[[Any], Any]]) -> Iterator[list[_Lane]]:
-    lanes = [_Lane(channel, task) for task in tasks]
+def _started(channel: Any, tasks: Sequence[Callable[[Any], Any]]) -> Iterator[list[_TaskChannel]]:
+    running = [_TaskChannel(channel, task) for task in tasks]
     try:
-        yield lanes
+        yield running
     finally:
-        for lane in lanes:
-            lane.cancel()
+        for each in running:
+            each.cancel()
 
 
-def _bundle(lanes: Sequence[_Lane], addressee: str | None = None) -> Bundle:
-    return Bundle([[body for to, body in lane.said if to == addressee] for lane in lanes])
+def _bundle(running: Sequence[_TaskChannel], addressee: str | None = None) -> Bundle:
+    return Bundle([[body for to, body in each.said if to == addressee] for each in running])
 
 
 def _deliver(bundle: Bundle, queues: Sequence[deque[bytes]]) -> None:
-    require(len(bundle.lanes) == len(queues), "a bundle has the wrong number of lanes")
-    for queue, bodies in zip(queues, bundle.lanes, strict=True):
+    require(len(bundle.by_task) == len(queues), "a bundle has the wrong number of tasks")
+    for queue, bodies in zip(queues, bundle.by_task, strict=True):
         queue.extend(bodies)
 
 
-def coordinate_lanes(
+def coordinate_in_lockstep(
     sites: CoordinatorChannel, tasks: Sequence[Callable[[CoordinatorChannel], Any]]
 ) -> None:
-    """Each task serves the sites' task of the same place in `serve_lanes`."""
-    with _lanes(sites, tasks) as lanes:
-        while not all(lane.is_done for lane in lanes):
+    """Each task serves the sites' task of the same place in `serve_in_lockstep`."""
+    with _started(sites, tasks) as running:
+        while not all(each.is_done for each in running):
             bundle = sites.conclusion(Bundle)
-            require(any(bundle.lanes), "a bundle is empty")
-            _deliver(bundle, [lane.heard for lane in lanes])
-            for lane in lanes:
-                lane.advance()
-            if any(lane.said for lane in lanes):
-                sites.broadcast(_bundle(lanes))
+            require(any(bundle.by_task), "a bundle is empty")
+            _deliver(bundle, [each.heard for each in running])
+            for each in running:
+                each.advance()
+            if any(each.said for each in running):
+                sites.broadcast(_bundle(running))
                 for name in sites.names:
-                    sites.tell(name, _bundle(lanes, name))
-            for lane in lanes:
-                lane.said.clear()
+                    sites.tell(name, _bundle(running, name))
+            for each in running:
+                each.said.clear()
 
 
-def serve_lanes(
+def serve_in_lockstep(
     coordinator: SiteChannel, tasks: Sequence[Callable[[SiteChannel], Result]]
 ) -> list[Result]:
     """The tasks' results. The first to fail ends them all."""
-    with _lanes(coordinator, tasks) as lanes:
+    with _started(coordinator, tasks) as running:
         while True:
-            for lane in lanes:
-                lane.advance()
-            if summing := [lane for lane in lanes if lane.hidden is not None]:
-                parts = [part for lane in summing for part in lane.hidden]
+            for each in running:
+                each.advance()
+            if summing := [each for each in running if each.hidden is not None]:
+                parts = [part for each in summing for part in each.hidden]
                 totals = iter(coordinator.hidden_total(*parts))
-                for lane in summing:
-                    lane.hidden = list(islice(totals, len(lane.hidden)))
+                for each in summing:
+                    each.hidden = list(islice(totals, len(each.hidden)))
                 continue
-            require(any(lane.said for lane in lanes), "a request was not answered")
-            coordinator.conclude(_bundle(lanes))
-            for lane in lanes:
-                for own in lane.contributed:
+            require(any(each.said for each in running), "a request was not answered")
+            coordinator.conclude(_bundle(running))
+            for each in running:
+                for own in each.contributed:
                     coordinator.contribute(*own)
-                lane.said, lane.contributed = [], []
-            if all(lane.is_done for lane in lanes):
-                return [lane.result for lane in lanes]
+                each.said, each.contributed = [], []
+            if all(each.is_done for each in running):
+                return [each.result for each in running]
             common = coordinator.receive(Bundle, limit=MAX_MESSAGE_BYTES)
-            _deliver(common, [lane.heard for lane in lanes])
+            _deliver(common, [each.heard for each in running])
             alone = coordinator.receive_own(Bundle, MAX_MESSAGE_BYTES)
-            _deliver(alone, [lane.heard_alone for lane in lanes])
+            _deliver(alone, [each.heard_alone for each in running])

@@ -203,7 +203,8 @@ def check_regression(kind, task, seed):
     case = make(kind, task, seed)
     rows, labels = case.matrices()[0], case.train.y
     if task == "survival":
-        ours = hr.CoxRegression().fit(case.federation(), "y", event="event", person=case.person)
+        ours = hr.CoxRegression(errors="model")
+        ours.fit(case.federation(), "y", event="event", person=case.person)
         theirs = PHReg(labels, rows, case.train.event, ties="efron").fit()
     else:
         model, family = {
@@ -211,7 +212,7 @@ def check_regression(kind, task, seed):
             "amount": (hr.LinearRegression, sm.families.Gaussian),
             "count": (hr.PoissonRegressor, sm.families.Poisson),
         }[task]
-        ours = model().fit(case.federation(), "y", person=case.person)
+        ours = model(errors="model").fit(case.federation(), "y", person=case.person)
         theirs = sm.GLM(labels, rows.assign(constant=1.0), family()).fit()
     summary, faults, covered = ours.summary(), [], []
     # Cox regression groups times, so that each group rests on the floor.

@@ -364,6 +364,14 @@ def test_an_unexpected_error_on_a_worker_has_no_public_part():
     assert "Ann Smith" in str(error) and not isinstance(error, hr.HedgerowError)
 
 
+def test_description_and_the_survival_tests(tmp_path):
+    (study := tmp_path / "study.toml").write_text(elsewhere.STUDY)
+    on_dask, in_memory = (
+        hr.simulate([rows], study=study) for rows in (spread(elsewhere.ROWS), elsewhere.ROWS)
+    )
+    assert elsewhere.analyses(on_dask) == elsewhere.analyses(in_memory, elsewhere.roughly)
+
+
 def test_groups_have_every_file_once_and_in_order(tmp_path):
     folder = as_folder(ROWS, tmp_path / "rows", 12)
     for most in (1, 2, 5, 11, 40):
@@ -400,11 +408,3 @@ def test_prediction_ends_when_no_worker_is_left(monkeypatch):
     fitted, frame = clone(BOOSTING).fit(ROWS, "ill"), spread(ROWS)
     with pytest.raises(connection.ClusterError, match="has no workers"):
         fitted.predict(frame.map_partitions(end_the_worker, meta=frame))
-
-
-def test_description_and_the_survival_tests(tmp_path):
-    (study := tmp_path / "study.toml").write_text(elsewhere.STUDY)
-    on_dask, in_memory = (
-        hr.simulate([rows], study=study) for rows in (spread(elsewhere.ROWS), elsewhere.ROWS)
-    )
-    assert elsewhere.analyses(on_dask) == elsewhere.analyses(in_memory, elsewhere.roughly)

@@ -69,7 +69,8 @@ def test_every_loss_learns_as_much_as_joint_training(loss):
         fit(make(loss, 4, **options), sites).validation_losses_ for make in (estimator, sealed)
     )
     assert ours[0] == pytest.approx(joint[0], abs=0.02)
-    assert joint[0] - ours[-1] > 0.88 * (joint[0] - joint[-1])
+    # Over seeds, four shallow trees on random cuts gain 0.8 to 1.15 times as much.
+    assert joint[0] - ours[-1] > 0.7 * (joint[0] - joint[-1])
 
 
 @slow

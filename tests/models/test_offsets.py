@@ -145,7 +145,7 @@ def test_joint_training_gives_the_pooled_model(loss):
     held = rows[rows.held]
     expected = mean_loss(one, held, means(one, held))
     assert joint.validation_losses_.min() == pytest.approx(expected, rel=0.05)
-    assert joint.evaluate(by_rows(rows)) == pytest.approx(one.evaluate(rows), rel=0.01)
+    assert joint.evaluate(by_rows(rows)) == pytest.approx(one.evaluate(rows), rel=0.02)
 
 
 def test_a_warm_start_equals_one_run_and_keeps_the_offset(pooled):

@@ -143,7 +143,7 @@ def test_a_bootstrap_keeps_the_sums_from_being_matched():
 
 def test_categories_totals_give_more_to_whoever_knows_their_rounding():
     trial = trial_of(
-        patients(n=400), "boosting", [COORDINATOR, "site1"], n_estimators=150, max_depth=1
+        patients(n=1200), "boosting", [COORDINATOR, "site1"], n_estimators=150, max_depth=1
     )
     view, digest = trial.views[COORDINATOR], split_sums.sites_digest(trial.views["site1"])
     known = Labels(trial.result, trial.sample, trial.sample.trained)

@@ -89,7 +89,7 @@ def overlap(sites: Federation, *, protocol: str | None = None) -> OverlapCount:
 
     Examples
     --------
-    >>> vertical = hr.simulate(["bank.csv", "telco.csv"], id="patient_id")
+    >>> vertical = hr.simulate(["bank.csv", "telco.csv"], id="customer")
     >>> hr.overlap(vertical).common > 0
     True
     """
@@ -151,8 +151,8 @@ def screen(
 
     Examples
     --------
-    >>> vertical = hr.simulate(["bank.csv", "telco.csv"], id="patient_id")
-    >>> list(hr.screen(vertical, "disease", lift=False).to_frame())
+    >>> vertical = hr.simulate(["bank.csv", "telco.csv"], id="customer")
+    >>> list(hr.screen(vertical, "default", lift=False).to_frame())
     ['site', 'column', 'information_value']
     """
     fields = _vertical_fields(sites, protocol)

@@ -72,8 +72,8 @@ class VerticalModel:
 
     Examples
     --------
-    >>> vertical = hr.simulate(["bank.csv", "telco.csv"], id="patient_id")
-    >>> model = hr.BoostingClassifier(2, max_depth=2).fit(vertical, "disease").model_
+    >>> vertical = hr.simulate(["bank.csv", "telco.csv"], id="customer")
+    >>> model = hr.BoostingClassifier(2, max_depth=2).fit(vertical, "default").model_
     >>> model.save("shared-model")
     >>> sorted(type(model).load("shared-model").parts)
     ['bank', 'telco']

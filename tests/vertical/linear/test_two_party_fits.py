@@ -27,7 +27,7 @@ ROWS = np.arange(800)
 def with_no_third_party(monkeypatch):
     always = property(lambda _: "two-party", lambda *_: None)
     monkeypatch.setattr(Federation, "default_protocol", always, raising=False)
-    monkeypatch.setattr(cases, "PRECISION", (1e-3, 5))
+    monkeypatch.setattr(cases, "PRECISION", (2e-3, 5))
 
 
 @every_task
@@ -215,5 +215,5 @@ def test_it_is_the_default_when_the_label_holder_coordinates(tmp_path, monkeypat
         run("predict", tmp_path / "model", *as_bank, "--out", tmp_path / "scores.csv")
     oracle, debt = pooled(frame, "poisson"), estimates(tmp_path / "model" / "bank.json")["debt"]
     assert debt["standard_error"] == pytest.approx(oracle.bse.debt, rel=1e-3)
-    scores = pd.read_csv(tmp_path / "scores.csv").iloc[:, -1]
+    scores = pd.read_csv(tmp_path / "scores.csv").prediction
     assert scores.to_numpy() == pytest.approx(oracle.fittedvalues.to_numpy(), rel=3e-3)

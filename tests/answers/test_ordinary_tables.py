@@ -57,6 +57,7 @@ def test_a_tree_separates_eight_rows():
 
 
 @pytest.mark.parametrize("how", ["joint", "local", "sealed", "private"])
+@pytest.mark.slow
 def test_a_forest_gives_rare_events_a_positive_rate(how):
     frame = two_columns()
     frame["y"] = np.random.default_rng(1).poisson(np.where(frame.a > 0.5, 0.5, 0.002))
@@ -85,6 +86,7 @@ def test_a_forest_gives_rare_events_a_positive_rate(how):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_scale_of_weights_does_not_matter(model, is_vertical):
     frame = two_columns(600)
     weights = 1.0 + (frame.b > 0)

@@ -75,6 +75,7 @@ def test_a_true_null_is_rejected_as_often_as_by_exact_cox():
 
 
 @pytest.mark.parametrize("form", [*FORMS, "two peaks"])
+@pytest.mark.slow
 def test_times_of_any_form_give_coxs_estimates(form):
     frame = two_peaks() if form == "two peaks" else trial(form, shape=0.7)
     model, exact = cox(frame), cox(frame, frame)

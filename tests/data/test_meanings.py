@@ -199,6 +199,7 @@ def test_a_padded_code_finds_its_number_only_where_zeros_were_lost(write):
 
 @pytest.mark.parametrize("form", ["{}", "{},0", "{},00"])
 @pytest.mark.parametrize("study", ["", 'label = "y"\nid = "id"\n[ids]\nid = "code"'])
+@pytest.mark.slow
 def test_every_id_is_matched(write, tmp_path, form, study):
     frame = people(0).assign(id=range(200))
     ours = write(frame[["id", "smoker", "y"]].to_csv(index=False), "a.csv")

@@ -38,6 +38,7 @@ def hospitals(frame, **rules):
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_a_validation_column_with_a_few_cases_is_refused(model):
     def n_measured(n_cases, **rules):
         frame, roles = flagged(120, n_cases), {"validation": "late"}

@@ -150,6 +150,7 @@ def aimed(way):
 
 @with_control
 @pytest.mark.parametrize("way", ["indicators", "weights", "validation", "offsets", "saturation"])
+@pytest.mark.slow
 def test_a_label_holder_cannot_aim_its_coefficients(way, is_safe):
     """Under a ridge, a coefficient is its column's sum of residuals, which gives a lone row's."""
     columns, own, roles = aimed(way)
@@ -344,6 +345,7 @@ class TestCellsFromSeveralModels:
 
     @with_control
     @pytest.mark.parametrize("offset", [0, 1e12])
+    @pytest.mark.slow
     def test_random_labels(self, offset, is_safe):
         read = self.read(
             [(hr.LinearRegression(), offset + noise) for noise in self.NOISES.T], is_safe
@@ -357,6 +359,7 @@ class TestCellsFromSeveralModels:
         assert read < 0.22 if is_safe else read > 0.9
 
     @with_control
+    @pytest.mark.slow
     def test_trees(self, is_safe):
         model = hr.BoostingRegressor(10, max_depth=3, max_bins=8, learning_rate=0.5)
         read = self.read([(model, proxy + TERM / 2) for proxy in self.PROXIES.T], is_safe)

@@ -79,6 +79,7 @@ def test_scores_give_away_a_lone_column_only_with_its_owners_consent(model):
         (real, (), {"max_depth": 1, "learning_rate": 1e-3}),
     ],
 )
+@pytest.mark.slow
 def test_the_guard_counts_the_columns_that_really_move_scores(others, drop, settings):
     sites = hr.simulate(people(b=others, c=others), id="id", policy=policy())
     model = small(n_estimators=10, **settings).fit(sites, "y", drop=drop)
@@ -157,6 +158,7 @@ def test_fits_that_are_cut_short_do_not_show_a_category_without_events(is_safe):
 
 @PROTOCOLS
 @pytest.mark.parametrize("loss", ["softmax", "squared_error"])
+@pytest.mark.slow
 def test_scoring_again_gives_the_same_nearest_step(protocol, loss):
     frame = patients(loss)
     model = small(loss, **protocol).fit(divide(frame, 3), "y")
@@ -271,6 +273,7 @@ def test_a_dropped_label_still_tells_models_apart():
     [{"drop": "b"}, {"drop": "proxy"}, {"categorical": ["b"]}],
     ids=["the partner's column", "the label holder's column", "read as categories"],
 )
+@pytest.mark.slow
 def test_two_models_do_not_show_the_column_in_which_they_differ(second, is_safe):
     own, rng = people(**dict.fromkeys("cdefg", real)), np.random.default_rng(1)
     own["telco"]["b"] = b = rng.integers(2 + ("categorical" in second), size=1500)

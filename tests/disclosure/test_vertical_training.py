@@ -165,6 +165,7 @@ def test_a_job_on_nearly_the_same_people_needs_the_partners_consent(protocol, tm
 
 @pytest.mark.parametrize("protocol", [{}, SECUREBOOST], ids=str)
 @pytest.mark.parametrize("odd", [np.nan, 99.0, "rare"])
+@pytest.mark.slow
 def test_a_few_odd_cells_have_no_bin_and_the_user_is_told(protocol, odd):
     """Twelve people have an odd cell and a huge label, which a split on their bin would show."""
     row = np.arange(600)
@@ -187,6 +188,7 @@ def test_a_few_odd_cells_have_no_bin_and_the_user_is_told(protocol, odd):
 
 @PROTOCOLS
 @pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.slow
 def test_every_leaf_value_rests_on_the_floor(protocol, is_weighted):
     weights = np.random.default_rng(0).lognormal(0, 0.8 * is_weighted, 600)
     frame = FRAME.assign(w=2 ** np.rint(np.log2(weights)))

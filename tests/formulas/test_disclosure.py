@@ -52,6 +52,7 @@ def unguarded(terms, frame=TABLE):
 
 
 @pytest.mark.parametrize("terms", ISOLATING)
+@pytest.mark.slow
 def test_a_formula_that_would_show_a_label_stops_before_the_design_is_released(terms):
     frame = TABLE
     if "bmi - 30" in terms:

@@ -123,6 +123,7 @@ def test_the_coordinator_sees_only_ciphertexts():
         ("Shares", "totals", lambda sent: sent[1:]),
     ],
 )
+@pytest.mark.slow
 def test_a_message_that_does_not_fit_ends_the_job_with_a_plain_error(kind, field, change):
     def alter(message):
         if type(message).__name__ == kind:

@@ -25,6 +25,7 @@ def trained(loss="logistic", n_sites=2):
 @pytest.mark.parametrize(
     ("loss", "n_sites"), [("logistic", 2), ("softmax", 3), ("squared_error", 4), ("poisson", 2)]
 )
+@pytest.mark.slow
 def test_joint_scores_are_the_opened_models_rounded(loss, n_sites):
     model, rows = trained(loss, n_sites), patients(loss, n=45, seed=1)
     rows.loc[::5, "ward"], rows.loc[::4, "dose"] = "unheard of", np.nan

@@ -115,6 +115,7 @@ def test_it_is_as_accurate_as_pooled_training(loss):
     "options", [{"share_first_tree": True}, BUCKETS], ids=["secure", "buckets"]
 )
 @pytest.mark.parametrize("loss", ["huber", "tweedie", "gamma"])
+@pytest.mark.slow
 def test_every_regression_loss_is_fitted_as_itself(loss, options):
     frame = patients("squared_error", n=400)
     frame["y"] = np.exp(frame.y / frame.y.std() / 2)
@@ -171,6 +172,7 @@ def test_constraints_weights_and_early_stopping_reach_across_sites():
 
 @pytest.mark.parametrize("options", [{}, {"protocol": "buckets", "epsilon": 4}])
 @pytest.mark.parametrize("case", ["constant", "missing", "no columns", "label alone"])
+@pytest.mark.slow
 def test_a_site_with_nothing_to_offer_does_no_harm(case, options):
     own = tables(FRAME)
     if case == "label alone":

@@ -79,10 +79,13 @@ def test_coarsened_trees_do_not_depend_on_the_sites(frame):
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 def test_coarsening_saves_traffic_and_keeps_accuracy(frame, monkeypatch):
     def trained():
-        model = hr.BoostingRegressor(40).fit(frame[:2000], "y")
-        return model.cost_["bytes_sent"], model.evaluate(frame[2000:])["rmse"]
+        """Means over seeds, since one seed's error varies by 3%."""
+        models = [hr.BoostingRegressor(40, random_state=n).fit(frame[:2000], "y") for n in range(6)]
+        figures = [(m.cost_["bytes_sent"], m.evaluate(frame[2000:])["rmse"]) for m in models]
+        return np.mean(figures, axis=0)
 
     traffic, error = trained()
     monkeypatch.setattr(coarsening, "N_SPARED", 99)

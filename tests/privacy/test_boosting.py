@@ -30,6 +30,7 @@ def _repeatable(monkeypatch):
 
 @pytest.mark.parametrize("depth", [{}, {"max_depth": 3}])
 @pytest.mark.parametrize("loss", LABELS)
+@pytest.mark.slow
 def test_it_learns_and_is_an_ordinary_model(loss, depth, tmp_path):
     train, test = patients(loss, 6000), patients(loss, 2000, seed=1)
     model = booster(loss, 2, **depth).fit(scatter(train), "y")

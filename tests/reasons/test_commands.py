@@ -27,6 +27,7 @@ def assert_explained(path, players):
     return table
 
 
+@pytest.mark.slow
 def test_a_sites_copy_takes_a_background_or_enough_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frame = FRAME[[*BANK, "y"]]

@@ -29,6 +29,7 @@ def sealed():
 
 
 @pytest.mark.parametrize("kind", ["regression", "sealed"])
+@pytest.mark.slow
 def test_reasons_need_consent_and_count_twice(kind, request):
     model, rows = request.getfixturevalue(kind), COMMON[:3]
     unwilling = sites(rows, policy={"telco": replace(CONSENT, allow_reasons=False)})

@@ -71,6 +71,7 @@ def report(folder, tmp_path):
         ("--model forest --trees 2 --epsilon 1", ["Differentially private"]),
     ],
 )
+@pytest.mark.slow
 def test_each_kind_of_model_has_a_report(report, options, phrases):
     text = report(f"--label y {options}")
     assert [phrase for phrase in [*phrases, "kB received"] if phrase not in text] == []
@@ -108,6 +109,7 @@ def test_a_private_run_reports_no_exact_figure(report, tmp_path):
         "--model linear",
     ],
 )
+@pytest.mark.slow
 def test_a_vertical_run_names_no_sites_columns_or_classes(report, tmp_path, options):
     private = re.compile(r"\b(age|smoker|dose|marker|ward|north)\b")
     text = report(f"--label y --id id --validation 0.2 {options}")

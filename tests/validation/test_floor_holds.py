@@ -128,6 +128,7 @@ def test_a_group_that_is_nearly_a_subset_is_refused():
 
 @pytest.mark.parametrize("is_control", [True, False], ids=["control", "protected"])
 @pytest.mark.parametrize("lost", ["blank", "undefined", "in a group", "at a site", "by a subset"])
+@pytest.mark.slow
 def test_two_evaluations_do_not_differ_by_one_row(lost, is_control, monkeypatch):
     """The first row is a woman's, at the first site. Where others are lost too, they are not."""
     if is_control:

@@ -26,6 +26,7 @@ from tests.vertical.parties import divide, looks_uniform, recorded, small, table
 
 @with_control(without_dealt_randomness, without_lattice_secrets)
 @pytest.mark.parametrize(("loss", "n_sites"), [("logistic", 2), ("squared_error", 3)])
+@pytest.mark.slow
 def test_all_that_a_site_receives_looks_uniform(loss, n_sites, setting, is_safe):
     with setting():
         views = train_and_score(patients(loss, 2000), loss, n_sites, validation_fraction=0.2)

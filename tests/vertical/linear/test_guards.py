@@ -36,6 +36,7 @@ def with_partner_columns(frame=FRAME, policy=None, **columns):
     ids=["flag", "blank", "category", "near copy", "high", "far below", "nearly a number"],
 )
 @pytest.mark.parametrize(("minimum", "is_safe"), [(None, True), (1, False)])
+@pytest.mark.slow
 def test_a_partner_cannot_read_one_label_off_its_coefficients(column, most, minimum, is_safe):
     def terms_of_row_7(label):
         frame = FRAME.assign(y=FRAME.y.mask(ROWS == 7, label))

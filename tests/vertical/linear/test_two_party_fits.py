@@ -31,6 +31,7 @@ def with_no_third_party(monkeypatch):
 
 
 @every_task
+@pytest.mark.slow
 def test_coefficients_errors_and_scores(task):
     frame = customers(task)
     sites = sites_of(frame)

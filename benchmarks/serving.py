@@ -112,7 +112,9 @@ def _timed(port, processes, rows, expected, first, n_clients, reasons, is_over=N
             body = json.dumps({"rows": [rows[place]], "reasons": reasons}).encode()
             began = time.perf_counter()
             connection.request("POST", "/score", body, {"Content-Type": "application/json"})
-            (answer,) = json.loads(connection.getresponse().read())["predictions"]
+            reply = json.loads(connection.getresponse().read())
+            assert "predictions" in reply, reply
+            (answer,) = reply["predictions"]
             seconds.append(time.perf_counter() - began)
             assert (answer["source"], answer["probability_True"]) == ("joint", expected[place])
             if is_over and is_over():

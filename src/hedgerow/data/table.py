@@ -325,8 +325,8 @@ def joined_text(parts: Sequence[Column]) -> Column:
     """Concatenate text columns, merging their levels."""
     if len(parts) == 1:
         return parts[0]
-    merged = text_column([level for part in parts for level in (*part.levels, "")])
-    # A missing value's -1 takes the blank at the end of its part's levels.
-    lookups = np.split(merged.values, list(accumulate(len(part.levels) + 1 for part in parts)))
-    codes = [lookup[part.values] for lookup, part in zip(lookups, parts, strict=False)]
+    merged = text_column([level for part in parts for level in part.levels])
+    lookups = np.split(merged.values, list(accumulate(len(part.levels) for part in parts)))
+    pairs = zip(lookups, parts, strict=False)
+    codes = [np.append(lookup, np.int32(-1))[part.values] for lookup, part in pairs]
     return Column("text", np.concatenate([merged.values[:0], *codes]), merged.levels)

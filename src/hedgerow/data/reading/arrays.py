@@ -58,7 +58,8 @@ def from_array(array: NDArray[Any], spec: ColumnSpec) -> Column | Unreadable:
     if code in "iu" and spec.as_text:
         distinct, places = np.unique(values, return_inverse=True)
         codes = np.where(np.ma.getmaskarray(array), -1, places).astype(np.int32)
-        text = Column("text", codes, tuple(map(str, distinct.tolist())))
+        # Unlike `map`, a loop lets a service's other threads run.
+        text = Column("text", codes, tuple([str(x) for x in distinct.tolist()]))
         return from_column(text.take(slice(None)), spec)
     if code not in "biufmM":
         return unsupported(array.dtype.name)

@@ -92,7 +92,7 @@ def _predict_here(
     from hedgerow.runtime.cluster.table import predict_on
     from hedgerow.runtime.policy import Policy
 
-    study, policy = where.load_study(), Policy.load(where.policy) if where.policy else Policy()
+    study, policy = where.load_study(), Policy.of(where.policy)
     model, cluster = load_model(model_file), None if where.dask is None else Cluster(where.dask)
     if reasons is not None:
         check_reasons(reasons)

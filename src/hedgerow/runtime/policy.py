@@ -123,7 +123,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """From what a user gave: a policy, its file, or None for the default."""
         if isinstance(given, Policy):
             return given.validated()
-        return cls.load(given) if given else cls()
+        return cls() if given is None else cls.load(given)
 
     @classmethod
     def load(cls, path: PathLike) -> "Policy":

@@ -145,7 +145,7 @@ class Shard:
             )  # fmt: skip
             if not fits:
                 raise DataError(DIVERGED)
-        if self.weights is not None:
+        if self.weights is not None and rounding.light:
             _raise_light_hessians(self._pairs, self.weights, rounding.light)
         rows = self._rows
         if rounding.subsample < 1:

@@ -124,7 +124,7 @@ def serve(
     if not 0 < timeout <= 3600:
         raise SettingError("The timeout must be above 0, and at most 3,600 s.")
     if policy is not None:
-        policy = policy.validated() if isinstance(policy, Policy) else Policy.load(policy)
+        policy = Policy.of(policy)
     study = None if study is None else Study.of(study)
     reader = partial(RowReader, study=study, policy=policy or Policy(), read=read or ReadOptions())
     service: Service
